@@ -83,7 +83,20 @@ impl Fixture {
     }
 
     pub fn relay(&self, disk: MemoryDisk) -> Option<StreamRelay<MemoryDisk>> {
-        StreamRelay::open(disk, FixedBytes([1; _]), &self.relay.config.carried[0], &self.relay).ok()
+        let mut relay = StreamRelay::open(disk, FixedBytes([1; _]), self.stream).ok()?;
+        relay.update(&self.relay.config.carried[0], &self.relay);
+        Some(relay)
+    }
+
+    /// Does all the work that a relay has for its disk.
+    pub fn write(&self, relay: &mut StreamRelay<MemoryDisk>, now: Time) {
+        relay.handle_tick(now);
+        while let Some(job) = relay.poll_write(now) {
+            let _ = relay.handle_written(job.run());
+        }
+        while let Some(job) = relay.poll_check(now) {
+            let _ = relay.handle_checked(job.run());
+        }
     }
 
     /// Has the relay serve a subscription to the end of its log. Panics if it would go on for ever.

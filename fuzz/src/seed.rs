@@ -95,6 +95,7 @@ fn log() -> io::Result<Vec<u8>> {
     for (hours, batch) in (0..).zip(&FIXTURE.batches) {
         let now = FIXTURE.now + Duration::from_secs(3600 * hours);
         relay.ingest(&mut ingress, Batch::decode(batch.clone()).unwrap(), now).unwrap();
+        FIXTURE.write(&mut relay, now);
     }
     let mut files = vec![without_checksum(&disk.read("checkpoint", 0, usize::MAX)?, 4)];
     for (name, _) in disk.list()?.iter().filter(|(name, _)| name.ends_with(".log")) {

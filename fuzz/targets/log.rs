@@ -21,7 +21,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some(mut relay) = fixture.relay(disk.clone()) else { return };
     let mut ingress = relay.accept_publisher(fixture.node("meter"), fixture.now).unwrap();
     let _ = relay.ingest(&mut ingress, Batch::decode(fixture.batches.last().unwrap().clone()).unwrap(), fixture.now);
-    let _ = relay.handle_tick(fixture.now);
+    fixture.write(&mut relay, fixture.now);
     fixture.serve(&mut relay, fixture.node("reader"), SubscribeRequest::since(Time::MIN));
     fixture.relay(disk).expect("it opened before");
 });

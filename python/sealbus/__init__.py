@@ -22,6 +22,7 @@ from ._errors import (
     NotJoined,
     OutsideGrant,
     Revoked,
+    SpoolFull,
     StorageError,
     Unreachable,
 )
@@ -79,6 +80,7 @@ __all__ = [
     "Rejected",
     "Revoked",
     "Rewritten",
+    "SpoolFull",
     "StorageError",
     "SubscribeOptions",
     "Subscription",

@@ -37,6 +37,8 @@ class ClientOptions(TypedDict, total=False):
     """How many bytes may be unacknowledged before `publish` waits, from 64 KiB to 1 GiB. The default is 8 MiB."""
     read_ahead: int | None
     """How many batches a subscription reads ahead on each route, from 1 to 1,024. The default is 8."""
+    spool: int | None
+    """How many bytes each publisher keeps on disk while it cannot deliver, at least 64 KiB. The default is none."""
 
 
 class PublishOptions(TypedDict, total=False):
@@ -85,6 +87,7 @@ class OpenArguments(NamedTuple):
     admission_timeout: float | None = None
     publish_buffer: int | None = None
     read_ahead: int | None = None
+    spool: int | None = None
 
 
 class SubscribeArguments(NamedTuple):

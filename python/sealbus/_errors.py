@@ -91,6 +91,10 @@ class ModuleFailed(Error):
     """At least how many were lost, since a loss was last reported."""
 
 
+class SpoolFull(Error):
+    """The spool is full and no relay is emptying it. The event was dropped, and subscribers will get a gap."""
+
+
 class InUse(Error):
     """Another process is using this durable name or this port, or is joining in this home."""
 

@@ -53,7 +53,7 @@ class ViewSummary:
 
 @dataclass(frozen=True)
 class PublishSummary:
-    """A summary of what a finished run published, all of it acknowledged."""
+    """A summary of what a finished run published. All of it is acknowledged, unless some is `spooled`."""
 
     events: int
     views: tuple[ViewSummary, ...]
@@ -61,3 +61,5 @@ class PublishSummary:
     """How long the relay keeps events. Zero if the stream has no log."""
     capsules: int = 0
     """In a mesh, how many capsules the run used."""
+    spooled: int = 0
+    """How many events are left in the spool, for the next publisher with one to deliver."""

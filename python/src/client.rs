@@ -68,6 +68,7 @@ pub(crate) struct OpenArguments {
     admission_timeout: Option<f64>,
     publish_buffer: Option<usize>,
     read_ahead: Option<usize>,
+    spool: Option<u64>,
 }
 
 impl OpenArguments {
@@ -85,6 +86,7 @@ impl OpenArguments {
             .into_iter()
             .fold(options, ClientOptions::admission_timeout);
         let options = self.publish_buffer.into_iter().fold(options, ClientOptions::publish_buffer);
+        let options = self.spool.into_iter().fold(options, ClientOptions::spool);
         Ok(self.read_ahead.into_iter().fold(options, ClientOptions::read_ahead))
     }
 }

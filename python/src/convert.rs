@@ -103,6 +103,9 @@ impl<'py> IntoPyObject<'py> for IntoSummary {
                 module.call_method1("ViewSummary", (&view.description, view.events, view.withheld, view.id))
             });
         let views = PyTuple::new(py, views.collect::<PyResult<Vec<_>>>()?)?;
-        module.call_method1("PublishSummary", (self.0.events, views, self.0.retained_for, self.0.capsules))
+        module.call_method1(
+            "PublishSummary",
+            (self.0.events, views, self.0.retained_for, self.0.capsules, self.0.spooled),
+        )
     }
 }

@@ -80,6 +80,7 @@ fn class_of(error: &Error) -> &'static str {
         Error::NotAdmitted(_) => "NotAdmitted",
         Error::ModuleUnusable(_) => "ModuleUnusable",
         Error::ModuleFailed { .. } => "ModuleFailed",
+        Error::SpoolFull(_) => "SpoolFull",
         Error::InUse(_) => "InUse",
         Error::Storage(_) => "StorageError",
         Error::Finished { .. } => "Closed",

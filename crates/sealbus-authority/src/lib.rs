@@ -46,7 +46,7 @@ pub use identity::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, Node, RetiringRoot}
 pub use identity::{InviteRequest, LinkKey, MAX_OVERLAP};
 pub use modes::tables::{Allowance, Attestation, AttestationPass, BrokerSettings, Measured};
 pub use modes::{BrokerOptions, CarrierOptions, KeyOrder, MeshOptions, require_fit_scope};
-pub use policy::tables::{AddedModule, MAX_VIEWS, NARROWING_GRACE, Stream, StreamSettings, is_subgrant};
+pub use policy::tables::{AddedModule, LogMove, MAX_VIEWS, NARROWING_GRACE, Stream, StreamSettings, is_subgrant};
 pub use policy::{GrantRequest, MAX_SCHEDULED_KEYS, StreamOptions, stream_id};
 pub use recovery::{Backup, RecoveryStatus, StoredEntry, revision_after_restore};
 pub use routing::plan;

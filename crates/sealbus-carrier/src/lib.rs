@@ -25,4 +25,4 @@ pub mod tls;
 pub use context::SessionState;
 pub use sender::{PolicyFeed, Sender};
 pub use session::{CarrierReader, CarrierSession};
-pub use setup::{CarrierInfo, check_limit, provision, survey};
+pub use setup::{CarrierInfo, check_limit, delete_log, provision, survey};

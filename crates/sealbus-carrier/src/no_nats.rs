@@ -67,6 +67,10 @@ pub(crate) async fn survey(_: &CarrierAccess) -> io::Result<(Option<u32>, Vec<St
     disabled()
 }
 
+pub(crate) async fn delete_log(_: &StreamContext) -> io::Result<()> {
+    disabled()
+}
+
 pub(crate) async fn provision_log(_: &StreamContext, _: &Retention) -> io::Result<()> {
     disabled()
 }

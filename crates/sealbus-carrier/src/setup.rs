@@ -37,6 +37,11 @@ pub fn provision<'a>(session: &'a CarrierSession, retention: &'a Retention) -> B
     })
 }
 
+/// Deletes the stream's log from JetStream, if it has one.
+pub fn delete_log(session: &CarrierSession) -> BoxFuture<'_, io::Result<()>> {
+    Box::pin(async move { if session.context.via.has_log { nats::delete_log(&session.context).await } else { Ok(()) } })
+}
+
 /// Checks that a message of the full size passes, since a broker may drop large ones without having stated a limit.
 pub fn check_limit(session: &CarrierSession) -> BoxFuture<'_, io::Result<()>> {
     Box::pin(async move {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::builtin::Signature;
 use crate::builtin::pairwise::{self, PairKey};
+use crate::exchange::Envelope;
 use crate::stack::Layer;
 use crate::{Digest, Entropy, Secret, digest};
 
@@ -32,6 +33,11 @@ impl SigningKeys {
     /// batches.
     pub fn own_pair_key(&self) -> PairKey {
         PairKey(self.built_in_seed(pairwise::NAME))
+    }
+
+    /// The cipher of this member's spools for one stream.
+    pub fn spool_key(&self, stream: StreamId) -> Envelope {
+        Envelope::new(&self.0.derive("sealbus/v1/spool", &[stream.as_bytes()]))
     }
 
     /// The seed for one authenticator. An added module gets a different one for each stream, since it may give

@@ -36,5 +36,5 @@ pub(crate) async fn retry_while_unreachable<T, F: Future<Output = Result<T, Erro
 
 /// Whether the error refuses only one event, so that the publisher can go on with others.
 pub(crate) fn concerns_one_event(error: &Error) -> bool {
-    matches!(error, Error::OutsideGrant { .. } | Error::Invalid(_))
+    matches!(error, Error::OutsideGrant { .. } | Error::Invalid(_) | Error::SpoolFull(_))
 }

@@ -3,6 +3,8 @@
 use std::io;
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures_util::FutureExt;
 use sealbus_proto::wire;
 use sealbus_proto::wire::data::{MAX_FRAME_BYTES, RelayFrame, Request, Signal};
 use tokio::io::{ReadHalf, WriteHalf};
@@ -48,6 +50,24 @@ pub async fn request(
 
 /// Reads a relay's next frame. Fails if the relay stays silent for ten seconds.
 pub async fn receive(reader: &mut Reader) -> io::Result<RelayFrame> {
+    RelayFrame::decode(receive_bytes(reader).await?).map_err(io::Error::other)
+}
+
+/// Like [`receive`], without decoding. It returns the next frame and those that have come with it, up to about a MiB.
+pub async fn receive_ready(reader: &mut Reader) -> io::Result<Vec<Bytes>> {
+    let mut frames = vec![receive_bytes(reader).await?];
+    let mut size = frames[0].len();
+    while let Some(frame) =
+        (size < 1 << 20 && frames.len() < 4096).then(|| reader.read(MAX_FRAME_BYTES).now_or_never()).flatten()
+    {
+        let frame = frame?;
+        size += frame.len();
+        frames.push(frame);
+    }
+    Ok(frames)
+}
+
+async fn receive_bytes(reader: &mut Reader) -> io::Result<Bytes> {
     let silent = |_| Err(io::Error::new(io::ErrorKind::TimedOut, format!("it has sent nothing for {RELAY_TIMEOUT:?}")));
     let frame = loop {
         let before = reader.partial();
@@ -61,10 +81,9 @@ pub async fn receive(reader: &mut Reader) -> io::Result<RelayFrame> {
             }
         }
     };
-    let frame = frame.map_err(|error| match error.kind() {
+    frame.map_err(|error| match error.kind() {
         // The TLS library's own wording for this sends the reader to its manual.
         io::ErrorKind::UnexpectedEof => io::Error::new(error.kind(), "it closed the connection"),
         _ => error,
-    })?;
-    RelayFrame::decode(frame).map_err(io::Error::other)
+    })
 }

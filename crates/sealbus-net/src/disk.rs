@@ -7,8 +7,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sealbus_proto::log::Disk;
+use sealbus_proto::wire::management::DiskSpace;
 
 use crate::files;
+use crate::sys::{self, Errno};
 
 /// A folder that holds one stream's log. The folder is made when the first file is.
 #[derive(Debug, Clone)]
@@ -52,9 +54,12 @@ impl Disk for FileDisk {
     fn read(&self, name: &str, at: u64, length: usize) -> io::Result<Vec<u8>> {
         let mut file = File::open(self.0.path.join(name))?;
         file.seek(SeekFrom::Start(at))?;
-        let mut data = Vec::with_capacity(length);
-        file.take(length as u64).read_to_end(&mut data)?;
-        Ok(data)
+        let mut data = Vec::with_capacity(if length == usize::MAX { 0 } else { length });
+        match file.take(length as u64).read_to_end(&mut data) {
+            // What comes before a block that the disk cannot read is still good.
+            Err(error) if Errno::from_io_error(&error) != Some(Errno::IO) => Err(error),
+            _ => Ok(data),
+        }
     }
 
     fn append(&self, name: &str, parts: &[&[u8]]) -> io::Result<()> {
@@ -93,5 +98,17 @@ impl Disk for FileDisk {
     fn remove(&self, name: &str) -> io::Result<()> {
         self.close_file(name);
         fs::remove_file(self.0.path.join(name))
+    }
+
+    fn remove_all(&self) -> io::Result<()> {
+        *self.0.appending.lock() = None;
+        match fs::remove_dir_all(&self.0.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+
+    fn space(&self) -> io::Result<DiskSpace> {
+        sys::disk_space(&self.0.path)
     }
 }

@@ -20,4 +20,4 @@ pub use disk::FileDisk;
 pub use frame::{FrameReader, FrameWriter};
 pub use listener::{HandshakePermit, ListenError, Listener};
 pub use pacer::Pacer;
-pub use task::{OwnedTask, blocking};
+pub use task::{OwnedTask, blocking, in_background};

@@ -1,10 +1,12 @@
-//! Tasks that end with their owner, and blocking work.
+//! Tasks that end with their owner, blocking work, and work in the background.
 //!
-//! Both box what they are given. Tokio's task code is generic, and would otherwise be compiled again for each caller.
+//! All box what they are given. Tokio's task code is generic, and would otherwise be compiled again for each caller.
 
 use std::any::Any;
+use std::sync::LazyLock;
 
 use futures_util::future::BoxFuture;
+use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinHandle;
 
 /// A task that is stopped when this is dropped.
@@ -37,6 +39,25 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
         Err(_) => std::future::pending().await,
     }
 }
+
+/// Runs `task` on threads of the lowest priority, where it may use the disk and the processor freely. It is stopped when
+/// the returned future is dropped.
+pub async fn in_background<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) -> T {
+    let (done, result) = tokio::sync::oneshot::channel();
+    let _task =
+        OwnedTask(BACKGROUND.spawn(Box::pin(async move { _ = done.send(task.await) }) as BoxFuture<'static, ()>));
+    result.await.expect("a background task does not panic")
+}
+
+static BACKGROUND: LazyLock<Handle> = LazyLock::new(|| {
+    let runtime = Builder::new_current_thread().enable_all().build().expect("the process can make a runtime");
+    let handle = runtime.handle().clone();
+    std::thread::spawn(move || {
+        crate::sys::yield_to_other_threads();
+        runtime.block_on(std::future::pending::<()>());
+    });
+    handle
+});
 
 /// The result of blocking work, with its type erased.
 type AnyResult = Box<dyn Any + Send>;

@@ -12,7 +12,7 @@ use sealbus_net::FileDisk;
 use sealbus_net::files::{self, Lock};
 use sealbus_proto::link::Lease;
 use sealbus_proto::publish::RunLedger;
-use sealbus_proto::wire::enrol::{Identity, LinkPad};
+use sealbus_proto::wire::enrol::{Identity, LinkPad, Location};
 use sealbus_proto::wire::management::MAX_RECOVERY_COPIES;
 use sealbus_proto::wire::policy::PublishPolicy;
 use sealbus_proto::wire::snapshot::PolicyHead;
@@ -23,6 +23,7 @@ const IDENTITY: &str = "identity";
 const PAD: &str = "pad";
 const LEASE: &str = "lease";
 const APPROVER: &str = "approver";
+const LOCATION: &str = "location";
 const LEDGERS: &str = "runs";
 const POLICIES: &str = "policies";
 const RECOVERY_COPIES: &str = "keepsakes";
@@ -183,6 +184,36 @@ impl Home {
     /// The folder of one stream's log.
     pub fn log_disk(&self, stream: StreamId) -> FileDisk {
         FileDisk::new(self.0.join("logs").join(stream.to_string()))
+    }
+
+    /// Locks one of the stream's spools, and returns its name and folder. Several processes may each have one. It prefers
+    /// one that an earlier process has left events in.
+    pub fn take_spool(&self, stream: StreamId) -> Result<(String, FileDisk, Lock), HomeError> {
+        let name = |slot: u32| format!("spools/{stream}/{slot}");
+        let entries = fs::read_dir(self.0.join(format!("spools/{stream}"))).into_iter().flatten().flatten();
+        let left: BTreeSet<u32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        let mut slots = left.into_iter().chain(0..).map(name);
+        loop {
+            let name = slots.next().expect("the numbers do not end");
+            if let Some(lock) = self.try_lock(&name)? {
+                return Ok((name.clone(), FileDisk::new(self.0.join(name)), lock));
+            }
+        }
+    }
+
+    /// The address at which the node has been told to look for its authority first, if it has been.
+    pub(crate) fn located_authority(&self) -> Option<String> {
+        self.read(LOCATION).ok().flatten().map(|Location { address }| address)
+    }
+
+    pub(crate) fn save_located_authority(&self, address: &str) -> Result<(), HomeError> {
+        self.write(LOCATION, &Location { address: address.into() })
+    }
+
+    /// The streams that have a log in this home.
+    pub fn logs(&self) -> Vec<StreamId> {
+        let entries = fs::read_dir(self.0.join("logs")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
     }
 
     /// Reads and decodes a file. `None` if it does not exist.

@@ -27,5 +27,6 @@ pub mod mesh;
 pub mod pad;
 pub mod publish;
 pub mod relay;
+pub mod spool;
 pub mod subscribe;
 pub mod wire;

@@ -6,6 +6,7 @@ use std::io;
 use std::rc::Rc;
 
 use sealbus_proto::log::Disk;
+use sealbus_proto::wire::management::DiskSpace;
 
 /// A disk in memory. Clones share the same files.
 #[derive(Debug, Clone, Default)]
@@ -18,6 +19,8 @@ pub(crate) struct DiskState {
     pub(crate) files: BTreeMap<String, (Vec<u8>, usize)>,
     /// Whether the disk is full. An append then writes half of its bytes, and fails.
     pub(crate) is_full: bool,
+    /// The size that it reports, if that is not a TiB.
+    pub(crate) size: Option<u64>,
     /// The offset and length of each read since this list was last emptied.
     pub(crate) reads: Vec<(u64, usize)>,
 }
@@ -35,6 +38,18 @@ impl MemoryDisk {
                 bytes[hole..end].fill(0);
             }
             *synced = kept;
+        }
+    }
+
+    /// Damages one durable segment of a log, if there is one: it flips a bit, or empties the file.
+    pub(crate) fn damage(&self, rng: &mut fastrand::Rng) {
+        let state = &mut *self.0.borrow_mut();
+        let segments: Vec<_> =
+            state.files.iter_mut().filter(|(name, (_, synced))| name.ends_with(".log") && *synced > 8).collect();
+        match rng.choice(segments) {
+            Some((_, (bytes, synced))) if rng.u8(..4) == 0 => (*bytes, *synced) = Default::default(),
+            Some((_, (bytes, synced))) => bytes[rng.usize(..*synced)] ^= 1 << rng.u8(..8),
+            None => {}
         }
     }
 
@@ -57,11 +72,12 @@ impl Disk for MemoryDisk {
     }
 
     fn read(&self, name: &str, at: u64, length: usize) -> io::Result<Vec<u8>> {
-        self.0.borrow_mut().reads.push((at, length));
-        self.with(name, |bytes, _| {
+        let data = self.with(name, |bytes, _| {
             let rest = bytes.get(at as usize..).unwrap_or_default();
             rest[..length.min(rest.len())].to_vec()
-        })
+        })?;
+        self.0.borrow_mut().reads.push((at, data.len()));
+        Ok(data)
     }
 
     fn append(&self, name: &str, parts: &[&[u8]]) -> io::Result<()> {
@@ -85,5 +101,18 @@ impl Disk for MemoryDisk {
 
     fn remove(&self, name: &str) -> io::Result<()> {
         self.0.borrow_mut().files.remove(name).map(drop).ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn remove_all(&self) -> io::Result<()> {
+        self.0.borrow_mut().files.clear();
+        Ok(())
+    }
+
+    fn space(&self) -> io::Result<DiskSpace> {
+        let (state, total) = (self.0.borrow(), self.0.borrow().size.unwrap_or(1 << 40));
+        Ok(DiskSpace {
+            free: total.saturating_sub(state.files.values().map(|(bytes, _)| bytes.len() as u64).sum()),
+            total,
+        })
     }
 }

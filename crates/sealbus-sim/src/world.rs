@@ -18,6 +18,7 @@ use crate::adversary::{Adversary, Attack, Forger};
 use crate::agent::Agent;
 use crate::authority::{Authority, Backup};
 use crate::check::{self, DeliveryStats};
+use crate::disk::MemoryDisk;
 use crate::member::Member;
 use crate::names::{is_foreign, name};
 use crate::network::Environment;
@@ -192,7 +193,7 @@ impl World {
 
     pub fn add_relay(&mut self, relay: &str) {
         let agent = self.enrol(relay, NodeKind::Relay);
-        self.relays.insert(relay.into(), Relay::new(agent));
+        self.relays.insert(relay.into(), Relay::new(agent, self.stream.0));
     }
 
     pub fn link(&mut self, one: &str, other: &str) {
@@ -346,6 +347,42 @@ impl World {
         let error =
             if node == "authority" { &mut self.authority.clock_error } else { &mut self.agent(node).clock_error };
         *error += seconds * 1_000_000_000;
+    }
+
+    /// Ends every outage, partition and freeze. A hostile relay stays hostile.
+    pub(crate) fn heal(&mut self) {
+        let peer_domain = self.peer_domain.as_mut().expect("it has members");
+        peer_domain.uplink.is_cut_off = false;
+        for authority in [&mut self.authority, &mut peer_domain.authority].into_iter().filter(|one| one.is_down()) {
+            authority.restart(&mut self.env);
+        }
+        self.members.values_mut().for_each(|member| (member.is_stopped, member.agent.is_cut_off) = (false, false));
+        self.relays
+            .values_mut()
+            .for_each(|relay| (relay.agent.is_cut_off, relay.disk.0.borrow_mut().is_full) = (false, false));
+        self.mend_cuts();
+        self.restart_relay();
+    }
+
+    /// Gives a member a spool of this size, from which it then makes its runs.
+    pub fn give_spool(&mut self, member: &str, bytes: u64) {
+        self.member(member).spool_setting = Some((MemoryDisk::default(), bytes));
+        self.settle();
+    }
+
+    /// Gives a member's spool an event, and returns whether that had room. `None` if the spool is not ready for it.
+    pub fn spool(&mut self, member: &str, event: Event) -> Option<bool> {
+        self.members.get_mut(member)?.spool(event, &self.env)
+    }
+
+    /// Kills a member that has a spool, and starts it again.
+    pub fn kill_spooled(&mut self, member: &str, with_power_cut: bool) {
+        self.members[member]
+            .spool_disk()
+            .filter(|_| with_power_cut)
+            .into_iter()
+            .for_each(|disk| disk.cut_power(&mut self.env.rng));
+        self.restart_member(member);
     }
 
     pub fn crash_authority(&mut self) {

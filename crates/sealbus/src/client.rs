@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use sealbus_model::{Action, RunId, StreamName};
 use sealbus_node::{Agent, Home};
-use sealbus_proto::publish::events_proved;
-use sealbus_proto::wire::data::{Intent, RelayFrame};
+
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
 use sealbus_proto::wire::snapshot::Snapshot;
 
@@ -17,7 +16,7 @@ use crate::handle::StreamHandle;
 use crate::options::{ClientOptions, MeshAddresses};
 use crate::publisher::Publisher;
 use crate::subscription::{SubscribeOptions, Subscription};
-use crate::transport::{Connection, Connector};
+use crate::transport::Connector;
 
 /// How long to wait for a grant in another domain, which takes a few messages between the two authorities to arrive.
 const FOREIGN_GRANT_DELAY: Duration = Duration::from_secs(2);
@@ -93,13 +92,20 @@ impl Client {
         &self.agent
     }
 
+    /// A client like this one, whose publishers have a spool of this size or none. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn internal_with_spool(&self, bytes: Option<u64>) -> Result<Self, Error> {
+        let options = ClientOptions { spool: bytes, ..self.options.clone() };
+        options.check().map(|()| Self { options, ..self.clone() })
+    }
+
     /// This member's name, as `name@domain`.
     pub fn name(&self) -> String {
         self.agent.identity().name.to_string()
     }
 
     /// Begins a run on a stream. It returns once a relay has stored the run's beginning, or in a mesh once the run has
-    /// its ticket.
+    /// its ticket. With a [spool](ClientOptions::spool) it waits for neither.
     pub async fn publisher(&self, stream: &str) -> Result<Publisher, Error> {
         Publisher::start(self.stream_handle(stream, Action::Publish).await?).await
     }
@@ -145,25 +151,12 @@ impl Client {
         // One answer is enough. Events that only an unreachable relay has are then published again, so none is lost.
         let (connector, mut proved) = (Connector::new(&handle), Err(handle.no_relay_error()));
         for path in paths {
-            proved = match (proved, self.events_proved_by(&connector.connection(path), run).await) {
+            proved = match (proved, connector.connection(path).events_proved(run).await) {
                 (Ok(earlier), shown) => Ok(shown.unwrap_or_default().max(earlier)),
                 (Err(_), shown) => shown,
             };
         }
         proved
-    }
-
-    /// Asks one relay or carrier for a run's last batches, and returns how many events they prove.
-    async fn events_proved_by(&self, connection: &Connection, run: RunId) -> Result<Option<u64>, Error> {
-        let (snapshot, keys) = (self.agent.snapshot(), &self.agent.identity().signing_keys);
-        let (mut channel, mut proved) = (connection.open_with_retries(Intent::ShowRun(run)).await?, None);
-        // A relay has at most two batches to show: the last marks, and the last events.
-        for _ in 0..2 {
-            let frame = channel.inbound.receive().await.map_err(|error| connection.failed(error))?;
-            let RelayFrame::Batch { batch, .. } = frame else { break };
-            proved = proved.max(events_proved(batch, run, keys, &snapshot.modules(None)));
-        }
-        Ok(proved)
     }
 
     /// Finds a stream by its name, and checks that this member has a grant for `action` on it.

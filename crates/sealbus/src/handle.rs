@@ -39,6 +39,17 @@ impl StreamHandle {
         }
     }
 
+    /// Fails if the member must not begin a run, since its keys may be a revoked reader's.
+    pub(crate) fn check_may_begin(&self) -> Result<(), Error> {
+        if !self.agent.is_behind_recovery() {
+            return Ok(());
+        }
+        let outage = self.agent.check_link().err().map(|error| format!(": {error}")).unwrap_or_default();
+        Err(self
+            .usage
+            .unreachable(format!("{} has missed a revocation, and needs a new key{outage}", self.usage.member)))
+    }
+
     /// Fails if the lease on the stream has ended.
     #[cfg(feature = "mesh")]
     pub(crate) fn check_lease(&self) -> Result<(), Expiry> {

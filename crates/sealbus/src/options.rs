@@ -7,6 +7,7 @@ use crate::error::Error;
 
 const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 60 * 60);
 const PUBLISH_BUFFER_BYTES: RangeInclusive<usize> = 64 << 10..=1 << 30;
+const MIN_SPOOL_BYTES: u64 = 64 << 10;
 const READ_AHEAD_BATCHES: RangeInclusive<usize> = 1..=1024;
 
 /// The timeouts and buffer sizes of a client, which all its publishers and subscriptions use.
@@ -34,6 +35,7 @@ pub struct ClientOptions {
     pub(crate) admission_timeout: Duration,
     pub(crate) publish_buffer: usize,
     pub(crate) read_ahead: usize,
+    pub(crate) spool: Option<u64>,
 }
 
 impl Default for ClientOptions {
@@ -45,6 +47,7 @@ impl Default for ClientOptions {
             admission_timeout: Duration::from_secs(5),
             publish_buffer: 8 << 20,
             read_ahead: 8,
+            spool: None,
         }
     }
 }
@@ -101,6 +104,14 @@ impl ClientOptions {
         Self { read_ahead: batches, ..self }
     }
 
+    /// Gives each publisher a spool of this many bytes, at least 64 KiB, in the home. The default is none.
+    ///
+    /// Such a publisher starts and takes events with no relay and no authority, and delivers them once and in order when
+    /// it can. See [`Publisher`](crate::Publisher#spools). A stream in mesh mode cannot have one.
+    pub fn spool(self, bytes: u64) -> Self {
+        Self { spool: Some(bytes), ..self }
+    }
+
     /// Fails, naming the option, if one is out of range.
     pub(crate) fn check(&self) -> Result<(), Error> {
         let timeouts = [
@@ -115,6 +126,9 @@ impl ClientOptions {
         if !PUBLISH_BUFFER_BYTES.contains(&self.publish_buffer) {
             let bytes = self.publish_buffer;
             return Err(Error::invalid(format!("publish_buffer is from 64 KiB to 1 GiB, not {bytes} bytes")));
+        }
+        if let Some(bytes) = self.spool.filter(|bytes| *bytes < MIN_SPOOL_BYTES) {
+            return Err(Error::invalid(format!("a spool holds at least 64 KiB, not {bytes} bytes")));
         }
         if !READ_AHEAD_BATCHES.contains(&self.read_ahead) {
             return Err(Error::invalid(format!("read_ahead is from 1 to 1,024 batches, not {}", self.read_ahead)));

@@ -25,6 +25,12 @@ pub(super) fn access_changes(before: &State, after: &State) -> Vec<Fact> {
             );
         }
     }
+    for removed in before.streams().filter(|old| after.stream(old.id).is_none()) {
+        let mut emptied = removed.clone();
+        (emptied.readers, emptied.keyed_broker) = Default::default();
+        let name = |id| before.member(id).map_or(format!("{id}"), |one| one.name.to_string());
+        facts.extend(present_access_facts(Some(removed), &emptied, &name));
+    }
     facts
 }
 

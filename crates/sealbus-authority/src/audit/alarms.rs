@@ -1,4 +1,4 @@
-//! Raising alarms, which are kept until an operator clears them.
+//! Raising alarms, which are kept until an operator clears them. Those about disks and copies end with their cause.
 
 use std::sync::Arc;
 
@@ -7,12 +7,16 @@ use sealbus_proto::wire::management::ALARM_INTERVAL;
 
 use super::tables::{Alarm, AlarmCause, OWNER};
 use crate::identity::tables::Node;
+use crate::policy::tables::Stream;
 use crate::state::{Change, Draft, State};
 
 /// How many alarms a node may have before further ones about modules are dropped. The node chooses what those say.
 const MAX_MODULE_ALARMS: usize = 16;
 
 impl State {
+    pub fn has_alarm(&self, node: NodeId, cause: &AlarmCause) -> bool {
+        self.alarms.get(&node).is_some_and(|alarms| alarms.0.iter().any(|alarm| alarm.cause == *cause))
+    }
     /// Every alarm, with the node that it is about.
     pub fn alarms(&self) -> impl Iterator<Item = (&Node, &Alarm)> {
         let of_nodes = self.alarms.iter().filter_map(|(id, alarms)| Some((self.node(*id)?, alarms)));
@@ -39,6 +43,40 @@ impl Draft<'_> {
         }
     }
 
+    /// Ends an alarm whose cause has passed.
+    pub(crate) fn end_alarm(&mut self, id: NodeId, cause: AlarmCause) {
+        let Some(name) = self.state.node(id).filter(|_| self.state.has_alarm(id, &cause)).map(|node| node.name.clone())
+        else {
+            return;
+        };
+        let all = self.state.alarms.edit(OWNER);
+        all.get_mut(&id).into_iter().for_each(|alarms| Arc::make_mut(alarms).0.retain(|alarm| alarm.cause != cause));
+        all.retain(|_, alarms| !alarms.0.is_empty());
+        self.changes.push(Change::AlarmEnded { name, cause });
+    }
+
+    /// Raises an alarm for each copy whose relay is away or missing, and ends those about copies that are no longer kept.
+    pub(crate) fn review_copy_alarms(&mut self) {
+        let state = self.state.clone();
+        let lacks_relays =
+            |stream: &Stream| stream.settings.copies > 1 && stream.copy_relays.len() < stream.settings.copies.into();
+        for stream in state.streams() {
+            let away = stream.copy_relays.iter().filter(|id| state.node(**id).is_some_and(|node| node.health.is_away));
+            away.for_each(|relay| self.raise(*relay, AlarmCause::FewCopies { stream: stream.name.clone() }));
+            lacks_relays(stream)
+                .then(|| self.raise_at_authority(AlarmCause::FewRelays { stream: stream.name.clone() }));
+        }
+        let is_over = |(node, alarm): &(&Node, &Alarm)| match &alarm.cause {
+            AlarmCause::FewCopies { stream } => {
+                state.stream_named(stream).is_none_or(|one| !one.copy_relays.contains(&node.id))
+            }
+            AlarmCause::FewRelays { stream } => !state.stream_named(stream).is_some_and(lacks_relays),
+            AlarmCause::DiskLow => node.revoked_at.is_some(),
+            _ => false,
+        };
+        state.alarms().filter(is_over).for_each(|(node, alarm)| self.end_alarm(node.id, alarm.cause.clone()));
+    }
+
     /// Raises an alarm about the authority itself, which `admin` stands for.
     pub(crate) fn raise_at_authority(&mut self, cause: AlarmCause) {
         let admin = self.state.members().find(|node| node.is_admin()).expect("admin cannot be revoked").id;
@@ -49,7 +87,8 @@ impl Draft<'_> {
     pub fn clear_alarms(&mut self, seen: &State) {
         let count = self.state.alarms().count();
         for (id, alarms) in self.state.alarms.edit(OWNER) {
-            Arc::make_mut(alarms).0.retain(|alarm| !seen.alarms.get(id).is_some_and(|seen| seen.0.contains(alarm)));
+            let is_seen = |alarm: &Alarm| seen.alarms.get(id).is_some_and(|seen| seen.0.contains(alarm));
+            Arc::make_mut(alarms).0.retain(|alarm| alarm.cause.ends_by_itself() || !is_seen(alarm));
         }
         self.state.alarms.edit(OWNER).retain(|_, alarms| !alarms.0.is_empty());
         if self.state.alarms().count() < count {

@@ -52,6 +52,19 @@ impl Change {
                 name,
                 relay.map_or("has no relay".into(), |relay| format!("is kept at {relay}")),
             ),
+            Self::StreamRemoved { name } => fact_on_stream("removal", name, "was removed, with its logs"),
+            Self::CopiesPlaced { name, relays } => {
+                fact_on_stream("network", name, format!("has copies at {}", list(relays).unwrap_or_default()))
+            }
+            Self::LogMoved { name, from, to } => fact_on_stream(
+                "network",
+                name,
+                format!("had its log moved from {from} to {}", list(to).unwrap_or_default()),
+            ),
+            Self::Drained { name, to } => fact_about("network", name, format!("was drained to {to}")),
+            Self::AlarmEnded { name, cause } => {
+                fact_about("alarm", name, format!("no longer has the alarm that {cause}"))
+            }
             Self::Rotated { stream } => fact_on_stream("rotation", stream, "had its keys rotated"),
             Self::Granted(grant) => fact_of_grant("grant", grant, "was given"),
             Self::GrantRevoked(grant) => fact_of_grant("revocation", grant, "lost"),
@@ -160,6 +173,7 @@ fn describe_settings(settings: &StreamSettings) -> String {
         stack,
         lease,
         retention,
+        copies,
         rotate_every,
         rate,
         bandwidth,
@@ -178,6 +192,8 @@ fn describe_settings(settings: &StreamSettings) -> String {
         clause(", trusts", trusts_foreign_publishers.then_some("foreign publishers")),
         clause(", shape", broker.and_then(|broker| broker.mode.shape)),
         clause(", rotation every", rotate_every.map(describe_duration)),
+        clause(", size cap", retention.cap()),
+        clause(", copies", Some(*copies).filter(|copies| *copies > 1)),
         clause(", rate", *rate),
         clause(", bandwidth", *bandwidth),
     ];

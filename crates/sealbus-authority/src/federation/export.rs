@@ -50,6 +50,10 @@ impl State {
             closed_to_filters: streams_closed_to_filters(self, domain, now),
             exports: exported_rights(self, partner),
             carried: carried.collect(),
+            removed: (self.settings.removed_streams.iter())
+                .filter(|removed| removed.partners.contains(domain))
+                .map(|removed| (removed.id, removed.name.clone()))
+                .collect(),
             members: shared_members(self, partner, &subgrants),
             vacant: vacant_names(self, partner),
             subgrants,
@@ -96,6 +100,7 @@ fn shared_relays(state: &State, partner: &Partner) -> Vec<SharedRelay> {
             is_open,
             address: address.filter(|_| is_open && !partner.is_uplink),
             gateway_rank: (0..).zip(&gateways).find(|(_, id)| **id == node.id).map(|(rank, _)| rank),
+            successor: state.successor_of(node.id),
             health: node.health.clone(),
         }
     };

@@ -40,9 +40,13 @@ pub(crate) fn assignments_for(state: &State, relay: NodeId, now: Time) -> Vec<Re
     let localised = own.map(|(_, assignment)| {
         let is_allowed =
             |id: NodeId| state.node(id).is_some_and(|node| may_import(state, node, &assignment.stream, now));
-        let mut assignment = RelayAssignment { stream: with_lease(state, &assignment.stream), ..assignment.clone() };
+        let mut assignment =
+            RelayAssignment { stream: with_lease(state, &assignment.stream), bridge: None, ..assignment.clone() };
         assignment.publishers.retain(|(id, _)| is_allowed(*id));
         assignment.readers.retain(|reader| is_allowed(reader.id));
+        // The other domain must not have a relay dial anything but this one's relays.
+        assignment.copying.sources.iter_mut().for_each(|source| source.path = path_to_relay(state, source.id));
+        assignment.copying.sources.retain(|source| source.path.is_some());
         assignment
     });
     fair_share(localised, |assignment| &assignment.stream)

@@ -13,7 +13,8 @@ use sealbus_proto::wire::snapshot::{RelayAssignment, StreamInfo};
 use super::tables::Partner;
 use crate::modes::MAX_SHARED_BROKERS;
 use crate::policy::{
-    MAX_LEASE, MAX_RETENTION, MAX_SUBGRANTS, MIN_LEASE, adds_filter_on, stream_id, streams_closed_to_filters,
+    MAX_LEASE, MAX_REMOVED_STREAMS, MAX_RETENTION, MAX_SUBGRANTS, MIN_LEASE, adds_filter_on, stream_id,
+    streams_closed_to_filters,
 };
 use crate::routing::MAX_LINKS;
 use crate::state::State;
@@ -47,6 +48,8 @@ pub(super) fn entitled_part(
         relays.iter_mut().map(|relay| &mut relay.address).chain(brokers.iter_mut().map(|one| &mut one.address));
     addresses.for_each(|address| _ = address.take_if(|address| !partner.is_uplink || !is_address(address)));
 
+    let theirs: BTreeSet<NodeId> = relays.iter().map(|relay| relay.id).collect();
+    relays.iter_mut().for_each(|relay| _ = relay.successor.take_if(|id| !theirs.contains(id)));
     let reachable: BTreeSet<NodeId> =
         relays.iter().map(|relay| relay.id).chain(state.relays().map(|node| node.id)).collect();
     let mut streams = BTreeSet::new();
@@ -109,6 +112,11 @@ pub(super) fn entitled_part(
             .cloned()
             .collect(),
         carried: carried.cloned().collect(),
+        removed: (received.removed.iter())
+            .filter(|(id, name)| name.domain() == domain && *id == stream_id(name, *id.as_bytes()))
+            .take(MAX_REMOVED_STREAMS)
+            .cloned()
+            .collect(),
         subgrants: subgrants.take(MAX_SUBGRANTS).cloned().collect(),
         modules_held: received.modules_held.clone(),
         exports,

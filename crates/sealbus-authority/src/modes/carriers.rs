@@ -14,7 +14,7 @@ use crate::state::{PolicyError, State, require};
 /// The most replicas that JetStream keeps of a stream.
 const MAX_REPLICAS: u8 = 5;
 pub(crate) const CARRIER_IS_FOR_ONE_DOMAIN: &str =
-    "a stream on a carrier is for its own domain's members; share one on relays";
+    "a stream on a carrier that keeps no log is for its own domain's members; share one on JetStream or on relays";
 
 /// Changes to a stream's carrier. Those left out stay as they are.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -72,7 +72,8 @@ pub(crate) fn apply_carrier_options(
     let carrier = Carrier { cluster: kept.map_or(carrier.cluster, |old| old.cluster.clone()), ..carrier };
     stream.carrier_credentials = credentials.unwrap_or(stream.carrier_credentials.clone());
     require_fit_for_carrier(stream, &carrier, options, names_relay)?;
-    (stream.settings.carrier, stream.relay) = (Some(carrier), None);
+    stream.settings.carrier = Some(carrier);
+    stream.relay = stream.relay.filter(|_| before.is_in_jetstream() && stream.is_in_jetstream());
     let has_moved = before.settings.carrier.is_none() || before.is_in_jetstream() != stream.is_in_jetstream();
     require(
         !has_moved || !stream.has_had_runs,
@@ -89,7 +90,7 @@ fn require_fit_for_carrier(
     let (settings, credentials) = (&stream.settings, &stream.carrier_credentials);
     let (is_nats, has_log) = (carrier.url.protocol == Protocol::Nats, !settings.retention.time.is_zero());
     require(settings.broker.is_none() && settings.mesh.is_none(), "only a stream in relay mode can have a carrier")?;
-    require(!names_relay, "a stream on a carrier has no relay")?;
+    require(has_log || !names_relay, "a stream on a carrier that keeps no log has no relay")?;
     require(is_nats || !has_log, PolicyError::RetentionOnMqtt)?;
     let rules = [
         (

@@ -138,7 +138,8 @@ fn require_valid_grant(draft: &Draft<'_>, grant: &Grant) -> Result<(), PolicyErr
         require_fit_for_mesh(&draft.state, &mesh.schema, grant)?;
     }
     require(
-        own_stream(draft, stream)?.settings.carrier.is_none() || !draft.state.is_foreign(who),
+        own_stream(draft, stream).map(|own| own.settings.carrier.is_none() || own.is_in_jetstream())?
+            || !draft.state.is_foreign(who),
         CARRIER_IS_FOR_ONE_DOMAIN,
     )?;
     let is_brokered = own_stream(draft, stream)?.settings.broker.is_some();

@@ -2,6 +2,7 @@
 
 mod access;
 mod capacity;
+mod copies;
 mod delegation;
 mod disclosure;
 mod grants;
@@ -16,17 +17,20 @@ pub(crate) mod tables;
 mod upkeep;
 
 pub(crate) use capacity::require_room_for_access;
+pub(crate) use copies::{assign_copy_relays, require_room_for_copies, usable_relays};
 pub(crate) use delegation::{MAX_SUBGRANTS, adds_filter_on};
 pub(crate) use disclosure::streams_closed_to_filters;
 pub use grants::GrantRequest;
 pub(crate) use grants::{expire_grants, require_grantee, revoke_grants};
 pub(crate) use modules::{follow_approver, module_piece, parcel_for, set_ban, store_module};
-pub(crate) use placement::{assign_brokers, assign_relays, place_publishers};
+pub(crate) use placement::{assign_brokers, assign_relays, place_publishers, set_successor};
 pub(crate) use reconcile::reconcile_streams;
 pub(crate) use restore::{postpone_cutoffs, restore_grant, restore_stream, skip_all_numbers, skip_grant_numbers_to};
 pub(crate) use rights::{publish_rights, read_rights};
 pub(crate) use runs::apply_stream_report;
-pub(crate) use streams::{MAX_LEASE, MAX_RETENTION, MIN_LEASE, own_stream, upgrade_streams};
+pub(crate) use streams::{
+    MAX_LEASE, MAX_REMOVED_STREAMS, MAX_RETENTION, MIN_LEASE, forget_stream, own_stream, upgrade_streams,
+};
 pub use streams::{StreamOptions, stream_id};
 pub use upkeep::MAX_SCHEDULED_KEYS;
 pub(crate) use upkeep::{maintain_streams, policy_deadlines};

@@ -5,29 +5,66 @@ use std::sync::Arc;
 
 use sealbus_model::{NodeId, StreamId};
 
+use super::copies::{review_moves, usable_relays};
 use super::runs::settle_cutoffs;
 use super::tables::{OWNER, Stream};
 use crate::identity::tables::Node;
-use crate::state::{Change, Draft};
+use crate::state::{Change, Draft, State};
 
-/// Gives each stream on relays its default relay.
+impl State {
+    /// The relay that has taken over from a drained one, of this domain or of a partner. `None` for any other relay.
+    pub fn successor_of(&self, relay: NodeId) -> Option<NodeId> {
+        let own = self.settings.drained.get(&relay).copied().filter(|id| self.relays().any(|node| node.id == *id));
+        own.or_else(|| self.foreign_relays().find(|foreign| foreign.id == relay)?.successor)
+    }
+}
+
+/// Marks a relay as drained to another, or with `None` as in use again.
+pub(crate) fn set_successor(state: &mut State, relay: NodeId, successor: Option<NodeId>) {
+    let existing: BTreeSet<NodeId> =
+        state.nodes().filter(|node| node.revoked_at.is_none()).map(|node| node.id).collect();
+    let drained = state.settings.edit_drained(OWNER);
+    drained.retain(|id, _| *id != relay && existing.contains(id));
+    if let Some(successor) = successor {
+        drained.values_mut().filter(|next| **next == relay).for_each(|next| *next = successor);
+        drained.insert(relay, successor);
+    }
+}
+
+/// Gives each stream on relays its default relay, and each that is shared from JetStream its bridge.
 ///
-/// A stream stays with its relay, where its log is, for as long as that relay exists. Until it has a log, it prefers a
+/// A stream stays with its relay, where its log is, until that is drained or gone. Until it has a log, it prefers a
 /// separate relay to the built-in one.
 pub(crate) fn assign_relays(draft: &mut Draft<'_>) {
-    let has_built_in = draft.state.settings.has_relay;
-    let exists = |node: &&Node| node.revoked_at.is_none() && (has_built_in || !node.is_built_in_relay());
-    let listening = draft.state.relays().filter(exists).filter(|node| node.listens());
-    let best = listening.min_by_key(|node| (node.is_built_in_relay(), node.name.clone())).cloned();
-    let should_move = |stream: &&Stream| {
-        let present = stream.relay.and_then(|id| draft.state.node(id));
-        let stays = present.filter(exists).is_some_and(|node| stream.is_relay_fixed || !node.is_built_in_relay());
-        stream.settings.is_relayed() && !stays && stream.relay != best.as_ref().map(|node| node.id)
+    let state = draft.state.clone();
+    let exists = |node: &&Node| node.revoked_at.is_none() && (state.settings.has_relay || !node.is_built_in_relay());
+    let is_shared = |stream: &Stream| {
+        state.grants(draft.now).any(|grant| grant.stream == stream.name && state.is_foreign(&grant.who))
     };
-    for stream in draft.state.streams().filter(should_move).cloned().collect::<Vec<_>>() {
-        let (relay, name) = best.as_ref().map(|node| (node.id, node.name.clone())).unzip();
-        draft.changes.push(Change::StreamMoved { name: stream.name.clone(), relay: name });
-        draft.state.streams.edit(OWNER).insert(stream.id, Stream { relay, is_relay_fixed: false, ..stream }.into());
+    let streams: Vec<&Stream> = state
+        .streams()
+        .filter(|stream| stream.is_routed() || (stream.is_in_jetstream() && is_shared(stream)))
+        .collect();
+    for stream in streams {
+        let present = stream.relay.and_then(|id| state.node(id)).filter(exists);
+        let successor = present.and_then(|node| state.successor_of(node.id));
+        if present.is_some_and(|node| stream.is_relay_fixed || !node.is_built_in_relay()) && successor.is_none() {
+            continue;
+        }
+        let rank = |node: &&Node| {
+            (
+                successor != Some(node.id),
+                !stream.copy_relays.contains(&node.id),
+                node.is_built_in_relay(),
+                node.name.clone(),
+            )
+        };
+        let (relay, name) = usable_relays(&state).min_by_key(rank).map(|node| (node.id, node.name.clone())).unzip();
+        if relay != stream.relay {
+            draft.changes.push(Change::StreamMoved { name: stream.name.clone(), relay: name });
+            let moved = Stream { relay, is_relay_fixed: successor.is_some(), ..stream.clone() };
+            draft.state.streams.edit(OWNER).insert(stream.id, moved.into());
+        }
     }
 }
 
@@ -58,8 +95,8 @@ pub(crate) fn assign_brokers(draft: &mut Draft<'_>) {
 
 /// Records the relays to which each of a stream's publishers is to publish, and then settles the cutoffs that are due.
 ///
-/// A relay that publishers leave stays on the stream's routes until its log has expired. `is_up` says whether a relay
-/// is running, and gives `None` for one that is not in the network.
+/// A relay that publishers leave stays on the stream's routes until its log has expired or moved. `is_up` says whether
+/// a relay is running, and gives `None` for one that is not in the network.
 pub(crate) fn place_publishers(
     draft: &mut Draft<'_>,
     id: StreamId,
@@ -72,11 +109,14 @@ pub(crate) fn place_publishers(
         // Any relay but the built-in one takes events while the authority is away, so it may hold runs that are unlisted.
         let may_hold_runs =
             |id: &&NodeId| stream.has_had_runs || !draft.state.node(**id).is_some_and(Node::is_built_in_relay);
-        let left =
-            publisher.origins.difference(&origins).filter(|_| stream.settings.is_relayed()).filter(may_hold_runs);
+        let has_log = |id: &&NodeId| {
+            stream.settings.is_relayed() || (stream.settings.carrier.is_some() && draft.state.node(**id).is_none())
+        };
+        let left = publisher.origins.difference(&origins).filter(has_log).filter(may_hold_runs);
         stream.former_relays.extend(left.map(|relay| (*relay, draft.now)));
         publisher.origins = origins;
     }
+    review_moves(draft, &mut stream, |relay| is_up(relay).is_some());
     settle_cutoffs(draft, &mut stream, is_up);
     draft.state.streams.edit(OWNER).insert(id, stream.into());
 }

@@ -14,6 +14,7 @@ use sealbus_proto::wire::management::{RunReport, RunStage};
 use sealbus_proto::wire::partner::{ReportContent, StreamReport};
 use sealbus_proto::wire::snapshot::{Cutoff, ListedRun, MAX_CUTOFF_RUNS, REMEMBERED_RUNS, RunEnd};
 
+use super::copies::finish_move;
 use super::tables::{MAX_VIEWS, OWNER, RecentRuns, Stream};
 use crate::state::{Change, Draft};
 
@@ -46,6 +47,7 @@ pub(crate) fn apply_stream_report(draft: &mut Draft<'_>, report: &StreamReport) 
             list_run(draft, *reporter, report, *is_connected)
         }
         ReportContent::Run { .. } => None,
+        ReportContent::Moved { to } => finish_move(draft, *stream, *reporter, to),
         ReportContent::Runs(runs) => list_earlier_runs(draft, *reporter, *stream, runs),
         ReportContent::ModuleKey { name, key } => register_module_key(draft, *reporter, *stream, *name, key),
     }

@@ -1,19 +1,23 @@
 //! Adding streams, and changing their settings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::stack::StackRequest;
 use sealbus_crypto::{Secret, digest};
-use sealbus_model::{Bandwidth, FilterRules, Grant, NodeName, Rate, StreamId, StreamName};
+use sealbus_model::{Bandwidth, FilterRules, Grant, NodeId, NodeName, Rate, StreamId, StreamName};
 use sealbus_proto::relay::MIN_BANDWIDTH;
 use sealbus_proto::wire::enrol::NodeKind;
-use sealbus_proto::wire::snapshot::Overflow;
+use sealbus_proto::wire::snapshot::{Overflow, Retention};
 
 use super::capacity::require_fit_for_pairwise;
+use super::copies::require_room_for_copies;
 use super::disclosure::require_no_new_disclosure;
-use super::tables::{OWNER, Stream, StreamSettings};
+use super::grants::revoke_grants;
+use super::placement::set_successor;
+use super::tables::{OWNER, RemovedStream, Stream, StreamSettings};
+use crate::identity::tables::Node;
 use crate::modes::{
     BrokerOptions, CARRIER_IS_FOR_ONE_DOMAIN, CarrierOptions, MeshOptions, apply_broker_options, apply_carrier_options,
     apply_mesh_options,
@@ -24,13 +28,18 @@ pub(crate) const MIN_LEASE: Duration = Duration::from_secs(1);
 pub(crate) const MAX_LEASE: Duration = Duration::from_secs(366 * 86_400);
 pub(crate) const MAX_RETENTION: Duration = Duration::from_secs(100 * 366 * 86_400);
 
+/// The most removed streams that are remembered. A relay that was away for more keeps such a log until it expires.
+pub(crate) const MAX_REMOVED_STREAMS: usize = 1024;
+
 /// Changes to a stream's settings. Those left out stay as they are.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct StreamOptions {
     pub stack: Option<StackRequest>,
     pub lease: Option<Duration>,
     pub retain: Option<Duration>,
+    /// The most that each relay keeps. Zero for no limit.
     pub retain_bytes: Option<u64>,
+    pub copies: Option<u8>,
     pub overflow: Option<Overflow>,
     pub relay: Option<NodeName>,
     /// How often keys change on a schedule. Zero for never.
@@ -54,9 +63,8 @@ impl StreamOptions {
             stack: Some(self.stack.unwrap_or_default()),
             lease: self.lease.or(Some(usual.lease)),
             retain,
-            retain_bytes: self
-                .retain_bytes
-                .or((!is_mesh && retain != Some(Duration::ZERO)).then_some(usual.retention.bytes)),
+            retain_bytes: self.retain_bytes.or((!is_mesh && retain != Some(Duration::ZERO)).then_some(0)),
+            copies: self.copies.or(Some(usual.copies)),
             overflow: self.overflow.or(Some(usual.retention.overflow)),
             rotate_every: Some(self.rotate_every.unwrap_or_default()),
             bandwidth: Some(self.bandwidth.unwrap_or_default()),
@@ -103,6 +111,9 @@ impl Draft<'_> {
             is_relay_fixed: false,
             has_had_runs: false,
             former_relays: BTreeMap::new(),
+            copy_relays: BTreeSet::new(),
+            moves: BTreeMap::new(),
+            has_copies: false,
             pseudonym_seed: Secret::generate(self.entropy),
             views_made: 0,
             least_version: 0,
@@ -137,14 +148,18 @@ impl Draft<'_> {
         *rotate_every = options.rotate_every.or(*rotate_every).filter(|interval| !interval.is_zero());
         *lease = options.lease.unwrap_or(*lease);
         retention.time = options.retain.unwrap_or(retention.time);
-        retention.bytes = options.retain_bytes.unwrap_or(retention.bytes);
+        retention.bytes =
+            options.retain_bytes.map_or(retention.bytes, |cap| if cap == 0 { Retention::NO_CAP } else { cap });
         retention.overflow = options.overflow.unwrap_or(retention.overflow);
         require((MIN_LEASE..=MAX_LEASE).contains(lease), "a lease is from 1s to 366d")?;
         let is_slow_enough = rotate_every.is_none_or(|interval| interval >= Duration::from_secs(1));
         require(is_slow_enough, "keys rotate every 1s or more, or with 0 never")?;
         let is_sane = retention.time.is_zero() || (Duration::from_secs(1)..=MAX_RETENTION).contains(&retention.time);
         require(is_sane, "retention is 0, or from 1s to 100 years")?;
-        require(retention.bytes >= 1024, "the retained size is at least 1KiB; for no log at all, retain for 0")?;
+        require(
+            retention.bytes >= 1024,
+            "the retained size is at least 1KiB, or 0 for no limit; for no log at all, retain for 0",
+        )?;
         let trusts = &mut stream.settings.trusts_foreign_publishers;
         *trusts = options.trusts_foreign_publishers.unwrap_or(*trusts);
         apply_mesh_options(self, &mut stream, &options.mesh, options.retain, options.retain_bytes)?;
@@ -156,21 +171,53 @@ impl Draft<'_> {
         require_fit_for_pairwise(self, &stream)?;
         let is_shared = |grant: &Grant| grant.stream == *name && self.state.is_foreign(&grant.who);
         require(
-            stream.settings.carrier.is_none() || !self.state.grants(self.now).any(is_shared),
+            stream.settings.carrier.is_none()
+                || stream.is_in_jetstream()
+                || !self.state.grants(self.now).any(is_shared),
             CARRIER_IS_FOR_ONE_DOMAIN,
         )?;
         if let Some(relay) = &options.relay {
             require(stream.settings.broker.is_none(), PolicyError::RelayInBrokerMode)?;
             require(stream.settings.mesh.is_none(), "a mesh has no relay")?;
             let node = self.state.node_named(relay).filter(|node| node.kind == NodeKind::Relay);
-            stream.relay = Some(node.ok_or_else(|| PolicyError::NoSuchRelay(relay.clone()))?.id);
+            let id = node.ok_or_else(|| PolicyError::NoSuchRelay(relay.clone()))?.id;
+            let has_log =
+                |old: &NodeId| self.state.routing(stream.id).is_some_and(|routing| routing.origins().contains(old));
+            let left =
+                stream.relay.replace(id).filter(|old| *old != id && stream.settings.is_relayed() && has_log(old));
+            // Of several copies, the one at the old relay goes, unless the new relay has one already.
+            let is_replaced = |old: &NodeId| {
+                !stream.copy_relays.contains(&id)
+                    && (stream.has_had_runs || !self.state.node(*old).is_some_and(Node::is_built_in_relay))
+            };
+            if let Some(old) = left.filter(is_replaced) {
+                stream.copy_relays.remove(&old);
+                stream.begin_move(old, self.now);
+            }
+            set_successor(&mut self.state, id, None);
             stream.is_relay_fixed = true;
             self.changes.push(Change::StreamMoved { name: name.clone(), relay: Some(relay.clone()) });
+        }
+        let has_log_on_relays = stream.settings.has_log_on_relays();
+        require(has_log_on_relays || options.copies.is_none_or(|copies| copies == 1), PolicyError::CopiesWithoutLog)?;
+        let copies = options.copies.unwrap_or(if has_log_on_relays { stream.settings.copies } else { 1 });
+        if std::mem::replace(&mut stream.settings.copies, copies) != copies {
+            require_room_for_copies(&self.state, &stream)?;
         }
         self.changes.push(Change::StreamSet { name: name.clone(), settings: stream.settings.clone() });
         let id = stream.id;
         self.state.streams.edit(OWNER).insert(id, stream.into());
         require_no_new_disclosure(self, name).map(|()| id)
+    }
+
+    /// Removes a stream with its grants, and returns those. Its relays then delete its logs.
+    pub fn remove_stream(&mut self, name: &StreamName) -> Result<Vec<Grant>, PolicyError> {
+        self.state.require_recovered()?;
+        let stream = own_stream(self, name)?;
+        let origins = self.state.routing(stream.id).map(|routing| routing.origins()).unwrap_or_default();
+        let domains = origins.into_iter().filter_map(|id| Some(self.state.relay_name(id)?.domain().clone()));
+        let partners = domains.filter(|domain| domain != self.state.domain()).collect();
+        Ok(forget_stream(self, RemovedStream { id: stream.id, name: name.clone(), partners }))
     }
 
     /// Gives every view of the stream a new key.
@@ -179,6 +226,21 @@ impl Draft<'_> {
         self.changes.push(Change::Rotated { stream: name.clone() });
         Ok(())
     }
+}
+
+/// Records a stream as removed, and drops it if it is there. Returns the grants that went with it.
+pub(crate) fn forget_stream(draft: &mut Draft<'_>, removed: RemovedStream) -> Vec<Grant> {
+    let (id, name, all) = (removed.id, removed.name.clone(), draft.state.settings.edit_removed_streams(OWNER));
+    all.retain(|earlier| earlier.id != id);
+    all.push(removed);
+    all.drain(..all.len().saturating_sub(MAX_REMOVED_STREAMS));
+    if draft.state.streams.edit(OWNER).remove(&id).is_none() {
+        return Vec::new();
+    }
+    draft.state.runs.edit(OWNER).remove(&id);
+    let ended = revoke_grants(draft, |grant| grant.stream == name);
+    draft.changes.push(Change::StreamRemoved { name });
+    ended
 }
 
 /// A stream's id: the first six of `bytes`, and a hash that ties them to the name. The hash stops a domain from

@@ -52,6 +52,7 @@ pub(crate) fn seal_recovery_copy(state: &State, now: Time) -> Bytes {
         head: state.head().clone(),
         publishers: latest_publishers(state),
         streams: state.streams().cloned().collect(),
+        removed_streams: settings.removed_streams.clone(),
         runs: BTreeMap::clone(&state.runs),
         partners: BTreeMap::clone(&state.partners),
         last_contact: BTreeMap::clone(&state.last_contact),

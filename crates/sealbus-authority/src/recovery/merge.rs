@@ -13,7 +13,7 @@ use crate::identity::tables::Node;
 use crate::modes::restore_allowances;
 use crate::modes::tables::Allowance;
 use crate::policy::tables::{RecentRuns, Stream};
-use crate::policy::{restore_grant, restore_stream, skip_grant_numbers_to};
+use crate::policy::{forget_stream, restore_grant, restore_stream, skip_grant_numbers_to};
 use crate::routing::restore_links;
 use crate::state::{Change, Draft, State};
 
@@ -57,7 +57,9 @@ pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &Recover
                 .for_each(|recovery| _ = recovery.lost_publishers.insert(*id));
         }
     }
-    for stream in &recovery_copy.streams {
+    recovery_copy.removed_streams.iter().for_each(|removed| drop(forget_stream(draft, removed.clone())));
+    let removed: BTreeSet<_> = draft.state.settings.removed_streams.iter().map(|removed| removed.id).collect();
+    for stream in recovery_copy.streams.iter().filter(|stream| !removed.contains(&stream.id)) {
         let runs = recovery_copy.runs.get(&stream.id).map(|runs| RecentRuns::clone(runs)).unwrap_or_default();
         restore_stream(draft, stream, runs, recovery_copy.made_at);
     }

@@ -7,6 +7,8 @@ use sealbus_model::{NodeId, StreamId, Time, ViewId};
 use sealbus_proto::wire::routing::{Plan, Route, RouteRequirements};
 use sealbus_proto::wire::snapshot::{CarriedReader, ListedRun, Path, ReadRights, RelayAssignment, StreamAccess};
 
+use super::bridge::{bridge_feeds, bridge_plan};
+use super::copying::copying_of;
 use super::plan::RouteRequest;
 use super::reservations::needs_of;
 use super::tables::Routing;
@@ -16,7 +18,7 @@ use crate::policy::{publish_rights, read_rights};
 use crate::state::State;
 
 impl State {
-    /// The routes of a stream. `None` unless it travels on relays.
+    /// The routes of a stream. `None` unless some of it travels on relays.
     pub fn routing(&self, stream: StreamId) -> Option<&Routing> {
         self.routing.get(&stream).map(Arc::as_ref)
     }
@@ -40,6 +42,8 @@ impl State {
                     duty: planned.duty,
                     sources: planned.sources.clone(),
                     is_former: self.stream(stream)?.former_relays.contains_key(&planned.relays[0]),
+                    has_copies: self.stream(stream)?.has_copies,
+                    view: None,
                     latency: planned.latency,
                 })
             });
@@ -65,17 +69,22 @@ pub(crate) fn stream_access(
     let reader = stream.readers.get(&member);
     (publish.is_some() || reader.is_some()).then_some(())?;
     let service = state.serving_broker(stream, state.member(member)?.name.domain());
-    let relays = match &service {
+    let relays: BTreeSet<NodeId> = match &service {
         Some(service) => service.iter().map(|(broker, _)| broker.id).collect(),
         None => publisher.map(|publisher| publisher.origins.clone()).unwrap_or_default(),
     };
-    let (via, domain) = (stream.via().map(Arc::new), state.domain());
-    let (paths, plans) = match &via {
-        Some(via) => (
-            vec![via.path(domain, ViewId::FULL, false)],
-            reader.iter().map(|reader| via.plan(domain, &all_intervals(reader))).collect(),
-        ),
-        None => (relays.into_iter().filter_map(path_to).collect(), state.plans(stream.id, member, path_to)),
+    let (carrier, domain, is_foreign) = (stream.via(), state.domain(), state.node(member).is_none());
+    let mut plans = state.plans(stream.id, member, path_to);
+    if let Some(direct) = carrier.as_ref().zip(reader).map(|(via, reader)| via.plan(domain, &all_intervals(reader))) {
+        plans = match stream.relay.filter(|_| !plans.is_empty()) {
+            Some(bridge) => plans.into_iter().map(|plan| bridge_plan(plan, &direct, bridge, is_foreign)).collect(),
+            None => Vec::from_iter((!is_foreign).then_some(direct)),
+        };
+    }
+    let via = carrier.filter(|_| !is_foreign).map(Arc::new);
+    let paths = match &via {
+        Some(via) => vec![via.path(domain, ViewId::FULL, false)],
+        None => relays.into_iter().filter_map(path_to).collect(),
     };
     Some(StreamAccess {
         stream: stream.facts(),
@@ -100,13 +109,16 @@ pub(crate) fn stream_access(
 /// own domain's members.
 pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId) -> Option<RelayAssignment> {
     let routing = state.routing(stream.id)?;
-    let feeds = Some(routing.feeds_at(relay)).filter(|feeds| !feeds.is_empty())?;
+    let mut feeds = routing.feeds_at(relay);
+    let bridge = bridge_feeds(state, stream, relay, &mut feeds);
+    (!feeds.is_empty()).then_some(())?;
     let domain = state.relay_name(relay)?.domain();
     let publishers = stream.publishers.iter().filter(|(id, publisher)| {
         // A publisher that has not heard of its move goes on publishing where it did.
         let may_be_here = publisher.origins.contains(&relay) || stream.former_relays.contains_key(&relay);
         publisher.current.is_some()
             && may_be_here
+            && bridge.is_none()
             && state.member(**id).is_some_and(|member| member.name.domain() == domain)
     });
     let readers =
@@ -126,5 +138,7 @@ pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId) ->
         readers: readers.map(reader).collect(),
         cutoff_requests: cutoff_requests(stream, relay),
         feeds,
+        copying: copying_of(state, stream, relay),
+        bridge,
     })
 }

@@ -66,6 +66,21 @@ pub(crate) fn remove_links_to(state: &mut State, is_gone: impl Fn(&NodeId) -> bo
     state.settings.edit_links(OWNER).retain(|link| !link.ends.iter().any(&is_gone));
 }
 
+/// Declares each of one relay's links for another too, whichever domain declared it. Returns whether there were any.
+pub(crate) fn copy_links(state: &mut State, from: NodeId, to: NodeId) -> bool {
+    let foreign = state.federation_updates().flat_map(|update| &update.links);
+    let copy = |link: &Link| {
+        Some(Link { ends: Link::between(link.other_end(from).filter(|other| *other != to)?, to).ends, ..*link })
+    };
+    let copies: Vec<Link> = state.settings.links.iter().chain(foreign).filter_map(copy).collect();
+    let links = state.settings.edit_links(OWNER);
+    for copy in &copies {
+        let is_new = links.len() < MAX_LINKS && links.iter().all(|known| known.ends != copy.ends);
+        links.extend(is_new.then_some(*copy));
+    }
+    !copies.is_empty()
+}
+
 /// Replaces the declared links with those that a recovery has arrived at.
 pub(crate) fn restore_links(state: &mut State, links: Vec<Link>) {
     *state.settings.edit_links(OWNER) = links;

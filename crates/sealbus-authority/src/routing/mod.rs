@@ -1,6 +1,8 @@
 //! The network of relays, and the routes by which each stream reaches its readers.
 
 mod access;
+mod bridge;
+mod copying;
 mod links;
 mod network;
 pub mod plan;
@@ -9,7 +11,7 @@ mod reservations;
 pub(crate) mod tables;
 
 pub(crate) use access::{relay_assignment, stream_access};
-pub(crate) use links::{MAX_LINKS, own_relay, remove_links_to, restore_links};
+pub(crate) use links::{MAX_LINKS, copy_links, own_relay, remove_links_to, restore_links};
 pub(crate) use network::{gateway_relays, is_open_to, path_to_relay, relay_neighbours};
 pub(crate) use reroute::reroute;
 pub(crate) use reservations::{forget_old_routes, may_reserve, reservations_in_use, set_reservations};

@@ -67,11 +67,16 @@ pub(crate) fn is_open_to(state: &State, partner: &Partner, relay: NodeId) -> boo
 }
 
 /// The relays that are linked to a partner when no link has been declared: the one that new streams get, and the
-/// built-in one, as far as they are open to the partner.
+/// built-in one, as far as they are open to the partner. A drained relay's successor stands in for it.
 pub(crate) fn gateway_relays(state: &State, partner: &Partner) -> Vec<NodeId> {
     let open = || state.relays().filter(|node| node.listens() && is_open_to(state, partner, node.id));
     let separate = open().filter(|node| !node.is_built_in_relay()).min_by_key(|node| &node.name);
-    separate.into_iter().chain(open().filter(|node| node.is_built_in_relay())).map(|node| node.id).collect()
+    let chosen = separate.into_iter().chain(open().filter(|node| node.is_built_in_relay())).map(|node| node.id);
+    let mut gateways: Vec<NodeId> = chosen
+        .map(|id| state.successor_of(id).filter(|next| is_open_to(state, partner, *next)).unwrap_or(id))
+        .collect();
+    gateways.dedup();
+    gateways
 }
 
 /// The first of a partner's gateway relays.

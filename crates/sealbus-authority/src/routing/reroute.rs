@@ -41,8 +41,8 @@ pub(crate) fn reroute(draft: &mut Draft<'_>) {
     }
     let basis = digest(&[&wire::encode(&network)]);
     let (mut traffics, mut routings, mut tasks) = (Vec::new(), Vec::new(), Vec::new());
-    draft.state.routing.edit(OWNER).retain(|id, _| draft.state.streams[id].settings.is_relayed());
-    for stream in draft.state.streams().filter(|stream| stream.settings.is_relayed()) {
+    draft.state.routing.edit(OWNER).retain(|id, _| draft.state.streams.get(id).is_some_and(|one| one.is_routed()));
+    for stream in draft.state.streams().filter(|stream| stream.is_routed()) {
         let (traffic, old) = (
             stream_traffic(&draft.state, stream, &network),
             draft.state.routing.get(&stream.id).cloned().unwrap_or_default(),
@@ -126,12 +126,18 @@ fn publisher_origins(state: &State, stream: &Stream, network: &Network) -> BTree
     // own relay would have to be linked to the rest just for `admin`.
     let lead = own().min_by_key(|member| member.name).filter(|_| own().all(is_attached));
     let origins = |member: &Member<'_>| match lead.filter(|_| member.is_admin) {
-        _ if !stream.settings.is_relayed() => stream.relay.into_iter().collect(),
+        _ if !stream.settings.is_relayed() && (!stream.is_routed() || member.name.domain() == state.domain()) => {
+            stream.relay.into_iter().collect()
+        }
         _ if is_attached(member) => dialable_relays(state, *member, network),
         Some(lead) => dialable_relays(state, *lead, network),
-        None if member.name.domain() == state.domain() => {
-            stream.relay.filter(|id| path_to_relay(state, *id).is_some()).into_iter().collect()
-        }
+        None if member.name.domain() == state.domain() => stream
+            .relay
+            .iter()
+            .chain(&stream.copy_relays)
+            .copied()
+            .filter(|id| path_to_relay(state, *id).is_some())
+            .collect(),
         None => gateway_of(state, member.name.domain()).into_iter().collect(),
     };
     members.iter().map(|member| (member.id, origins(member))).collect()
@@ -147,6 +153,7 @@ fn stream_traffic(state: &State, stream: &Stream, network: &Network) -> Traffic 
         *counts.entry(publisher.origins.clone()).or_default() += u32::from(counts_too);
     }
     let former = stream.publishers.values().flat_map(|publisher| &publisher.origins).chain(stream.former_relays.keys());
+    let former = former.chain(&stream.copy_relays).chain(stream.moves.values().flat_map(|one| &one.to));
     let unlisted =
         former.filter(|id| network.relays.contains_key(id) && counts.keys().all(|origins| !origins.contains(id)));
     counts.extend(unlisted.map(|id| ([*id].into(), 0)).collect::<Vec<_>>());

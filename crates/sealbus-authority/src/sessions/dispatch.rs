@@ -124,6 +124,7 @@ impl Dispatch {
                 report.publishing.truncate(MAX_REPORTED);
                 report.subscribing.truncate(MAX_REPORTED);
                 report.links.iter_mut().for_each(|links| links.truncate(MAX_REPORTED));
+                report.storage.iter_mut().for_each(|storage| storage.logs.truncate(4 * MAX_REPORTED));
                 self.reported_nodes.insert(node);
                 session.observe_runs(&report.publishing);
                 session.confirmed = report.revision;
@@ -165,6 +166,12 @@ impl Dispatch {
         let mut all = self.observe_heads(state);
         all.extend(self.clock.take_jump().map(|is_forward| Observation::ClockJumped { is_forward }));
         all.extend(self.sessions.values_mut().flat_map(|session| std::mem::take(&mut session.observations)));
+        for ManagementSession { presence, storage, .. } in self.sessions.values_mut().filter(|_| !state.is_recovering())
+        {
+            let keeps_logs = presence.is_connected && state.relay_name(presence.node).is_some();
+            let report = presence.report.storage.iter().filter(|_| keeps_logs);
+            all.extend(report.flat_map(|report| storage.observe(state, presence.node, report, now)));
+        }
         let asking =
             self.sessions.values().filter(|session| session.request.is_some()).map(|session| session.presence.node);
         all.extend(

@@ -12,6 +12,7 @@ mod presence;
 mod provisioning;
 mod session;
 mod snapshots;
+mod storage;
 mod upkeep;
 
 pub use dispatch::Dispatch;

@@ -32,6 +32,12 @@ pub enum Observation {
         health: RelayHealth,
     },
     StreamReport(StreamReport),
+    /// Whether there is cause for an alarm about a relay's disk or logs.
+    Storage {
+        relay: NodeId,
+        cause: AlarmCause,
+        holds: bool,
+    },
     Alarm {
         node: NodeId,
         module: String,
@@ -88,6 +94,14 @@ impl Draft<'_> {
             }
             Observation::StreamReport(report) => forward_stream_report(self, report),
             Observation::Challenge { broker, token } => issue_challenge(self, *broker, *token),
+            Observation::Storage { relay, cause, holds } => {
+                if *holds {
+                    self.raise(*relay, cause.clone())
+                } else {
+                    self.end_alarm(*relay, cause.clone())
+                };
+                None
+            }
             Observation::Evidence { .. } => None,
             Observation::Head { node, head } => {
                 take_head(self, *node, head);

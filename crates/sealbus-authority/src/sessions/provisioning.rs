@@ -98,6 +98,8 @@ fn broker_relay_assignment(state: &State, stream: &Stream, broker: NodeId) -> Re
             })
             .collect(),
         cutoff_requests: cutoff_requests(stream, broker),
+        copying: Default::default(),
+        bridge: None,
         feeds: vec![Feed { upstream: Vec::new(), downstream: Vec::new() }],
     }
 }

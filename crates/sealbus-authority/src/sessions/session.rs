@@ -11,6 +11,7 @@ use sealbus_proto::wire::snapshot::{PolicyHead, Snapshot};
 
 use super::observation::Observation;
 use super::presence::Presence;
+use super::storage::StorageWatch;
 use crate::policy::module_piece;
 use crate::recovery::lacks_revocations;
 use crate::state::State;
@@ -45,6 +46,7 @@ pub(super) struct ManagementSession {
     /// The revision that the process last reported as its own.
     pub(super) confirmed: u64,
     pub(super) observations: Vec<Observation>,
+    pub(super) storage: StorageWatch,
 }
 
 impl ManagementSession {
@@ -63,6 +65,7 @@ impl ManagementSession {
             checked: 0,
             confirmed: 0,
             observations: Vec::new(),
+            storage: StorageWatch::default(),
         }
     }
 

@@ -1,6 +1,6 @@
 //! What each node is given, and so all that it can know.
 
-use sealbus_model::{NodeId, Time};
+use sealbus_model::{NodeId, StreamId, Time};
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::snapshot::{NodeConfig, Snapshot};
 
@@ -37,6 +37,7 @@ impl State {
             streams: streams.collect(),
             imported: imports_for(self, node, now),
             carried: carried.chain(assignments_for(self, id, now).into_iter().filter(|_| is_relay)).collect(),
+            removed: if is_relay || is_a(NodeKind::Broker) { removed_streams(self) } else { Vec::new() },
             foreign_roots: neighbour_roots(self, &neighbours),
             neighbours,
             federation: federation_state(self, node, now),
@@ -47,4 +48,10 @@ impl State {
         snapshot.config.provisioning = is_a(NodeKind::Broker).then(|| provisioning_for(self, node, &snapshot).into());
         Some(snapshot)
     }
+}
+
+/// The streams of this domain and of its partners that have been removed.
+fn removed_streams(state: &State) -> Vec<StreamId> {
+    let foreign = state.federation_updates().flat_map(|update| &update.removed).map(|(id, _)| *id);
+    state.settings.removed_streams.iter().map(|removed| removed.id).chain(foreign).collect()
 }

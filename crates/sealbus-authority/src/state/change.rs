@@ -33,6 +33,10 @@ pub(crate) enum Change {
     RelayListening { name: NodeName, address: Option<String> },
     StreamSet { name: StreamName, settings: StreamSettings },
     StreamMoved { name: StreamName, relay: Option<NodeName> },
+    StreamRemoved { name: StreamName },
+    CopiesPlaced { name: StreamName, relays: Vec<NodeName> },
+    LogMoved { name: StreamName, from: NodeName, to: Vec<NodeName> },
+    Drained { name: NodeName, to: NodeName },
     Rotated { stream: StreamName },
     Granted(Grant),
     GrantRevoked(Grant),
@@ -45,6 +49,7 @@ pub(crate) enum Change {
     Switched { name: NodeName, generation: u32, module: Layer },
     RootReplaced { algorithm: Algorithm, fingerprint: Digest },
     AlarmRaised { name: NodeName, cause: AlarmCause },
+    AlarmEnded { name: NodeName, cause: AlarmCause },
     AlarmsCleared,
     Linked { ends: [NodeName; 2], latency: Duration, bandwidth: Option<Bandwidth> },
     Unlinked { ends: [NodeName; 2] },
@@ -69,8 +74,8 @@ pub(crate) enum Change {
 }
 
 impl Change {
-    /// Whether the step drops a pad's slices or a root's key, of which the store should then keep no trace.
+    /// Whether the step drops a pad's slices, or a root's or a stream's keys, of which the store should then keep no trace.
     pub(crate) fn erases_secrets(&self) -> bool {
-        matches!(self, Self::Switched { .. } | Self::RootReplaced { .. })
+        matches!(self, Self::Switched { .. } | Self::RootReplaced { .. } | Self::StreamRemoved { .. })
     }
 }

@@ -116,6 +116,12 @@ pub enum PolicyError {
     OnlyForMeshMode,
     #[error("a stream in broker mode has no relay")]
     RelayInBrokerMode,
+    #[error("{copies} copies of {} need {copies} relays that members can dial, and the domain would have {relays}", .stream.local())]
+    TooFewRelays { stream: StreamName, copies: u8, relays: usize },
+    #[error("only a stream that relays retain has copies")]
+    CopiesWithoutLog,
+    #[error("there is no other relay that could take over from {}", .0.local())]
+    NoOtherRelay(NodeName),
     #[error("the stream has no carrier")]
     NoCarrier,
     #[error("the carrier's credentials were not given for the new servers")]

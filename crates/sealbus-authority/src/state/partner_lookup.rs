@@ -11,6 +11,12 @@ use super::error::PolicyError;
 use crate::federation::tables::{Exclusions, Partner, excludes};
 
 impl State {
+    /// The other domains' streams of which this relay keeps a log.
+    pub fn foreign_logs_at(&self, relay: NodeId) -> impl Iterator<Item = &StreamInfo> {
+        let own = self.federation_updates().flat_map(|update| &update.carried).filter(move |(id, _)| *id == relay);
+        let logged = own.filter(|(_, one)| one.feeds.iter().any(|feed| feed.upstream.is_empty()));
+        logged.map(|(_, one)| &one.stream).filter(|stream| !stream.retention.time.is_zero())
+    }
     /// All partners, including those whose partnership has ended.
     pub fn all_partners(&self) -> impl Iterator<Item = &Partner> {
         self.partners.values().map(Arc::as_ref)

@@ -1,6 +1,6 @@
 //! The domain's settings. They are stored as one row, but each part is written by the folder that it concerns.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use sealbus_crypto::Secret;
@@ -15,7 +15,7 @@ use super::table::Singleton;
 use crate::federation::tables::{FederationOwner, Inherited};
 use crate::identity::tables::{IdentityOwner, RetiringRoot};
 use crate::modes::tables::{Allowance, ModesOwner};
-use crate::policy::tables::PolicyOwner;
+use crate::policy::tables::{PolicyOwner, RemovedStream};
 use crate::routing::tables::RoutingOwner;
 
 /// The token that lets `state/`, and no other folder, write all of the settings.
@@ -54,6 +54,12 @@ pub struct Settings {
     pub(crate) grants_made: u64,
     /// The links between relays that this domain has declared.
     pub links: Vec<Link>,
+    /// The relays that have been drained, each with the one that took over.
+    #[serde(default)]
+    pub(crate) drained: BTreeMap<NodeId, NodeId>,
+    /// The latest streams to be removed, oldest first.
+    #[serde(default)]
+    pub(crate) removed_streams: Vec<RemovedStream>,
     /// The code that brokers may run.
     pub allowances: Vec<Allowance>,
     /// How often brokers attest.
@@ -104,6 +110,14 @@ impl Singleton<Settings, StateOwner> {
 
     pub(crate) fn edit_grants_made(&mut self, _: PolicyOwner) -> &mut u64 {
         &mut self.edit(OWNER).grants_made
+    }
+
+    pub(crate) fn edit_drained(&mut self, _: PolicyOwner) -> &mut BTreeMap<NodeId, NodeId> {
+        &mut self.edit(OWNER).drained
+    }
+
+    pub(crate) fn edit_removed_streams(&mut self, _: PolicyOwner) -> &mut Vec<RemovedStream> {
+        &mut self.edit(OWNER).removed_streams
     }
 
     pub(crate) fn edit_bans(&mut self, _: PolicyOwner) -> &mut BTreeSet<ModuleId> {

@@ -1,6 +1,6 @@
 //! Beginning a draft, and finishing it as the rows that commit it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sealbus_crypto::Entropy;
 use sealbus_crypto::certificate::{Algorithm, Root};
@@ -11,7 +11,9 @@ use crate::audit::{append_to_audit_log, extend_history};
 use crate::identity::{ROOT_LIFETIME, renew_certificates};
 use crate::modes::review_attestations;
 use crate::modes::tables::DEFAULT_ATTESTATION_PERIOD;
-use crate::policy::{assign_brokers, assign_relays, expire_grants, reconcile_streams, upgrade_streams};
+use crate::policy::{
+    assign_brokers, assign_copy_relays, assign_relays, expire_grants, reconcile_streams, upgrade_streams,
+};
 use crate::routing::reroute;
 use crate::state::{Change, Draft, Row, Settings, State};
 
@@ -75,6 +77,8 @@ impl<'a> Draft<'a> {
             banned: BTreeSet::new(),
             grants_made: 0,
             links: Vec::new(),
+            drained: BTreeMap::new(),
+            removed_streams: Vec::new(),
             allowances: Vec::new(),
             attestation_period: DEFAULT_ATTESTATION_PERIOD,
             inherited: None,
@@ -91,9 +95,11 @@ impl<'a> Draft<'a> {
             review_attestations(&mut self);
             assign_brokers(&mut self);
             assign_relays(&mut self);
+            assign_copy_relays(&mut self);
             renew_certificates(&mut self);
             reconcile_streams(&mut self);
             reroute(&mut self);
+            self.review_copy_alarms();
         }
         let mut rows = self.state.rows_since(&self.before);
         if rows.is_empty() && self.state.head().is_some() {

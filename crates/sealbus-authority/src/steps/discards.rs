@@ -6,6 +6,7 @@ use std::time::Duration;
 use sealbus_model::{NodeId, NodeName, StreamName, Time};
 use sealbus_proto::wire::carrier::CarrierUrl;
 
+use crate::audit::tables::AlarmCause;
 use crate::policy::tables::{Stream, StreamSettings};
 use crate::state::State;
 
@@ -21,12 +22,14 @@ pub struct Discard {
 /// Which of a stream's events go.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Discarded {
+    /// The stream is removed.
+    Removed,
     /// The stream no longer has a log.
     WholeLog,
     /// Retention falls from `was` to `age`.
     OlderThan { age: Duration, was: Duration },
-    /// The retained size falls from `was` to `bytes`.
-    BeyondSize { bytes: u64, was: u64 },
+    /// The retained size falls from `was`, or from no limit, to `bytes`.
+    BeyondSize { bytes: u64, was: Option<u64> },
     /// The stream changes its mode, or moves to a carrier, and its log does not follow.
     InEarlierMode,
     /// The stream moves to other servers, and its log stays on these.
@@ -44,13 +47,22 @@ pub fn discards(before: &State, after: &State, up_since: Option<Time>) -> Vec<Di
     let mut all = Vec::new();
     for old in before.streams().filter(|old| !old.settings.retention.time.is_zero()) {
         let log_holders = log_holders_of(before, old);
-        let Some(new) = after.stream(old.id) else { continue };
+
         if !old.has_had_runs && !may_have_unreported_runs(before, old, &log_holders, up_since) {
             continue;
         }
+        let discard = |events| Discard { stream: old.name.clone(), events, is_published: old.has_had_runs };
+        let Some(new) = after.stream(old.id) else {
+            all.push(discard(Discarded::Removed));
+            continue;
+        };
+        // A copy relay with no alarm has all that the others had a moment ago.
+        let lacking = AlarmCause::FewCopies { stream: old.name.clone() };
+        let has_whole_copy =
+            old.copy_relays.iter().any(|id| relays.contains_key(id) && !before.has_alarm(*id, &lacking));
         let is_gone = |id: &&NodeId| match new.settings.broker {
             Some(_) => new.relay != Some(**id) || after.brokers().all(|broker| broker.id != **id),
-            None => !relays.contains_key(id),
+            None => !relays.contains_key(id) && !has_whole_copy,
         };
         let lost = match whole_loss(&old.settings, &new.settings) {
             Some(whole) => vec![whole],
@@ -59,7 +71,6 @@ pub fn discards(before: &State, after: &State, up_since: Option<Time>) -> Vec<Di
                 shrinkage(&old.settings, &new.settings).chain(gone.map(Discarded::HeldBy)).collect()
             }
         };
-        let discard = |events| Discard { stream: old.name.clone(), events, is_published: old.has_had_runs };
         all.extend(lost.into_iter().map(discard));
     }
     all.sort_by(|one, other| one.stream.cmp(&other.stream));
@@ -70,7 +81,12 @@ pub fn discards(before: &State, after: &State, up_since: Option<Time>) -> Vec<Di
 fn log_holders_of(state: &State, stream: &Stream) -> BTreeSet<NodeId> {
     match stream.settings.broker {
         Some(_) => stream.relay.into_iter().collect(),
-        None => state.routing(stream.id).map(|routing| routing.origins()).unwrap_or_default(),
+        None => state
+            .routing(stream.id)
+            .iter()
+            .flat_map(|routing| routing.origins())
+            .filter(|id| !stream.has_bridge_at(*id))
+            .collect(),
     }
 }
 
@@ -109,5 +125,5 @@ fn shrinkage(old: &StreamSettings, new: &StreamSettings) -> impl Iterator<Item =
     let by_age = (new.time < old.time).then_some(Discarded::OlderThan { age: new.time, was: old.time });
     by_age
         .into_iter()
-        .chain((new.bytes < old.bytes).then_some(Discarded::BeyondSize { bytes: new.bytes, was: old.bytes }))
+        .chain((new.bytes < old.bytes).then_some(Discarded::BeyondSize { bytes: new.bytes, was: old.cap() }))
 }

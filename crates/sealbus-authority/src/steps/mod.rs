@@ -3,6 +3,7 @@
 mod attach;
 mod commit;
 mod discards;
+mod drain;
 mod invite;
 mod revoke;
 

@@ -10,4 +10,4 @@ mod setup;
 pub(crate) use log::Log;
 pub(crate) use pubsub::open_client;
 pub(crate) use reader::{LogReader, scan};
-pub(crate) use setup::{provision_log, survey};
+pub(crate) use setup::{delete_log, provision_log, survey};

@@ -56,6 +56,8 @@ struct StoredMessage {
 pub(crate) struct LogReader {
     cursor: Cursor,
     frames: VecDeque<RelayFrame>,
+    /// The sequence number after the last message of any view, when the reader was opened.
+    end: u64,
     is_caught_up: bool,
     empty_pulls: u32,
 }
@@ -77,9 +79,11 @@ impl LogReader {
             Some(mark) => mark.offset < info.state.first_sequence,
             None => start.bookmark.is_some(),
         };
+        let end = info.state.last_sequence.saturating_add(1);
         let since = OffsetDateTime::from_unix_timestamp_nanos(start.since.unix_nanos().into());
         let policy = match (own, since) {
             (Some(mark), _) => DeliverPolicy::ByStartSequence { start_sequence: mark.offset.max(1) },
+            (None, _) if start.since == Time::MAX => DeliverPolicy::ByStartSequence { start_sequence: end },
             (None, Ok(start_time)) if start.since.unix_nanos() > 0 => DeliverPolicy::ByStartTime { start_time },
             (None, _) => DeliverPolicy::All,
         };
@@ -90,7 +94,7 @@ impl LogReader {
         let start = Bookmark { log: id, offset: cursor.offset };
         let frames = has_lost.then_some(RelayFrame::Signal(Signal::Expired)).into_iter().collect();
         let answer = Signal::Subscribed { start, from: start.offset, has_earlier: false };
-        Ok((answer, Self { cursor, frames, is_caught_up: false, empty_pulls: 0 }))
+        Ok((answer, Self { cursor, frames, end, is_caught_up: false, empty_pulls: 0 }))
     }
 
     pub(crate) async fn receive(&mut self) -> io::Result<RelayFrame> {
@@ -99,7 +103,9 @@ impl LogReader {
                 return Ok(frame);
             }
             if !self.cursor.has_backlog() && !std::mem::replace(&mut self.is_caught_up, true) {
-                return Ok(RelayFrame::Signal(Signal::CaughtUp));
+                self.cursor.offset = self.cursor.offset.max(self.end);
+                self.frames.push_back(RelayFrame::Signal(Signal::CaughtUp));
+                return Ok(RelayFrame::Signal(Signal::Idle { resume: Some(self.cursor.offset) }));
             }
             let Some(StoredMessage { parts, .. }) = self.cursor.next().await? else {
                 if self.empty_pulls.is_multiple_of(PULLS_PER_SKIP) {

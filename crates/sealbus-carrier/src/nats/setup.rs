@@ -33,7 +33,7 @@ pub(crate) async fn provision_log(context: &StreamContext, retention: &Retention
         name: name.clone(),
         subjects: vec![context.wrapping.name(Topic::Batches { view: None, signer: None, run: None })],
         max_age: retention.time,
-        max_bytes: retention.bytes.try_into().unwrap_or(i64::MAX),
+        max_bytes: retention.cap().map_or(-1, |cap| cap.try_into().unwrap_or(i64::MAX)),
         max_message_size: sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES.cast_signed(),
         // The default may be longer than the messages are kept, which the server refuses.
         duplicate_window: std::time::Duration::from_secs(1),
@@ -55,4 +55,22 @@ pub(crate) async fn provision_log(context: &StreamContext, retention: &Retention
         }
     };
     health.guard(setting_up).await
+}
+
+/// Deletes the stream from JetStream, if it is there.
+pub(crate) async fn delete_log(context: &StreamContext) -> io::Result<()> {
+    let health = Health::default();
+    let connection = connect(&context.via, &health).await?;
+    let jetstream = jetstream::new(connection.clone());
+    let deleting = async {
+        match jetstream.delete_stream(name_of(context.stream)).await.map_err(|error| (error.kind(), error)) {
+            Err((GetStreamErrorKind::JetStream(cause), _)) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => {
+                Ok(())
+            }
+            deleted => deleted
+                .map(drop)
+                .map_err(|(_, error)| failure(format!("JetStream would not delete the stream: {error}"))),
+        }
+    };
+    health.guard(deleting).await
 }

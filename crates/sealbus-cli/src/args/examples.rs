@@ -26,11 +26,15 @@ link add west east --latency 12ms --bandwidth 10Mbit
 link remove west east
 link list
 attach meter --at west --at east
+locate authority.example:7420
+drain west --to east
 limit north --max-members 50 --peers no
 stream add weather
 stream add weather --mode mesh --index location --index temp_max=-20..44/4
 stream set weather --retain 7d --rotate-every 24h
 stream set weather --retain 1h --discard
+stream set weather --copies 2
+stream remove weather --discard
 grant role:analyst subscribe weather --where "location = 'Seattle'" --fields date,temp_max
 revoke bob weather
 revoke bob

@@ -28,7 +28,7 @@ pub(crate) use identity::{
     AttestCommand, ChildLimits, Invite, InviteKind, Limit, PadCommand, RootAlgorithm, RootCommand, Verify,
 };
 pub(crate) use input::Input;
-pub(crate) use network::{Attach, Broker, LinkCommand, LinkEnds, Serve, StoreCommand};
+pub(crate) use network::{Attach, Broker, Drain, LinkCommand, LinkEnds, Serve, StoreCommand};
 pub(crate) use ops::{AuditCommand, AuditSource, Backup, Doctor, Period, Restore};
 pub(crate) use policy::grants::{Action, Apply, Grant, GrantLimits, Preview, Revoke};
 pub(crate) use policy::modules::{ModuleCommand, ModuleFiles};
@@ -103,6 +103,15 @@ pub(crate) enum Command {
         /// The invite, or - for standard input
         file: PathBuf,
     },
+    /// Tell this node where its authority has moved to
+    Locate {
+        /// The authority's new address. It is kept only if the authority proves that it is there
+        #[arg(value_name = "HOST:PORT", value_parser = values::advertised_address)]
+        address: String,
+        /// In an authority's home: the peer or the parent that has moved
+        #[arg(long, value_name = "DOMAIN")]
+        of: Option<String>,
+    },
     /// Run a relay, in a home that joined as one
     Relay {
         #[command(flatten)]
@@ -123,9 +132,11 @@ pub(crate) enum Command {
     Link(LinkCommand),
     /// Change the relays at which a member attaches, or at which another domain's links may end
     Attach(Attach),
+    /// Hand a relay's attachments, links and logs to another, so that it can be retired
+    Drain(Drain),
     /// Change what a child authority may do
     Limit(Limit),
-    /// Add a stream, or change one
+    /// Add a stream, change one or remove one
     #[command(subcommand)]
     Stream(StreamCommand),
     /// Let a member or role publish or subscribe

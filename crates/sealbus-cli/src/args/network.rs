@@ -105,3 +105,13 @@ pub(crate) struct Attach {
     #[arg(long, conflicts_with = "at")]
     pub(crate) anywhere: bool,
 }
+
+/// The arguments of `drain`.
+#[derive(Args)]
+pub(crate) struct Drain {
+    /// The relay to retire. It must run until its logs have moved
+    pub(crate) relay: String,
+    /// The relay that takes over [default: another that runs]
+    #[arg(long, value_name = "RELAY")]
+    pub(crate) to: Option<String>,
+}

@@ -26,6 +26,7 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         }
         Command::Invite(invite) => boxed(identity::invite::run(&home()?, invite)).await,
         Command::Join { file } => boxed(identity::enrol::join(&home()?, &file)).await,
+        Command::Locate { address, of } => boxed(identity::locate::run(&home()?, &address, of.as_deref())).await,
         Command::Serve(serve) => boxed(network::servers::serve(&home()?, serve)).await,
         Command::Store(command) => boxed(network::store::run(&home()?, command)).await,
         Command::Relay { addresses, no_listen, monitoring } => {
@@ -35,6 +36,7 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Attest(command) => boxed(identity::attest::run(home, command)).await,
         Command::Link(command) => boxed(network::links::link(&home()?, command)).await,
         Command::Attach(attach) => boxed(network::links::attach(&home()?, attach)).await,
+        Command::Drain(drain) => boxed(network::drain::run(&home()?, drain)).await,
         Command::Limit(limit) => boxed(identity::partners::limit(&home()?, limit)).await,
         Command::Peers(json) => boxed(identity::partners::list(&home()?, json.json)).await,
         Command::Stream(command) => boxed(policy::stream::run(&home()?, command)).await,

@@ -17,6 +17,7 @@ use sealbus_server::broker::EvidenceError;
 use sealbus_server::store::StoreError;
 
 use crate::failure::{Exit, Failure};
+use crate::report::counted;
 use crate::report::or_dash;
 
 const HOW_TO_JOIN: &str =
@@ -58,6 +59,9 @@ impl From<Error> for Failure {
             Error::NotAdmitted(_) => {
                 failure(Exit::BadInput).help("`sealbus status` in the authority's home shows the network")
             }
+            Error::SpoolFull(_) => {
+                failure(Exit::Incomplete).help("restore the path to a relay, or give a larger --spool")
+            }
             Error::ModuleUnusable(_) => failure(Exit::Other).help(OTHER_STACK),
             Error::ModuleFailed { stream, .. } => failure(Exit::Incomplete).help(OTHER_STACK.replace("STREAM", stream)),
             _ => failure(Exit::Other),
@@ -98,7 +102,12 @@ impl From<PolicyError> for Failure {
             PolicyError::NoSuchRelay(name) => {
                 format!("add it with: sealbus invite {0} --kind relay --out {0}.invite", name.local())
             }
-            PolicyError::NoSuchBroker(name) => {
+            PolicyError::TooFewRelays { copies, relays, .. } => format!(
+ "add {} with `sealbus invite NAME --kind relay`, and start each with `sealbus relay --listen ADDRESS`; or ask for --copies {}",
+ counted((usize::from(copies) - relays) as u64, "more relay"), relays.max(1)),
+PolicyError::NoOtherRelay(_) => "add one with `sealbus invite NAME --kind relay`, and start it with `sealbus relay --listen ADDRESS`".into(),
+PolicyError::CopiesWithoutLog => "give --retain a time; on JetStream, --replicas sets the copies".into(),
+PolicyError::NoSuchBroker(name) => {
                 format!("add it with: sealbus invite {0} --kind broker --out {0}.invite", name.local())
             }
             PolicyError::AlreadyJoined(name) => {

@@ -18,12 +18,7 @@ fn read_rights(domain: &Domain, member: &str) -> ReadRights {
 fn logged_batches(domain: &Domain) -> Vec<Batch> {
     let relay = Home::new(domain.path("relay"));
     let stream = relay.lease().unwrap().unwrap().snapshot.config.carried[0].stream.id;
-    Log::find(relay.log_disk(stream), &[])
-        .unwrap()
-        .scan(0)
-        .flat_map(Result::unwrap)
-        .map(|record| record.batch)
-        .collect()
+    Log::find(relay.log_disk(stream), &[]).unwrap().scan().flat_map(Result::unwrap).map(|record| record.batch).collect()
 }
 
 /// Tries every key on every chunk. Returns the views in which any opened, with the events that they held.

@@ -11,6 +11,9 @@ use crate::{ChunkCipher, Digest, digest};
 
 /// The body of a chunk whose events a module failed on. It is shorter than any ciphertext.
 const LOST: &[u8] = &[0];
+/// The bodies of a chunk that stands for events which its publisher dropped: as many as it counts, or any number.
+const DROPPED: &[u8] = &[1];
+const DROPPED_SOME: &[u8] = &[2];
 
 /// The encrypted events of one view in a batch, with their header.
 #[derive(Debug, Clone)]
@@ -46,6 +49,17 @@ impl Chunk {
 
     pub fn is_lost(&self) -> bool {
         self.body.as_deref() == Some(LOST)
+    }
+
+    /// A signed gap: a chunk that stands for events which its publisher dropped before sealing them. With `is_counted`
+    /// there were as many as its header says.
+    pub fn dropped(header: ChunkHeader, is_counted: bool) -> Self {
+        Self::with_body(header, Bytes::from_static(if is_counted { DROPPED } else { DROPPED_SOME }))
+    }
+
+    /// For a signed gap, whether its count is that of the events. `None` for any other chunk.
+    pub fn is_counted_gap(&self) -> Option<bool> {
+        self.body.as_deref().filter(|body| [DROPPED, DROPPED_SOME].contains(body)).map(|body| body == DROPPED)
     }
 
     /// A chunk with no events, which states the view's next sequence number.

@@ -36,6 +36,7 @@ const MAX_DATAGRAM_BYTES: usize = 64 << 10;
 /// A gateway that reads frames from devices and publishes them.
 pub struct Collector {
     pub publisher: Publisher,
+    pub has_spool: bool,
     pub devices: Vec<Device>,
     /// Whether to ask for a CFG-3 first, and not a CFG-2.
     pub wants_config3: bool,
@@ -47,6 +48,8 @@ pub struct Collector {
 #[derive(Debug, Default, Clone)]
 pub struct CollectorStats {
     pub published: u64,
+    /// How many frames were left in the spool.
+    pub spooled: u64,
     pub damaged_parts: u64,
     pub damaged_bytes: u64,
     pub refused: u64,
@@ -69,7 +72,7 @@ impl Collector {
     pub fn run(self, stop: BoxFuture<'_, ()>) -> BoxFuture<'_, (CollectorStats, Result<(), GatewayError>)> {
         Box::pin(async move {
             raise_open_file_limit();
-            let Self { publisher, devices, wants_config3, topic } = self;
+            let Self { publisher, has_spool, devices, wants_config3, topic } = self;
             let (stats, senders, warnings) = Default::default();
             let context = Arc::new(CollectorContext {
                 wants_config3,
@@ -100,6 +103,8 @@ impl Collector {
                 stop.await;
                 stopping.send_replace(true);
                 tokio::time::sleep(DRAIN_TIMEOUT).await;
+                // A spool that cannot deliver gives up by itself, and keeps the frames.
+                tokio::time::sleep(if has_spool { 2 * DRAIN_TIMEOUT } else { Duration::ZERO }).await;
             };
             let outcome = tokio::select! {
                 Some(outcome) = publishing.join_next() => outcome.expect("publishing does not panic").map_err(GatewayError::from),
@@ -145,7 +150,8 @@ async fn publish(
     context.stats.lock().published = publisher.acknowledged();
     outcome?;
     let summary = publisher.finish().await?;
-    context.stats.lock().published = summary.events;
+    let mut stats = context.stats.lock();
+    (stats.published, stats.spooled) = (summary.events.saturating_sub(summary.spooled), summary.spooled);
     Ok(())
 }
 

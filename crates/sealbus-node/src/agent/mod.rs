@@ -68,18 +68,29 @@ impl Agent {
 
     /// Like `start`, with another limit than [`DEFAULT_TIMEOUT`] on each wait for the authority.
     pub async fn start_with_timeout(home: Home, timeout: Duration) -> Result<Self, AgentError> {
-        Self::start_with(home, None, timeout).await
+        Self::start_with(home, None, None, timeout).await
+    }
+
+    /// Checks that the node's own authority answers at this address, and then has every process in the home try it first.
+    pub async fn locate(home: Home, address: &str) -> Result<(), AgentError> {
+        let agent = Self::start_with(home, None, Some(address.into()), 5 * DEFAULT_TIMEOUT).await?;
+        // An authority in recovery has proved who it is, though it hands out no snapshot.
+        agent
+            .check_link()
+            .or_else(|error| if error.to_string().contains(IN_RECOVERY) { Ok(()) } else { Err(error) })?;
+        Ok(agent.home().save_located_authority(address)?)
     }
 
     /// Like `start`, for a broker. It keeps its snapshots in its enclave, so it always needs the authority.
     pub async fn start_broker(home: Home, platform: Platform) -> Result<Self, AgentError> {
         let enclave = Enclave::new(home.identity()?, platform, &mut SystemEntropy);
-        Self::start_with(home, Some(enclave), DEFAULT_TIMEOUT).await
+        Self::start_with(home, Some(enclave), None, DEFAULT_TIMEOUT).await
     }
 
     fn start_with(
         home: Home,
         enclave: Option<Enclave>,
+        only_address: Option<String>,
         timeout: Duration,
     ) -> BoxFuture<'static, Result<Self, AgentError>> {
         Box::pin(async move {
@@ -104,6 +115,7 @@ impl Agent {
             let state = Arc::new(AgentState {
                 home,
                 identity,
+                only_address,
                 enclave,
                 clock,
                 snapshot,

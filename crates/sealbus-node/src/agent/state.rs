@@ -1,5 +1,6 @@
 //! The state that an agent shares with the task of its link.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -35,6 +36,8 @@ pub trait Participant: Send + Sync {
 pub(super) struct AgentState {
     pub(super) home: Home,
     pub(super) identity: Identity,
+    /// The one address to try, while it is being tested.
+    pub(super) only_address: Option<String>,
     /// `None` except in a broker, whose snapshots come only through its enclave and are never stored.
     pub(super) enclave: Option<Mutex<Enclave>>,
     pub(super) clock: Arc<Clock>,
@@ -75,12 +78,15 @@ impl AgentState {
         receiver
     }
 
-    /// The authority's addresses: those from the invite, then any others in the snapshot.
+    /// The authority's addresses: any that it was located at, those from the invite, then those in the snapshot.
     pub(super) fn addresses(&self) -> Vec<String> {
-        let mut all = self.identity.authority.clone();
+        if let Some(address) = &self.only_address {
+            return vec![address.clone()];
+        }
         let reported = self.snapshot.borrow().as_ref().map(|snapshot| snapshot.config.authority.clone());
-        all.extend(reported.into_iter().flatten().filter(|address| !self.identity.authority.contains(address)));
-        all
+        let known = self.home.located_authority().into_iter().chain(self.identity.authority.clone());
+        let mut seen = BTreeSet::new();
+        known.chain(reported.into_iter().flatten()).filter(|address| seen.insert(address.clone())).collect()
     }
 
     /// Makes the state machine of a new connection, with the messages that open it. It reads the home, since another

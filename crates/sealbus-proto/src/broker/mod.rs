@@ -15,7 +15,7 @@
 
 pub mod cells;
 mod enclave;
-mod log;
+
 mod outbox;
 mod place;
 mod project;
@@ -34,13 +34,14 @@ use scan::{Scan, ScanContext, ScanOutput};
 use sealbus_crypto::module::Library;
 use sealbus_model::{NodeId, Time};
 
+use crate::relay::LogHandle;
 use crate::wire::broker::{BrokerPolicy, BrokerRequest, ControlMessage, FilterChange};
 use crate::wire::data::RelayError;
 use crate::wire::position::{InitialAccess, Position};
 use crate::wire::snapshot::Snapshot;
 
 pub use enclave::Enclave;
-pub use log::LogHandle;
+
 pub use outbox::Outbox;
 pub use subscriber::BrokerSubscriber;
 pub use subscription::{ServedSubscription, SubscriptionId};

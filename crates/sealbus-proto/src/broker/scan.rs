@@ -9,8 +9,8 @@ use sealbus_crypto::exchange::Envelope;
 use sealbus_crypto::module::Library;
 use sealbus_model::{NodeId, Time};
 
-use super::log::LogHandle;
 use crate::relay::Cursor;
+use crate::relay::LogHandle;
 use crate::subscribe::{Delivery, PollResult, RouteAction, RouteId, SubscriberState};
 use crate::wire::broker::{BrokerPolicy, ControlMessage, Progress};
 use crate::wire::data::{RelayError, RelayFrame, Signal, SubscribeRequest};
@@ -146,6 +146,8 @@ impl Scan {
             duty: RouteRole::Active,
             sources: vec![0],
             is_former: false,
+            has_copies: false,
+            view: None,
             latency: Duration::ZERO,
         }]);
         let Some(RouteAction::Open { start, .. }) = machine.poll_route_action() else {
@@ -157,7 +159,7 @@ impl Scan {
         machine.handle(ROUTE, RelayFrame::Signal(accepted), now);
         Ok(Self {
             machine,
-            read_to: cursor.offset(),
+            read_to: cursor.position(),
             cursor,
             frames: VecDeque::new(),
             is_caught_up: false,
@@ -209,7 +211,7 @@ impl Scan {
             self.machine.handle(ROUTE, frame, now);
         }
         if self.frames.is_empty() {
-            self.read_to = self.cursor.offset();
+            self.read_to = self.cursor.position();
         }
         if self.is_caught_up && !self.follows {
             self.machine.handle_end();

@@ -40,6 +40,8 @@ impl CarrierAccess {
                 duty,
                 sources: vec![source, EVERY_VIEW],
                 is_former: false,
+                has_copies: false,
+                view: Some(view),
                 latency: Duration::ZERO,
             })
         });

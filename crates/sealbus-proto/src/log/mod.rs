@@ -3,15 +3,20 @@
 //! An offset counts bytes of records since the log began. No record is ever truncated or overwritten: after a torn or
 //! failed write the log goes on in a new segment, and readers step over the damage.
 //!
-//! A relay opens a log with [`Log::find`] and [`Log::resume`], and writes with [`Log::append`]. Reads and fsyncs are
-//! jobs ([`Fetch`], [`SyncJob`]) that borrow nothing, so a driver can run them on another thread.
+//! A [`Log`] is only the list of the files, and is cheap to clone. So a relay hands a clone to whatever uses the disk,
+//! and no lock is held meanwhile.
 
 mod disk;
+mod index;
+mod layout;
+mod reader;
 mod record;
 mod segment;
+mod writer;
 
-use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
+use std::sync::Arc;
 
 use sealbus_model::Time;
 use segment::SEGMENT_MAGIC;
@@ -19,201 +24,208 @@ use segment::SEGMENT_MAGIC;
 use crate::wire::snapshot::Retention;
 
 pub use disk::Disk;
-pub use record::{Fetch, Record};
+pub(crate) use index::union;
+pub(crate) use layout::Layout;
+pub(crate) use reader::{READ_BYTES, SegmentReader};
+pub use record::Record;
+pub(crate) use segment::COPIES_START;
 pub use segment::Segment;
+pub(crate) use writer::SegmentWriter;
 
-const MAX_SEGMENT_BYTES: u64 = 32 << 20;
+pub(crate) const MAX_SEGMENT_BYTES: u64 = 32 << 20;
 /// How many segments the retained data is cut into, at least, since retention removes only whole segments.
-const SEGMENTS_PER_RETENTION: u32 = 8;
+pub(crate) const SEGMENTS_PER_RETENTION: u32 = 8;
 
-/// An append-only log of one stream's batches.
+/// The segments of one stream's log.
 #[derive(Debug, Clone)]
 pub struct Log<D> {
     disk: D,
-    /// The segments, oldest first. The last is being appended to.
-    segments: VecDeque<Segment>,
-    /// Whether the last segment ends in something that is not a whole record.
+    /// The segments that get no more records, by offset. So those of copies come last.
+    finished: Arc<Vec<Segment>>,
+    /// The segment that is being appended to. `None` until there is one.
+    open: Option<SegmentWriter<D>>,
+    /// Whether the open segment must get no more records, since it ends in something that is not a whole one.
     is_torn: bool,
-    /// Whether an fsync has failed. The kernel may then have dropped the pages, and a second would report a false
-    /// success.
-    has_failed_sync: bool,
 }
 
 impl<D: Disk> Log<D> {
-    /// Finds the segments, and changes nothing. `known` supplies their times, which are otherwise learned by `note`.
+    /// Finds the segments, and changes nothing. `known` supplies their times, which are otherwise learned by `recover`.
     pub fn find(disk: D, known: &[Segment]) -> io::Result<Self> {
         let mut segments = Vec::new();
         for (name, length) in disk.list()? {
-            let Some(base) = name.strip_suffix(".log").and_then(|hex| u64::from_str_radix(hex, 16).ok()) else {
-                continue;
-            };
-            if disk.read(&name, 0, SEGMENT_MAGIC.len())? != SEGMENT_MAGIC {
-                let problem = format!("{name} is not a log segment that this release of Sealbus can read");
-                return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
-            }
+            let Some(base) = base_of(&name) else { continue };
             let times = known.iter().find(|segment| segment.base == base).copied().unwrap_or(Segment::empty(base));
-            segments
-                .push(Segment { end: base.saturating_add(length.saturating_sub(SEGMENT_MAGIC.len() as u64)), ..times });
+            segments.push(Segment { end: base + length.saturating_sub(SEGMENT_MAGIC.len() as u64), ..times });
         }
         segments.sort_by_key(|segment| segment.base);
         for next in 1..segments.len() {
             segments[next - 1].end = segments[next - 1].end.min(segments[next].base);
         }
-        Ok(Self { disk, segments: segments.into(), is_torn: false, has_failed_sync: false })
+        Ok(Self { disk, finished: segments.into(), open: None, is_torn: false })
     }
 
-    /// Makes the log ready for appending, and all in it durable. `intact_to` is where its last whole record ends.
-    pub fn resume(&mut self, intact_to: u64) -> io::Result<()> {
-        match self.segments.back() {
-            Some(last) if last.end >= intact_to => {
-                self.is_torn |= last.end > intact_to.max(last.base);
-                self.disk.sync(&last.file())
+    /// Makes a log that was found ready for appending, and all in it durable. It passes `visit` each record that may
+    /// be unknown: those from the offset `known_to` on. Returns how many bytes of them are damaged.
+    pub(crate) fn recover(&mut self, known_to: u64, mut visit: impl FnMut(&Record)) -> io::Result<u64> {
+        let last = self.finished.iter().rposition(|segment| segment.base < COPIES_START);
+        let mut open =
+            last.map(|last| SegmentWriter::resume(self.disk.clone(), Arc::make_mut(&mut self.finished).remove(last)));
+        for at in 0..self.finished.len() {
+            let segment = self.finished[at];
+            if segment.last_stored_at == Time::MIN || (segment.base < COPIES_START && segment.end > known_to) {
+                for records in self.reader_of(segment).scan(0..u64::MAX) {
+                    for record in records? {
+                        Arc::make_mut(&mut self.finished)[at].note(record.stored_at, record.time());
+                        (record.offset >= known_to).then(|| visit(&record));
+                    }
+                }
             }
-            _ => self.begin_segment(intact_to),
         }
+        let (mut damaged, mut intact_to) = (0, 0);
+        if let Some(open) = &mut open {
+            let hole = unsynced_hole(open.reader(), known_to)?;
+            open.segment.end = hole.unwrap_or(open.segment.end);
+            intact_to = open.segment.base;
+            for records in open.reader().scan(0..u64::MAX) {
+                for record in records? {
+                    (damaged, intact_to) = (damaged + (record.offset - intact_to), record.end());
+                    open.note(&record);
+                    (record.offset >= known_to).then(|| visit(&record));
+                }
+            }
+            let has_magic = self.disk.read(&open.segment.file(), 0, SEGMENT_MAGIC.len())? == SEGMENT_MAGIC;
+            self.is_torn = hole.is_some() || damaged > 0 || intact_to < open.segment.end || !has_magic;
+            open.sync()?;
+        }
+        self.open = open;
+        Ok(damaged + known_to.min(self.end()).saturating_sub(intact_to))
     }
 
-    /// The offset of the oldest record that is kept.
-    pub fn start(&self) -> u64 {
-        self.segments.front().map_or(0, |segment| segment.base)
+    /// The offset of the oldest received record that is kept.
+    pub(crate) fn start(&self) -> u64 {
+        self.segments().next().filter(|segment| segment.base < COPIES_START).map_or(0, |segment| segment.base)
     }
 
-    /// The offset at which the next record goes.
-    pub fn end(&self) -> u64 {
-        self.segments.back().map_or(0, |segment| segment.end)
+    /// The offset after the last received record.
+    pub(crate) fn end(&self) -> u64 {
+        self.open.as_ref().map_or(0, |open| open.segment.end)
     }
 
-    pub fn segments(&self) -> Vec<Segment> {
-        self.segments.iter().copied().collect()
+    /// All the segments, by offset.
+    pub(crate) fn segments(&self) -> impl Iterator<Item = Segment> {
+        self.segments_after(0)
     }
 
-    pub(crate) fn last_sealed_at(&self) -> Time {
-        self.segments.iter().map(|segment| segment.last_sealed_at).max().unwrap_or(Time::MIN)
+    /// The segments that are open or end after `offset`, by offset.
+    pub(crate) fn segments_after(&self, offset: u64) -> impl Iterator<Item = Segment> {
+        let later = &self.finished[self.finished.partition_point(|segment| segment.end < offset)..];
+        let (received, copied) = later.split_at(later.partition_point(|segment| segment.base < COPIES_START));
+        let open = self.open_segment().filter(|_| offset < COPIES_START);
+        received.iter().copied().chain(open).chain(copied.iter().copied())
     }
 
-    /// An offset before which nothing was sealed at or after `since`. Zero if expired records may have been.
-    pub fn seek(&self, since: Time) -> u64 {
-        let index = self.segments.iter().position(|segment| segment.last_sealed_at >= since);
-        index.filter(|index| *index > 0).map_or(0, |index| self.segments[index].base)
+    pub(crate) fn open_segment(&self) -> Option<Segment> {
+        self.open.as_ref().map(|open| open.segment)
     }
 
-    /// Whether `roll` must or should come before the next `append`.
-    pub(crate) fn wants_roll(&self, retention: &Retention, now: Time) -> bool {
-        let size_limit = (retention.bytes / u64::from(SEGMENTS_PER_RETENTION)).min(MAX_SEGMENT_BYTES);
+    pub(crate) fn is_torn(&self) -> bool {
         self.is_torn
-            || self.segments.back().is_some_and(|last| {
-                let is_old = now.since(last.first_stored_at) >= retention.time / SEGMENTS_PER_RETENTION;
-                last.end > last.base && (last.end - last.base >= size_limit || is_old)
-            })
     }
 
-    /// Makes all so far durable, and starts a new segment.
-    pub(crate) fn roll(&mut self) -> io::Result<()> {
-        self.sync_job().run().inspect_err(|_| self.has_failed_sync = true)?;
-        self.begin_segment(self.end())
+    pub(crate) fn bytes(&self) -> u64 {
+        self.segments().map(|segment| segment.bytes()).sum()
     }
 
-    /// Writes a record, whose offset must be the log's end. It is durable only after a later sync.
-    pub fn append(&mut self, record: &Record) -> io::Result<()> {
-        let last = self.segments.back_mut().filter(|_| !self.is_torn).ok_or(io::ErrorKind::InvalidInput)?;
-        // Whatever a failed write leaves in the file lies beyond the segment's end, and takes up no offsets.
-        let written = self.disk.append(&last.file(), &[&record::header(record), record.batch.encoded()]);
-        written.inspect_err(|_| self.is_torn = true)?;
-        last.end = record.end();
-        self.note(record);
-        Ok(())
+    /// A reader of the first segment that has some of these offsets.
+    pub(crate) fn reader(&self, offsets: Range<u64>) -> Option<SegmentReader<D>> {
+        let first =
+            self.segments_after(offsets.start).find(|segment| offsets.start < segment.end && segment.bytes() > 0);
+        first.filter(|segment| segment.base < offsets.end && !offsets.is_empty()).map(|segment| self.reader_of(segment))
     }
 
-    /// Ends the log at a hole that a power cut left, so that what followed it is sent again and stored in order.
-    /// Damage to what a later record calls durable is not such a hole, and the records after it are kept.
-    pub(crate) fn end_at_unsynced_hole(&mut self) -> io::Result<()> {
-        let Some(last) = self.segments.back().copied() else { return Ok(()) };
-        let (mut holes, mut expected) = (Vec::new(), last.base);
-        for records in self.scan(last.base) {
-            for record in records? {
-                holes.extend((record.offset > expected).then_some(expected));
-                holes.retain(|hole| *hole >= record.durable_to);
-                expected = record.end();
-            }
-        }
-        if let (Some(hole), Some(last)) = (holes.first(), self.segments.back_mut()) {
-            (last.end, self.is_torn) = (*hole, true);
-        }
-        Ok(())
+    /// Every readable record, several at a time. Copies come first.
+    pub fn scan(&self) -> impl Iterator<Item = io::Result<Vec<Record>>> {
+        let received = self.segments().take_while(|segment| segment.base < COPIES_START);
+        let all = self.segments().filter(|segment| segment.base >= COPIES_START).chain(received);
+        all.flat_map(|segment| self.reader_of(segment).scan(0..u64::MAX))
     }
 
-    /// Updates the times of the record's segment.
-    pub fn note(&mut self, record: &Record) {
-        if let Some(segment) = self.segments.iter_mut().rfind(|segment| segment.base <= record.offset) {
-            segment.first_stored_at = segment.first_stored_at.min(record.stored_at);
-            segment.last_stored_at = segment.last_stored_at.max(record.stored_at);
-            segment.last_sealed_at = segment.last_sealed_at.max(record.time());
-        }
+    /// Writes records at the log's end. They are durable only after a later sync.
+    pub(crate) fn append(&mut self, records: &[Arc<Record>]) -> io::Result<()> {
+        let open = self.open.as_mut().filter(|_| !self.is_torn).ok_or(io::ErrorKind::InvalidInput)?;
+        open.append(records).inspect_err(|_| self.is_torn = true)
     }
 
-    /// Removes the finished segments that retention no longer covers, and says whether there were any.
-    pub fn expire(&mut self, retention: &Retention, now: Time) -> io::Result<bool> {
-        let before = self.segments.len();
-        while self.segments.len() > 1 {
-            let oldest = self.segments[0];
-            if now.since(oldest.last_stored_at) < retention.time && self.end() - oldest.base <= retention.bytes {
-                break;
-            }
-            self.disk.remove(&oldest.file())?;
-            self.segments.pop_front();
-        }
-        Ok(self.segments.len() < before)
+    pub(crate) fn sync(&self) -> io::Result<()> {
+        self.open.as_ref().map_or(Ok(()), SegmentWriter::sync)
     }
 
-    pub(crate) fn remove_all(&mut self) -> io::Result<()> {
-        self.segments.drain(..).try_for_each(|segment| self.disk.remove(&segment.file()))
-    }
-
-    /// A read of the records from `offset` on. It borrows nothing, so it can run while the log is appended to.
-    pub fn fetch(&self, offset: u64) -> Option<Fetch<D>> {
-        let segment = self.segments.iter().find(|segment| offset < segment.end && segment.base < segment.end)?;
-        Some(Fetch { disk: self.disk.clone(), segment: *segment, offset: offset.max(segment.base) })
-    }
-
-    /// Every readable record from `offset` on, several at a time.
-    pub fn scan(&self, mut offset: u64) -> impl Iterator<Item = io::Result<Vec<Record>>> {
-        std::iter::from_fn(move || {
-            let fetched = self.fetch(offset)?.run();
-            offset = fetched.as_ref().map_or(u64::MAX, |(_, next)| *next);
-            Some(fetched.map(|(records, _)| records))
-        })
-    }
-
-    pub(crate) fn sync_job(&self) -> SyncJob<D> {
-        let file = self.segments.back().filter(|_| !self.has_failed_sync).map(Segment::file);
-        SyncJob { disk: self.disk.clone(), file, through: self.end() }
-    }
-
-    fn begin_segment(&mut self, base: u64) -> io::Result<()> {
-        let segment = Segment::empty(base);
-        self.disk.replace(&segment.file(), SEGMENT_MAGIC)?;
-        self.segments.pop_back_if(|replaced| replaced.base == base);
-        self.segments.push_back(segment);
+    /// Finishes the open segment, which must be durable, and starts one at `base`.
+    pub(crate) fn roll(&mut self, base: u64) -> io::Result<()> {
+        let done = self.open.clone().filter(|open| open.segment.base < base);
+        self.open = Some(SegmentWriter::create(self.disk.clone(), base)?);
         self.is_torn = false;
-        Ok(())
+        done.inspect(|done| self.add(done.segment)).map_or(Ok(()), |done| done.write_index())
     }
-}
 
-/// One grouped fsync. It borrows nothing, so appends go on while it runs.
-#[derive(Debug)]
-pub struct SyncJob<D> {
-    disk: D,
-    file: Option<String>,
-    through: u64,
-}
+    /// Adds a finished segment.
+    pub(crate) fn add(&mut self, segment: Segment) {
+        let at = self.finished.partition_point(|other| other.base < segment.base);
+        Arc::make_mut(&mut self.finished).insert(at, segment);
+    }
 
-impl<D: Disk> SyncJob<D> {
-    /// Returns the offset before which all is now durable.
-    pub fn run(self) -> io::Result<u64> {
-        match self.disk.sync(&self.file.ok_or_else(|| io::Error::other("an earlier fsync failed"))?) {
-            // Only finished segments are removed, and finishing one syncs it.
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            _ => Ok(self.through),
+    /// Takes the finished segments that `should` selects out of the list. Their files stay until [`remove_files`].
+    pub(crate) fn take_if(&mut self, should: impl Fn(&Segment) -> bool) -> Vec<Segment> {
+        Arc::make_mut(&mut self.finished).extract_if(.., |segment| should(segment)).collect()
+    }
+
+    /// Takes the finished segments that retention no longer covers out of the list, oldest first.
+    pub(crate) fn expire(&mut self, retention: &Retention, now: Time) -> Vec<Segment> {
+        let (mut bytes, mut expired) = (self.bytes(), Vec::new());
+        loop {
+            // Received segments go in their order, so that what is left of them has no hole.
+            let may_go = |(at, segment): &(usize, &Segment)| *at == 0 || segment.base >= COPIES_START;
+            let oldest = self.finished.iter().enumerate().filter(may_go).min_by_key(|(_, one)| one.last_stored_at);
+            match oldest.filter(|(_, one)| now.since(one.last_stored_at) >= retention.time || bytes > retention.bytes) {
+                Some((at, segment)) => {
+                    bytes -= segment.bytes();
+                    expired.push(Arc::make_mut(&mut self.finished).remove(at));
+                }
+                None => return expired,
+            }
         }
     }
+
+    fn reader_of(&self, segment: Segment) -> SegmentReader<D> {
+        let open = self.open.as_ref().filter(|open| open.segment.base == segment.base);
+        open.map_or_else(|| SegmentReader { disk: self.disk.clone(), segment, open_index: None }, SegmentWriter::reader)
+    }
+}
+
+/// Removes a segment's files, if they exist.
+pub(crate) fn remove_files(disk: &impl Disk, segment: &Segment) -> io::Result<()> {
+    [segment.index_file(), segment.file()].iter().try_for_each(|name| match disk.remove(name) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    })
+}
+
+/// The first hole that a power cut left in a segment. The log ends there, so that what followed is sent again and
+/// stored in order. Damage to what a later record or a checkpoint calls durable is not such a hole.
+fn unsynced_hole(reader: SegmentReader<impl Disk>, durable_to: u64) -> io::Result<Option<u64>> {
+    let (mut holes, mut expected) = (Vec::new(), reader.segment.base);
+    for records in reader.scan(0..u64::MAX) {
+        for record in records? {
+            holes.extend((record.offset > expected).then_some(expected));
+            holes.retain(|hole| *hole >= record.durable_to.max(durable_to));
+            expected = record.end();
+        }
+    }
+    Ok(holes.first().copied())
+}
+
+fn base_of(name: &str) -> Option<u64> {
+    u64::from_str_radix(name.strip_suffix(".log")?, 16)
+        .ok()
+        .filter(|base| base % COPIES_START < COPIES_START / 2 && *base < 2 * COPIES_START)
 }

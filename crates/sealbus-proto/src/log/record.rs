@@ -1,26 +1,29 @@
-//! Writing and reading records. Each has a length, a CRC-32, the time of storing, the offset that was durable then, and
-//! one batch.
+//! Encoding and parsing records. Each has a length, a CRC-32, the time of storing, the offset that was durable then,
+//! and one batch.
 
-use std::io;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use sealbus_crypto::batch::{Batch, MAX_BATCH_BYTES};
 use sealbus_model::Time;
 
-use super::disk::Disk;
-use super::segment::{SEGMENT_MAGIC, Segment};
-
-const RECORD_HEADER_BYTES: usize = 24;
-const READ_BYTES: usize = 512 << 10;
+pub(super) const HEADER_BYTES: usize = 24;
+pub(super) const MAX_RECORD_BYTES: usize = HEADER_BYTES + MAX_BATCH_BYTES;
+/// How far ahead of the relay's clock a time of sealing is believed.
+const MAX_CLOCK_LEAD: Duration = Duration::from_secs(300);
+/// The bit that marks a copy, in the field of the durable offset.
+const COPY_BIT: u64 = 1 << 63;
 
 /// A batch in a log, with where and when it was stored.
 #[derive(Debug)]
 pub struct Record {
     pub offset: u64,
+    /// When it was first stored. A copy keeps the time of its original.
     pub stored_at: Time,
     /// All before this offset was known to be on disk when the record was written.
     pub durable_to: u64,
+    /// Whether it came from another relay, and not from its publisher.
+    pub is_copy: bool,
     pub batch: Batch,
 }
 
@@ -32,60 +35,34 @@ impl Record {
     }
 
     pub fn end(&self) -> u64 {
-        self.offset + (RECORD_HEADER_BYTES + self.batch.encoded().len()) as u64
-    }
-}
-
-/// How far ahead of the relay's clock a time of sealing is believed.
-const MAX_CLOCK_LEAD: Duration = Duration::from_secs(300);
-
-pub(super) fn header(record: &Record) -> Vec<u8> {
-    let batch = record.batch.encoded();
-    let stamps = [record.stored_at.unix_nanos().to_be_bytes(), record.durable_to.to_be_bytes()].concat();
-    let mut checksum = crc32fast::Hasher::new();
-    [&stamps[..], batch].iter().for_each(|part| checksum.update(part));
-    [&(batch.len() as u32).to_be_bytes()[..], &checksum.finalize().to_be_bytes(), &stamps].concat()
-}
-
-/// A pending read from one segment.
-#[derive(Debug)]
-pub struct Fetch<D> {
-    pub(super) disk: D,
-    pub(super) segment: Segment,
-    pub(super) offset: u64,
-}
-
-impl<D: Disk> Fetch<D> {
-    /// Reads some records, and returns them with the offset from which to read next, which is always further on. A
-    /// damaged record is left out. One whose length is damaged takes the rest of its segment with it.
-    pub fn run(self) -> io::Result<(Vec<Record>, u64)> {
-        let mut input = self.read(READ_BYTES)?;
-        if let Some(size) = record_size(&input).filter(|size| *size > input.len()) {
-            input = self.read(size)?;
-        }
-        let (mut records, mut offset) = (Vec::new(), self.offset);
-        while let Some(size) = record_size(&input).filter(|size| *size <= input.len()) {
-            records.extend(parse(input.split_to(size), offset));
-            offset += size as u64;
-        }
-        Ok((records, if offset == self.offset { self.segment.end } else { offset }))
+        self.offset + (HEADER_BYTES + self.batch.encoded().len()) as u64
     }
 
-    fn read(&self, length: usize) -> io::Result<Bytes> {
-        let position = SEGMENT_MAGIC.len() as u64 + (self.offset - self.segment.base);
-        let length = (self.segment.end - self.offset).min(length as u64) as usize;
-        self.disk.read(&self.segment.file(), position, length).map(Bytes::from)
+    /// The bytes that come before its batch.
+    pub(super) fn header(&self) -> Vec<u8> {
+        let (batch, durable_to) = (self.batch.encoded(), self.durable_to | if self.is_copy { COPY_BIT } else { 0 });
+        let stamps = [self.stored_at.unix_nanos().to_be_bytes(), durable_to.to_be_bytes()].concat();
+        let mut checksum = crc32fast::Hasher::new();
+        [&stamps[..], batch].iter().for_each(|part| checksum.update(part));
+        [&(batch.len() as u32).to_be_bytes()[..], &checksum.finalize().to_be_bytes(), &stamps].concat()
     }
-}
 
-fn record_size(input: &[u8]) -> Option<usize> {
-    let length = u32::from_be_bytes(*input.first_chunk()?) as usize;
-    (1..=MAX_BATCH_BYTES).contains(&length).then_some(RECORD_HEADER_BYTES + length)
-}
+    /// The size that the record at the start of `input` claims, if a record could have that size.
+    pub(super) fn claimed_size(input: &[u8]) -> Option<usize> {
+        let length = u32::from_be_bytes(*input.first_chunk()?) as usize;
+        (1..=MAX_BATCH_BYTES).contains(&length).then_some(HEADER_BYTES + length)
+    }
 
-fn parse(mut bytes: Bytes, offset: u64) -> Option<Record> {
-    let (_, checksum) = (bytes.get_u32(), bytes.get_u32());
-    (crc32fast::hash(&bytes) == checksum).then_some(())?;
-    let (stored_at, durable_to) = (Time::from_unix_nanos(bytes.get_i64()), bytes.get_u64());
-    Some(Record { offset, stored_at, durable_to, batch: Batch::decode(bytes).ok()? })
+    /// The record that begins `at` this index of `input`, and so at `offset` in its log. `None` unless a whole and
+    /// undamaged one does.
+    pub(super) fn parse(input: &Bytes, at: usize, offset: u64) -> Option<Self> {
+        let end = Self::claimed_size(input.get(at..)?).map(|size| at + size).filter(|end| *end <= input.len())?;
+        let mut header = &input[at + 4..];
+        let (checksum, stored_at, flagged) = (header.get_u32(), header.get_i64(), header.get_u64());
+        // The checksum comes last, so that a search through damage is quick.
+        let batch = Batch::decode(input.slice(at + HEADER_BYTES..end)).ok()?;
+        let (stored_at, durable_to) = (Time::from_unix_nanos(stored_at), flagged & !COPY_BIT);
+        let record = Self { offset, stored_at, durable_to, is_copy: flagged & COPY_BIT != 0, batch };
+        (crc32fast::hash(&input[at + 8..end]) == checksum).then_some(record)
+    }
 }

@@ -180,14 +180,6 @@ impl PublisherRun {
             && self.window.has_relay_up()
     }
 
-    /// Whether the event could be added under these rights and this limit.
-    pub(super) fn would_take(event: &Event, rights: &PublishRights, stream: &StreamInfo, max_bytes: usize) -> bool {
-        let parsed = ParsedEvent::new(event).in_stream(stream.rate, &rights.pseudonym_keys);
-        sealed_size(event) <= max_bytes
-            && (stream.broker.is_some() || share::shares(event).is_empty())
-            && (rights.allowed.is_full() || rights.allowed.admits(&parsed))
-    }
-
     fn is_full(&self) -> bool {
         let is_slowed = self.full_batch_bytes < FULL_BATCH_BYTES;
         self.unsealed_bytes >= self.full_batch_bytes
@@ -220,4 +212,14 @@ impl PublisherRun {
     fn gap(&self) -> Duration {
         LONGEST_GAP.min(SIGNING_GAP + GAP_PER_KIB * ((self.unsealed_bytes * self.writers.len()) >> 10) as u32)
     }
+}
+
+/// Fails if these rights refuse the event, which must have its time.
+pub fn check_event(event: &Event, rights: &PublishRights, stream: &StreamInfo) -> Result<(), PublishError> {
+    if stream.broker.is_none() && !share::shares(event).is_empty() {
+        return Err(PublishError::SharesNeedBroker);
+    }
+    let is_allowed = rights.allowed.is_full()
+        || rights.allowed.admits(&ParsedEvent::new(event).in_stream(stream.rate, &rights.pseudonym_keys));
+    if is_allowed { Ok(()) } else { Err(PublishError::OutsideGrant) }
 }

@@ -36,6 +36,7 @@ mod starting;
 mod view_writer;
 mod window;
 
+pub use batching::check_event;
 pub use counts::ViewCount;
 pub use error::PublishError;
 pub use evidence::events_proved;

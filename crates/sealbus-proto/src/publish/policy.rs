@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use sealbus_crypto::PseudonymKeys;
 use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
 use sealbus_crypto::stack::Filters;
-use sealbus_model::event::has_fields;
+use sealbus_model::event::{has_fields, sealed_size};
 use sealbus_model::{NodeId, Rate, RunId, StreamId, Time};
 
+use super::batching::check_event;
 use super::error::PublishError;
 use super::limits::FULL_BATCH_BYTES;
 use super::run::PublisherRun;
@@ -179,7 +180,10 @@ impl PublisherRun {
         now: Time,
     ) {
         let (stream, max_bytes) = (&access.stream, max_content_bytes(&sealer, access));
-        let can_move = self.unsealed.iter().all(|event| Self::would_take(event, rights, stream, max_bytes));
+        let can_move = self
+            .unsealed
+            .iter()
+            .all(|event| sealed_size(event) <= max_bytes && check_event(event, rights, stream).is_ok());
         let moved = if can_move { std::mem::take(&mut self.unsealed) } else { Vec::new() };
         if can_move {
             self.writers.iter_mut().for_each(ViewWriter::discard_unsealed);

@@ -47,6 +47,23 @@ impl PublisherRun {
         self.sign(BatchKind::Events, losses, Some(self.accepted));
     }
 
+    /// Whether `skip` may be called. If not, wait as for `is_ready`.
+    pub fn may_skip(&self, now: Time) -> bool {
+        self.is_ready(now) && self.held.is_empty() && self.window.has_relay_up() && self.blocked_by.is_none()
+    }
+
+    /// Signs a gap after the events so far, for this many that were dropped, or with `None` for an unknown number. It
+    /// counts as that many accepted events, or as one.
+    pub fn skip(&mut self, dropped: Option<u32>, now: Time) {
+        self.seal_events(now);
+        (self.sealed, self.next.sealed_at) = (self.accepted, now);
+        self.accepted += u64::from(dropped.unwrap_or(1));
+        let gaps = self.writers.iter_mut().filter_map(|writer| writer.seal_gap(&self.next, dropped)).collect();
+        self.sign(BatchKind::Events, gaps, Some(self.accepted));
+        // A reader at a lower rate needs the ticks again.
+        self.rate.is_some().then(|| self.sign_marks(BatchKind::Heartbeat, Vec::new(), now));
+    }
+
     /// Signs a batch that holds `marks` and a mark for each present view.
     pub(super) fn sign_marks(&mut self, kind: BatchKind, mut marks: Vec<Chunk>, now: Time) {
         marks.extend(self.writers.iter().map(ViewWriter::mark));

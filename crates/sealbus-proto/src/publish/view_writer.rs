@@ -22,6 +22,8 @@ pub(super) struct ViewWriter {
     withheld: u64,
     /// How many of those belong to the batch that is being gathered.
     withheld_unsealed: u64,
+    /// How many of its sequence numbers stand for gaps.
+    skipped: u64,
 }
 
 impl ViewWriter {
@@ -41,7 +43,7 @@ impl ViewWriter {
             prior_at: Time::MIN,
             prior: NO_PRIOR,
         };
-        let withheld = earlier.as_ref().map_or(0, |writer| writer.withheld);
+        let (withheld, skipped) = earlier.as_ref().map_or((0, 0), |writer| (writer.withheld, writer.skipped));
         let next = ChunkHeader { key_version: view.key_version, ..earlier.map_or(fresh, |writer| writer.next) };
         Self {
             view: view.view.clone(),
@@ -52,6 +54,7 @@ impl ViewWriter {
             has_loss: false,
             withheld,
             withheld_unsealed: 0,
+            skipped,
         }
     }
 
@@ -122,6 +125,17 @@ impl ViewWriter {
         std::mem::take(&mut self.has_loss).then(|| self.advance(batch, Chunk::lost(header)))
     }
 
+    /// Numbers events that were dropped before they reached the run, as a signed gap. Only the full view is told how many.
+    /// The chunk has no tick, so that readers at every rate get it. Call `seal` first.
+    pub(super) fn seal_gap(&mut self, batch: &BatchHeader, dropped: Option<u32>) -> Option<Chunk> {
+        self.cipher.as_ref()?;
+        let (count, ticks) = (dropped.filter(|_| self.id() == ViewId::FULL), self.next.ticks);
+        let header = ChunkHeader { count: count.unwrap_or(1), ticks: None, ..self.next };
+        let chunk = self.advance(batch, Chunk::dropped(header, count.is_some()));
+        (self.next.ticks, self.skipped) = (ticks, self.skipped + u64::from(header.count));
+        Some(chunk)
+    }
+
     /// Moves the numbering and the hash chain past a chunk.
     fn advance(&mut self, batch: &BatchHeader, chunk: Chunk) -> Chunk {
         self.next = ChunkHeader {
@@ -166,7 +180,7 @@ impl ViewWriter {
     }
 
     pub(super) fn count(&self) -> ViewCount {
-        let events = self.next.first + u64::from(self.payload.count());
+        let events = self.next.first - self.skipped + u64::from(self.payload.count());
         ViewCount { id: self.id(), is_reachable: self.cipher.is_some(), events, withheld: self.withheld }
     }
 }

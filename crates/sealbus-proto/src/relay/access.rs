@@ -2,17 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use sealbus_model::{NodeId, Rate, Time};
+use sealbus_model::{Bandwidth, NodeId, Rate, Time};
 
 use crate::wire::data::{RelayError, SubscribeRequest};
 use crate::wire::demand::Demand;
-use crate::wire::snapshot::{CarriedReader, RelayAssignment, StreamInfo};
+use crate::wire::snapshot::{CarriedReader, RelayAssignment};
 
 /// A relay's assignment for one stream, arranged for checking requests.
 #[derive(Debug)]
 pub(super) struct AccessTable {
-    pub(super) stream: StreamInfo,
+    pub(super) policy: u64,
+    pub(super) bandwidth: Option<Bandwidth>,
+    pub(super) late_arrival_window: Duration,
     /// When the lease ends. `Time::MIN` once the stream is no longer carried.
     pub(super) lease_end: Time,
     /// A count of updates, by which a requester's demand is known to be stale.
@@ -67,13 +70,20 @@ impl Requester {
 }
 
 impl AccessTable {
-    pub(super) fn new(assignment: &RelayAssignment, issued_at: Time, earlier: Option<&Self>) -> Self {
+    /// The table of a stream that is not carried.
+    pub(super) fn empty() -> Self {
+        let (policy, bandwidth, late_arrival_window, version, publishers, readers, feeds) = Default::default();
+        Self { policy, bandwidth, late_arrival_window, lease_end: Time::MIN, version, publishers, readers, feeds }
+    }
+    pub(super) fn new(assignment: &RelayAssignment, issued_at: Time, earlier: &Self) -> Self {
         let feeds =
             assignment.feeds.iter().map(|feed| (feed.upstream.clone(), feed.downstream.iter().copied().collect()));
         Self {
-            stream: assignment.stream.clone(),
+            policy: assignment.stream.policy,
+            bandwidth: assignment.stream.bandwidth,
+            late_arrival_window: assignment.stream.late_arrival_window(),
             lease_end: assignment.stream.lease_end(issued_at),
-            version: earlier.map_or(1, |earlier| earlier.version + 1),
+            version: earlier.version + 1,
             publishers: assignment.publishers.iter().copied().collect(),
             readers: assignment.readers.iter().map(|reader| (reader.id, reader.clone())).collect(),
             feeds: feeds.collect(),
@@ -98,7 +108,7 @@ impl AccessTable {
         if let Some(reader) = reader.filter(|_| requester.checked_version != self.version) {
             let demand = match requester.is_unpruned && reader.is_owner {
                 true => Demand::everything(),
-                false => Demand::of_reader(&reader.intervals, &reader.withdrawn, self.stream.policy, requester.rate),
+                false => Demand::of_reader(&reader.intervals, &reader.withdrawn, self.policy, requester.rate),
             };
             if *requester.demand != demand {
                 requester.demand = demand.into();
@@ -108,11 +118,20 @@ impl AccessTable {
         Ok(())
     }
 
+    pub(super) fn has_publisher(&self, id: NodeId) -> bool {
+        self.publishers.contains_key(&id)
+    }
+
+    /// Whether it has a publisher that an earlier table lacked.
+    pub(super) fn has_publisher_beyond(&self, earlier: &Self) -> bool {
+        self.publishers.keys().any(|id| !earlier.has_publisher(*id))
+    }
+
     pub(super) fn may_read_log(&self, id: NodeId) -> bool {
         self.readers.contains_key(&id) || self.feeds.get([].as_slice()).is_some_and(|all| all.contains_key(&id))
     }
 
-    fn check_lease(&self, now: Time) -> Result<(), RelayError> {
+    pub(super) fn check_lease(&self, now: Time) -> Result<(), RelayError> {
         match self.lease_end {
             Time::MIN => Err(RelayError::NotCarried),
             end if now >= end => Err(RelayError::LeaseEnded),
@@ -123,6 +142,6 @@ impl AccessTable {
     /// Checks a member's right. `right` is `None` if it has none, and otherwise says when it expires, if it does.
     fn check_right(&self, right: Option<Option<Time>>, now: Time) -> Result<(), RelayError> {
         let holds = right.is_some_and(|until| until.is_none_or(|until| now < until));
-        holds.then_some(()).ok_or(RelayError::Denied { policy: self.stream.policy })
+        holds.then_some(()).ok_or(RelayError::Denied { policy: self.policy })
     }
 }

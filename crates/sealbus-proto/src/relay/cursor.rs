@@ -1,7 +1,8 @@
 //! Reading the log for one subscriber, and pruning each batch to what that subscriber wants.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -9,9 +10,15 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, Time};
 
 use super::access::Requester;
-use crate::log::{Disk, Fetch, Record};
-use crate::wire::data::{RelayError, RelayFrame, Signal, SubscribeRequest};
+use crate::log::{COPIES_START, Disk, READ_BYTES, Record, SegmentReader};
+use crate::wire::copy::Span;
+use crate::wire::data::{Bookmark, RelayError, RelayFrame, Signal, SubscribeRequest};
 use crate::wire::demand::Demand;
+
+/// The widest gap between two wanted stretches of a segment that is read with them, to save a system call.
+const MAX_READ_GAP: u64 = 2 << 10;
+/// The most stretches in one read.
+const MAX_STRETCHES: usize = 256;
 
 /// A subscriber's place in a relay's log, with its request.
 #[derive(Debug)]
@@ -20,21 +27,52 @@ pub struct Cursor {
     pub(super) reader: NodeId,
     pub(super) requester: Requester,
     /// How many batches of each run the subscriber already has.
-    pub(super) have: BTreeMap<(NodeId, RunId), u64>,
+    have: BTreeMap<(NodeId, RunId), u64>,
+    /// Each publisher's runs that it has read to their ends, and when the last of those was sealed.
+    finished: BTreeMap<NodeId, (Range<u64>, Time)>,
     pub(super) start: SubscribeRequest,
-    pub(super) offset: u64,
-    /// The end of the log when the subscription began.
+    /// The revision of the log that it reads, and its position in that.
+    pub(super) revision: u64,
+    pub(super) position: u64,
+    /// Set while it is sent what repairs have put behind its bookmark.
+    pub(super) behind: Option<Behind>,
+    /// The end of the log when the subscription began, and how many segments had expired by then.
     pub(super) backlog_end: u64,
+    pub(super) expirations: u64,
     pub(super) is_caught_up: bool,
     /// Whether it began at the subscriber's bookmark, and so is owed all from there on.
     pub(super) is_resumed: bool,
+    selection: Option<Selection>,
+    /// The segment in which the last read found damage, if it did.
+    pub(super) suspect: Option<u64>,
+    /// The last segment whose file was not found.
+    missing: Option<u64>,
+}
+
+/// A bookmark of an earlier revision. The subscriber keeps it until it has all that was added before it.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Behind {
+    pub(super) bookmark: Bookmark,
+    pub(super) revision: u64,
+    /// The bookmark's position in the present revision.
+    pub(super) position: u64,
+}
+
+/// What the index says is worth reading, of the offsets up to `end` in one segment.
+#[derive(Debug)]
+struct Selection {
+    end: u64,
+    demand: Arc<Demand>,
+    stretches: VecDeque<Range<u64>>,
 }
 
 /// A cursor's next read. It borrows nothing, so that disks and pruning hold up no one else.
 #[derive(Debug)]
 pub struct PendingRead<D> {
     pub(super) source: ReadSource<D>,
-    /// The relay's `secured` offset, before which everything may be acknowledged, when the read was made.
+    /// The offsets that may be read, the first of which is at the cursor's position.
+    pub(super) offsets: Range<u64>,
+    /// The position before which everything was on disk when the read was made.
     pub(super) secured: u64,
 }
 
@@ -42,14 +80,15 @@ pub struct PendingRead<D> {
 #[derive(Debug)]
 pub(super) enum ReadSource<D> {
     Memory(Vec<Arc<Record>>),
-    Disk(Fetch<D>),
-    /// The records up to `to` are gone. `evidence` is the last signed batches of the runs that went with them, and
-    /// `is_complete` says whether it covers all those runs.
+    Disk(SegmentReader<D>),
+    /// The records are gone. `evidence` is the last signed batches of the runs that went with them, and `is_accounted`
+    /// says whether that covers all that the subscriber is owed.
     Expired {
-        to: u64,
         evidence: Vec<Bytes>,
-        is_complete: bool,
+        is_accounted: bool,
     },
+    /// The cursor has come back to its bookmark, which is this one in the present revision.
+    Rejoined(Bookmark),
     /// The cursor has reached the end of what was stored when it began.
     CaughtUp,
 }
@@ -62,6 +101,28 @@ impl<D> PendingRead<D> {
 }
 
 impl Cursor {
+    /// Makes a cursor at the start of an empty log.
+    pub(super) fn new(id: u64, reader: NodeId, requester: Requester, start: SubscribeRequest) -> Self {
+        Self {
+            id,
+            reader,
+            requester,
+            have: start.have.iter().map(|(signer, run, batches)| ((*signer, *run), *batches)).collect(),
+            finished: start.finished.iter().map(|(signer, serials, at)| (*signer, (serials.clone(), *at))).collect(),
+            start,
+            revision: 0,
+            position: 0,
+            behind: None,
+            backlog_end: 0,
+            expirations: 0,
+            is_caught_up: false,
+            is_resumed: false,
+            selection: None,
+            suspect: None,
+            missing: None,
+        }
+    }
+
     /// Whether it has been sent all that it asked for.
     pub fn is_finished(&self) -> bool {
         self.is_caught_up && !self.start.follow
@@ -72,8 +133,8 @@ impl Cursor {
         !self.is_caught_up
     }
 
-    pub fn offset(&self) -> u64 {
-        self.offset
+    pub fn position(&self) -> u64 {
+        self.position
     }
 
     pub fn requester(&self) -> &Requester {
@@ -82,59 +143,132 @@ impl Cursor {
 
     /// Takes a downstream relay's new demand, and returns the answer to send.
     pub fn renew(&mut self, demand: Demand) -> Result<Signal, RelayError> {
-        self.requester.renew(demand).map(|()| Signal::Adjusted { from: self.offset })
+        self.requester.renew(demand).map(|()| Signal::Adjusted { from: self.position })
     }
 
     /// Does the read, moves past it, and returns the frames to send.
     pub fn advance<D: Disk>(&mut self, reading: PendingRead<D>) -> Result<Vec<RelayFrame>, RelayError> {
-        let PendingRead { source, secured } = reading;
-        let prune = |batch: &Batch, stored_at| {
-            let header = batch.header();
-            let is_new = self.have.get(&(header.signer, header.run)).is_none_or(|had| header.number >= *had);
-            is_new.then(|| self.requester.demand().reduce(batch, stored_at)).flatten()
-        };
-        let frame = |record: &Record| {
-            let is_wanted = match record.offset < self.backlog_end {
-                true => record.time() >= self.start.since || self.is_resumed,
-                false => self.start.follow,
-            };
-            // What a power cut could still undo must be read again after one, since other records may take its place.
-            let resume = record.end().min(secured);
-            is_wanted.then(|| prune(&record.batch, record.stored_at)).flatten().map(|batch| RelayFrame::Batch {
-                resume,
-                end: record.end(),
-                batch,
-            })
-        };
+        let PendingRead { source, offsets, secured } = reading;
         let (frames, next) = match source {
             ReadSource::Memory(records) => {
-                (records.iter().filter_map(|record| frame(record)).collect(), records.last().map(|last| last.end()))
+                let frames = records.iter().filter_map(|record| self.frame(record, offsets.start, secured)).collect();
+                (frames, records.last().map_or(offsets.end, |last| last.end()))
             }
-            ReadSource::Disk(fetch) => match fetch.run() {
-                Ok((records, next)) => (records.iter().filter_map(frame).collect(), Some(next)),
-                // The segment expired just now, which the next read will find.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => (Vec::new(), None),
-                Err(_) => return Err(RelayError::Storage),
-            },
-            ReadSource::Expired { to, evidence, is_complete } => {
+            ReadSource::Disk(reader) => {
+                let (records, next) = self.read(&reader, offsets.clone())?;
+                (records.iter().filter_map(|record| self.frame(record, offsets.start, secured)).collect(), next)
+            }
+            ReadSource::Expired { evidence, is_accounted } => {
+                let (resume, end) = (self.resume_at(self.position), self.position + (offsets.end - offsets.start));
                 let batches = evidence.into_iter().filter_map(|encoded| Batch::decode(encoded).ok());
                 let wanted = batches.filter(|batch| batch.header().sealed_at >= self.start.since);
-                // Offset zero is where a subscriber starts that asks for whatever is left.
-                let is_unaccounted = (self.is_resumed || self.offset > 0) && !is_complete;
-                let frames = wanted.filter_map(|batch| prune(&batch, Time::MIN)).map(|batch| RelayFrame::Batch {
-                    resume: self.offset,
-                    end: to,
-                    batch,
-                });
-                (frames.chain(is_unaccounted.then_some(RelayFrame::Signal(Signal::Expired))).collect(), Some(to))
+                let frames = wanted.filter_map(|batch| self.prune(&batch, Time::MIN));
+                let frames = frames.map(|batch| RelayFrame::Batch { resume, end, batch });
+                (frames.chain((!is_accounted).then_some(RelayFrame::Signal(Signal::Expired))).collect(), offsets.end)
+            }
+            ReadSource::Rejoined(start) => {
+                self.behind = None;
+                return Ok(vec![RelayFrame::Signal(Signal::Subscribed {
+                    start,
+                    from: self.position,
+                    has_earlier: false,
+                })]);
             }
             ReadSource::CaughtUp => {
                 self.is_caught_up = true;
-                let resume = Some(self.offset.min(self.backlog_end).min(secured));
+                let resume = Some(self.position.min(self.backlog_end).min(secured));
                 return Ok(vec![RelayFrame::Signal(Signal::Idle { resume }), RelayFrame::Signal(Signal::CaughtUp)]);
             }
         };
-        self.offset = next.unwrap_or(self.offset);
+        self.position += next.min(offsets.end) - offsets.start;
         Ok(frames)
+    }
+
+    /// Reads some of the wanted records among these offsets, and returns them with the offset to go on from.
+    fn read<D: Disk>(
+        &mut self,
+        reader: &SegmentReader<D>,
+        offsets: Range<u64>,
+    ) -> Result<(Vec<Record>, u64), RelayError> {
+        let (base, end) = (reader.segment.base, offsets.end.min(reader.segment.end));
+        let known = self
+            .selection
+            .take()
+            .filter(|known| known.end == end && Arc::ptr_eq(&known.demand, self.requester.demand()));
+        let mut selection = known.unwrap_or_else(|| self.select(reader, offsets.start..end));
+        let (mut records, mut bytes) = (Vec::new(), 0);
+        for _ in 0..MAX_STRETCHES {
+            let Some(stretch) = selection.stretches.front_mut().filter(|_| bytes < READ_BYTES as u64) else { break };
+            let fetched = match reader.read(stretch.clone()) {
+                Ok(fetched) => fetched,
+                // The segment may have expired just now, which the next read will find. If not, its file is lost.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    let is_lost = self.missing.replace(base) == Some(base);
+                    self.suspect = is_lost.then_some(base);
+                    return Ok((records, if is_lost { end } else { stretch.start }));
+                }
+                Err(_) => return Err(RelayError::Storage),
+            };
+            self.suspect = self.suspect.or(fetched.has_skipped.then_some(base));
+            records.extend(fetched.records.into_iter().filter(|record| record.offset < end));
+            bytes += fetched.next - std::mem::replace(&mut stretch.start, fetched.next);
+            selection.stretches.pop_front_if(|stretch| stretch.is_empty());
+        }
+        let next = selection.stretches.front().map_or(end, |stretch| stretch.start);
+        self.selection = Some(selection).filter(|_| next < end);
+        Ok((records, next))
+    }
+
+    /// Asks the segment's index which of these offsets are worth reading. Without an index, all are.
+    fn select<D: Disk>(&self, reader: &SegmentReader<D>, offsets: Range<u64>) -> Selection {
+        let (demand, since) = (self.requester.demand().clone(), self.wanted_since(offsets.start, self.position));
+        let is_wanted = |span: &Span| {
+            let is_had = self.have.get(&(span.signer, span.run)).is_some_and(|had| span.numbers.end <= *had);
+            let finished = self.finished.get(&span.signer);
+            span.sealed_at.max(reader.segment.last_stored_at) >= since
+                && !is_had
+                && finished.is_none_or(|(serials, at)| !serials.contains(&span.serial) || span.sealed_at > *at)
+        };
+        let selected = match reader.segment.last_sealed_at < since {
+            true => Vec::new(),
+            false => reader.with_index(|index| index.select(&demand, is_wanted)).unwrap_or(vec![offsets.clone()]),
+        };
+        let mut stretches = VecDeque::<Range<u64>>::new();
+        for stretch in selected.into_iter().map(|one| one.start.max(offsets.start)..one.end.min(offsets.end)) {
+            match stretches.back_mut().filter(|last| stretch.start <= last.end + MAX_READ_GAP) {
+                _ if stretch.is_empty() => {}
+                Some(last) => last.end = stretch.end,
+                None => stretches.push_back(stretch),
+            }
+        }
+        Selection { end: offsets.end, demand, stretches }
+    }
+
+    /// The time before which a record at this offset and position is not wanted. A bookmark says nothing of what a
+    /// repair has added.
+    fn wanted_since(&self, offset: u64, position: u64) -> Time {
+        let is_sought = offset >= COPIES_START || (position < self.backlog_end && !self.is_resumed);
+        if is_sought { self.start.since } else { Time::MIN }
+    }
+
+    /// The frame for a record, if any of it is wanted. `first` is the offset at the cursor's position.
+    fn frame(&self, record: &Record, first: u64, secured: u64) -> Option<RelayFrame> {
+        let (position, end) = (self.position + (record.offset - first), self.position + (record.end() - first));
+        let is_wanted = record.time() >= self.wanted_since(record.offset, position)
+            && (position < self.backlog_end || self.start.follow);
+        let batch = is_wanted.then(|| self.prune(&record.batch, record.stored_at))??;
+        // What a power cut could still undo must be read again after one, since other records may take its place.
+        Some(RelayFrame::Batch { resume: self.resume_at(end.min(secured)), end, batch })
+    }
+
+    fn prune(&self, batch: &Batch, stored_at: Time) -> Option<Bytes> {
+        let header = batch.header();
+        let is_new = self.have.get(&(header.signer, header.run)).is_none_or(|had| header.number >= *had);
+        is_new.then(|| self.requester.demand().reduce(batch, stored_at)).flatten()
+    }
+
+    /// The offset for the subscriber's bookmark, once it has all before this position.
+    fn resume_at(&self, position: u64) -> u64 {
+        self.behind.map_or(position, |behind| behind.bookmark.offset)
     }
 }

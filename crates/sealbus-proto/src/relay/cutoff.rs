@@ -9,7 +9,7 @@ use sealbus_crypto::batch::BatchHeader;
 use sealbus_model::{RunId, StreamId, Time};
 
 use super::store::StreamStore;
-use crate::log::{Disk, Log, Record};
+use crate::log::{COPIES_START, Disk, Log, Record};
 use crate::wire::management::ToAuthority;
 use crate::wire::snapshot::{CutoffRequest, MAX_CUTOFF_RUNS, RunEnd};
 
@@ -22,12 +22,19 @@ pub(crate) const CUTOFF_GRACE: Duration = Duration::from_secs(1);
 pub struct CutoffJob<D> {
     stream: StreamId,
     awaited: CutoffRequest,
-    boundary: Boundary,
-    /// The ends of the runs that are remembered, and stored nothing after the boundary.
-    settled: BTreeMap<RunId, RunEnd>,
+    /// What was received, and what was copied. Each gives its own ends, so that a copy cannot disown the rest.
+    parts: [Part; 2],
     /// The log, if other runs must be looked for in it.
     log: Option<Log<D>>,
     queue: Vec<Arc<Record>>,
+}
+
+/// The runs of one of a store's tables.
+#[derive(Debug)]
+struct Part {
+    boundary: Boundary,
+    /// The ends of the runs that are remembered, and stored nothing after the boundary.
+    settled: BTreeMap<RunId, RunEnd>,
 }
 
 /// A relay's clock, as it bears on the times at which batches were stored.
@@ -54,7 +61,7 @@ impl Boundary {
     fn admits(&self, offset: u64, stored_at: Time) -> bool {
         let StoringClock { now, lead, set_back: (set_back_at, step) } = self.clock;
         let error = lead + if offset < set_back_at { step } else { Duration::ZERO };
-        Some(offset) <= self.finished_at
+        self.finished_at.is_some_and(|end| offset <= end && (offset < COPIES_START) == (end < COPIES_START))
             || stored_at <= self.closed_at + error + CUTOFF_GRACE
             || stored_at > now + CUTOFF_GRACE
     }
@@ -62,20 +69,18 @@ impl Boundary {
 
 impl<D: Disk> CutoffJob<D> {
     pub(super) fn new(stream: StreamId, awaited: CutoffRequest, store: &StreamStore<D>, clock: StoringClock) -> Self {
-        let finished = awaited.last_finished.and_then(|run| store.runs.get(awaited.publisher, run));
-        let finished_at = finished.and_then(|run| run.end_offset);
-        let boundary = Boundary { finished_at, closed_at: awaited.closed_at, clock };
-        let (settled, late): (Vec<_>, Vec<_>) =
-            store.runs.of(awaited.publisher).partition(|run| boundary.admits(run.last_offset, run.last_stored_at));
-        let has_forgotten = store.runs.forgotten_to > store.start();
-        Self {
-            stream,
-            awaited,
-            boundary,
-            settled: settled.iter().map(|run| (run.end.run, run.end.clone())).collect(),
-            log: store.log.clone().filter(|_| has_forgotten || !late.is_empty()),
-            queue: store.tail.records().filter(|_| store.log.is_none()).cloned().collect(),
-        }
+        let mut needs_log = false;
+        let parts = store.tables().map(|table| {
+            let finished = awaited.last_finished.and_then(|run| table.get(awaited.publisher, run));
+            let boundary =
+                Boundary { finished_at: finished.and_then(|run| run.end_offset), closed_at: awaited.closed_at, clock };
+            let (settled, late): (Vec<_>, Vec<_>) =
+                table.of(awaited.publisher).partition(|run| boundary.admits(run.last_offset, run.last_stored_at));
+            needs_log |= !late.is_empty() || store.first_kept(0..table.forgotten_to).is_some();
+            Part { boundary, settled: settled.iter().map(|run| (run.end.run, run.end.clone())).collect() }
+        });
+        let queue = if store.is_logged { store.unwritten.clone() } else { store.tail.records().cloned().collect() };
+        Self { stream, awaited, parts, log: store.readable_log().filter(|_| needs_log).cloned(), queue }
     }
 
     /// Does the job, and returns the message for the authority.
@@ -83,18 +88,26 @@ impl<D: Disk> CutoffJob<D> {
         let CutoffRequest { publisher, closed_policy, .. } = self.awaited;
         let mut rebuilt = BTreeMap::new();
         let mut note = |record: &Record| {
-            let &BatchHeader { signer, run, .. } = record.batch.header();
-            let has_room = self.settled.len() + rebuilt.len() < MAX_CUTOFF_RUNS || rebuilt.contains_key(&run);
-            let is_wanted = signer == publisher && !self.settled.contains_key(&run) && has_room;
-            if is_wanted && self.boundary.admits(record.offset, record.stored_at) {
-                rebuilt.entry(run).or_insert_with(|| RunEnd::before(run)).advance(&record.batch);
+            let (&BatchHeader { signer, run, number, .. }, part) =
+                (record.batch.header(), &self.parts[usize::from(record.is_copy)]);
+            let has_room =
+                part.settled.len() + rebuilt.len() < MAX_CUTOFF_RUNS || rebuilt.contains_key(&(record.is_copy, run));
+            let is_wanted = signer == publisher && !part.settled.contains_key(&run) && has_room;
+            if is_wanted && part.boundary.admits(record.offset, record.stored_at) {
+                let end: &mut RunEnd = rebuilt.entry((record.is_copy, run)).or_insert_with(|| RunEnd::before(run));
+                (number >= end.last_batch).then(|| end.advance(&record.batch));
             }
         };
-        self.queue.iter().for_each(|record| note(record));
-        for records in self.log.iter().flat_map(|log| log.scan(0)) {
-            records?.iter().for_each(&mut note);
+        for records in self.log.iter().flat_map(Log::scan) {
+            match records {
+                // The segment has expired since the job was made.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                records => records?.iter().for_each(&mut note),
+            }
         }
-        let ends = self.settled.into_values().chain(rebuilt.into_values()).collect();
+        self.queue.iter().for_each(|record| note(record));
+        let ends =
+            self.parts.into_iter().flat_map(|part| part.settled.into_values()).chain(rebuilt.into_values()).collect();
         Ok(ToAuthority::Ends { stream: self.stream, publisher, closed_policy, ends })
     }
 }

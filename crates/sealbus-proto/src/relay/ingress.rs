@@ -1,6 +1,7 @@
 //! The acknowledgements that a relay owes one publisher.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use sealbus_model::{NodeId, RunId};
 
@@ -17,11 +18,13 @@ pub struct Ingress {
     pub(super) times_shown: usize,
     /// For each acknowledgement: the offset that must be secured, and the batch that may then be acknowledged.
     pending: VecDeque<(u64, u64)>,
+    /// A token by which the relay counts its publishers' connections.
+    _connected: Arc<()>,
 }
 
 impl Ingress {
-    pub(super) fn new(publisher: NodeId, times_shown: usize) -> Self {
-        Self { publisher, run: None, times_shown, pending: VecDeque::new() }
+    pub(super) fn new(publisher: NodeId, times_shown: usize, _connected: Arc<()>) -> Self {
+        Self { publisher, run: None, times_shown, pending: VecDeque::new(), _connected }
     }
 
     pub(super) fn owe(&mut self, offset: u64, batch: u64) {
@@ -34,8 +37,8 @@ impl Ingress {
         !self.pending.is_empty()
     }
 
-    /// Returns the newest batch that may now be acknowledged, given [`super::StreamRelay::secured`].
-    pub fn poll_acknowledgement(&mut self, secured: u64) -> Option<u64> {
+    /// Returns the newest batch that may now be acknowledged, when all before the offset `secured` may.
+    pub(super) fn poll_acknowledgement(&mut self, secured: u64) -> Option<u64> {
         let safe = self.pending.partition_point(|(offset, _)| *offset <= secured);
         self.pending.drain(..safe).next_back().map(|(_, batch)| batch)
     }

@@ -8,8 +8,9 @@
 //! are acknowledgements, frames for subscribers, and jobs that use the disk. A driver:
 //!
 //! - For each publisher, gets an [`Ingress`] from [`StreamRelay::accept_publisher`], passes batches to
-//!   [`StreamRelay::ingest`], and sends what [`Ingress::poll_acknowledgement`] returns.
-//! - Runs each job from [`StreamRelay::poll_sync`], and passes the result to [`StreamRelay::handle_synced`].
+//!   [`StreamRelay::ingest`], and sends what [`StreamRelay::poll_acknowledgement`] returns.
+//! - Runs each job from [`StreamRelay::poll_write`] and [`StreamRelay::poll_check`], and passes its result back.
+//! - Steps a [`Repair`], and answers other relays' with [`StreamRelay::serve_copy`].
 //! - For each subscriber, gets a [`Cursor`] from [`StreamRelay::accept_subscriber`], and sends the frames that
 //!   [`Cursor::advance`] makes of each [`StreamRelay::poll_read`].
 //! - Calls [`StreamRelay::update`] with each snapshot, and [`StreamRelay::handle_tick`] every second.
@@ -19,31 +20,47 @@
 
 mod access;
 mod bucket;
+mod checkpoint;
+mod copying;
 mod cursor;
 mod cutoff;
 mod forwarding;
+mod handle;
 mod ingress;
 mod mirror;
+mod reading;
+mod repair;
 mod runs;
+mod scrub;
+mod source;
+mod staged;
 mod store;
 mod tail;
+mod upkeep;
+mod write;
+mod writing;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use access::AccessTable;
 use bytes::Bytes;
-use cursor::ReadSource;
-use sealbus_crypto::batch::Batch;
-use sealbus_model::{NodeId, RunId, Time, ViewId};
+use scrub::Scrub;
+use sealbus_crypto::batch::{Batch, BatchKind};
+use sealbus_model::{NodeId, RunId, StreamId, Time};
+use staged::StagedCopy;
 use store::StreamStore;
-use tail::{CACHE_BYTES, LINGER, QUEUE_BYTES};
+use tail::{CACHE_BYTES, QUEUE_BYTES};
+use writing::Writing;
 
 use self::cutoff::StoringClock;
-use crate::log::{Disk, SyncJob};
-use crate::wire::data::{Bookmark, LogId, PolicyOffer, RelayError, Signal, SubscribeRequest};
-use crate::wire::snapshot::{CutoffRequest, Overflow, PolicyHead, RelayAssignment, Retention, Snapshot};
+use crate::log::Disk;
+use crate::wire::copy::CopyMark;
+use crate::wire::data::{LogId, PolicyOffer, RelayError};
+use crate::wire::management::CopyProgress;
+use crate::wire::snapshot::{Copying, CutoffRequest, Overflow, PolicyHead, RelayAssignment, Retention, Snapshot};
 
 pub use access::Requester;
 pub use bucket::{MIN_BANDWIDTH, TokenBucket};
@@ -51,19 +68,30 @@ pub use cursor::{Cursor, PendingRead};
 pub(crate) use cutoff::CUTOFF_GRACE;
 pub use cutoff::CutoffJob;
 pub use forwarding::{Forwarding, ForwardingStep};
+pub use handle::LogHandle;
 pub use ingress::Ingress;
 pub use mirror::{Mirror, MirroredBatch};
+pub use repair::{Repair, RepairStep};
 pub use runs::MAX_RUNS_PER_PUBLISHER;
+pub use scrub::{CheckJob, Checked};
+pub use source::CopyJob;
+pub use write::{WriteError, WriteJob, Written};
 
+/// The retention of a log that has never been assigned one.
+const KEEP_ALL: Retention =
+    Retention { time: Duration::from_secs(100 * 366 * 86_400), bytes: Retention::NO_CAP, overflow: Overflow::Gap };
 /// The least step forward of the clock, between two ticks, that retention does not follow at once.
 const MIN_CLOCK_JUMP: Duration = Duration::from_secs(300);
 
+/// After how many rounds, of a second or more each, a log that cannot be moved here stops keeping runs from being shown.
+const MAX_FAILED_ROUNDS: u64 = 30;
 /// How many of the runs that were shown last keep their earlier connections out.
 const MAX_SHOWN: usize = 1024;
 
 /// The state of one stream at one relay: who may use it, what is stored, and how far each subscriber has read.
 #[derive(Debug)]
 pub struct StreamRelay<D> {
+    stream: StreamId,
     access: AccessTable,
     /// The bandwidth limiter of each publisher, which all its runs share.
     buckets: BTreeMap<NodeId, TokenBucket>,
@@ -85,13 +113,33 @@ pub struct StreamRelay<D> {
     /// The runs that were shown last, newest first, and how many have been in all.
     shown: VecDeque<(NodeId, RunId)>,
     times_shown: usize,
+    /// A token of which each publisher's connection holds a clone.
+    publishers_connected: Arc<()>,
+    writing: Writing,
+    scrub: Scrub,
+    copying: Copying,
+    /// A random value that is new each time that the log is opened.
+    opening: LogId,
+    /// How much of the log each copying relay has said that it keeps.
+    kept_by: BTreeMap<NodeId, CopyMark>,
+    /// How far the repair is with each source.
+    progress: BTreeMap<NodeId, CopyProgress>,
+    /// How many rounds of passes the repair has begun.
+    rounds: u64,
+    /// The round since which each failing source has failed.
+    failing_since: BTreeMap<NodeId, u64>,
+    /// Whether the assignment now covers batches that the repair may have passed over.
+    wants_more_copies: bool,
+    /// Whether the repair has more to add to the revision that is being made.
+    is_repairing: bool,
+    staged: Option<StagedCopy>,
 }
 
 /// The outcome of offering a batch to a relay.
 #[derive(Debug)]
 pub enum Ingested {
     Taken,
-    /// The queue is full and the stream blocks. Offer the batch again when a subscriber has moved on.
+    /// The queue is full. Offer the batch again after a write, or when a subscriber has moved on.
     NoRoom(Box<Batch>),
     /// The publisher is over its bandwidth. Offer the batch again after this long.
     TooSoon(Box<Batch>, Duration),
@@ -102,19 +150,19 @@ pub enum Ingested {
 pub enum IngestError {
     #[error(transparent)]
     Refused(#[from] RelayError),
-    #[error(transparent)]
-    Disk(#[from] io::Error),
+
     /// The connection must be closed. A publisher that is still alive connects again.
     #[error("the run's last batches have been shown since this connection began")]
     Superseded,
 }
 
 impl<D: Disk> StreamRelay<D> {
-    /// Opens the stream, and recovers its log from the disk. `fresh_id` must be random. `assignment` is part of
-    /// `snapshot`.
-    pub fn open(disk: D, fresh_id: LogId, assignment: &RelayAssignment, snapshot: &Snapshot) -> io::Result<Self> {
-        let mut relay = Self {
-            access: AccessTable::new(assignment, snapshot.issued_at, None),
+    /// Opens the stream, and recovers its log from the disk. `fresh_id` must be random. It serves no one until `update`.
+    pub fn open(disk: D, fresh_id: LogId, stream: StreamId) -> io::Result<Self> {
+        let store = StreamStore::open(disk, fresh_id)?;
+        Ok(Self {
+            stream,
+            access: AccessTable::empty(),
             buckets: BTreeMap::new(),
             cutoff_requests: Vec::new(),
             policies: BTreeMap::new(),
@@ -122,35 +170,68 @@ impl<D: Disk> StreamRelay<D> {
             ticked_at: None,
             clock_jump: None,
             set_back: (0, Duration::ZERO),
-            issued_at: snapshot.issued_at,
-            store: StreamStore::open(disk, fresh_id)?,
+            issued_at: Time::MIN,
+            writing: Writing::new(store.closed_for),
+            store,
             cursors: BTreeMap::new(),
             cursors_made: 0,
             shown: VecDeque::new(),
             times_shown: 0,
-        };
-        relay.update(assignment, snapshot)?;
-        Ok(relay)
+            publishers_connected: Arc::default(),
+            scrub: Scrub::default(),
+            copying: Copying::default(),
+            opening: fresh_id,
+            kept_by: BTreeMap::new(),
+            progress: BTreeMap::new(),
+            rounds: 0,
+            failing_since: BTreeMap::new(),
+            wants_more_copies: false,
+            is_repairing: false,
+            staged: None,
+        })
     }
 
-    /// Applies a new assignment. The new rights apply even if the disk fails.
-    pub fn update(&mut self, assignment: &RelayAssignment, snapshot: &Snapshot) -> io::Result<()> {
-        if assignment.stream.bandwidth != self.access.stream.bandwidth {
+    /// Applies a new assignment, which is part of `snapshot`.
+    pub fn update(&mut self, assignment: &RelayAssignment, snapshot: &Snapshot) {
+        let RelayAssignment { stream, copying, .. } = assignment;
+        if stream.bandwidth != self.access.bandwidth {
             self.buckets.clear();
         }
-        self.access = AccessTable::new(assignment, snapshot.issued_at, Some(&self.access));
+        let access = AccessTable::new(assignment, snapshot.issued_at, &self.access);
+        let is_whole = |copying: &Copying, id| copying.sources.iter().any(|one| one.id == id && one.is_whole);
+        self.wants_more_copies |= copying.sources.iter().any(|source| match source.is_whole {
+            true => !is_whole(&self.copying, source.id),
+            false => access.has_publisher_beyond(&self.access),
+        });
+        // A copier that had only some publishers' batches may now have to have all.
+        self.kept_by.retain(|id, _| copying.copiers.contains(id) && copying.moving_since == self.copying.moving_since);
+        (self.access, self.copying) = (access, copying.clone());
+        self.progress.retain(|id, _| copying.sources.iter().any(|source| source.id == *id));
+
         // A revoked subscriber that has stopped reading must not hold up a stream that blocks.
         self.cursors.retain(|_, (reader, _)| self.access.may_read_log(*reader));
         (self.policies, self.head) = (assignment.policies.clone(), snapshot.head.clone());
         (self.cutoff_requests, self.issued_at) = (assignment.cutoff_requests.clone(), snapshot.issued_at);
-        // A relay that only passes the stream on keeps nothing on disk.
-        let is_origin = assignment.feeds.iter().any(|feed| feed.upstream.is_empty()) || self.store.log.is_some();
-        self.store.set_logged(is_origin && !assignment.stream.retention.time.is_zero())
+        let (store, is_origin) = (&mut self.store, assignment.feeds.iter().any(|feed| feed.upstream.is_empty()));
+        let is_reopened = store.closed_for.take_if(|id| is_origin && copying.moving_since != Some(*id)).is_some();
+        store.is_checkpoint_due |= is_reopened || store.retention.replace(stream.retention) != Some(stream.retention);
+        // A relay that only passes the stream on keeps nothing on disk, unless it still has a log that was not moved.
+        let keeps_log = is_origin || (store.is_logged && store.closed_for.is_none() && !store.is_empty());
+        store.set_logged(keeps_log && !stream.retention.time.is_zero());
     }
 
-    /// Ends every right, for a stream that this relay no longer carries.
-    pub fn withdraw(&mut self) {
-        self.access.lease_end = Time::MIN;
+    /// Ends every right, for a stream that this relay does not carry. Its log goes on expiring. The next write deletes
+    /// it if it is empty, if it has been moved, or if the stream `is_removed`.
+    pub fn withdraw(&mut self, is_removed: bool) {
+        (self.access.lease_end, self.copying) = (Time::MIN, Copying::default());
+        if is_removed || self.store.closed_for.is_some() || self.store.is_empty() {
+            self.store.set_logged(false);
+        }
+    }
+
+    /// Whether it is not carried and has nothing on disk, so that it can be dropped.
+    pub fn is_spent(&self) -> bool {
+        self.access.lease_end == Time::MIN && self.store.log.is_none() && self.writing.job_end.is_none()
     }
 
     /// Notes that the clock was set back by `step` after all that the log holds was stored. Call this after `open`.
@@ -162,22 +243,13 @@ impl<D: Disk> StreamRelay<D> {
     pub fn poll_cutoffs(&mut self, now: Time) -> Vec<CutoffJob<D>> {
         self.read_clock(now);
         let clock = StoringClock { now, lead: now.since(self.issued_at), set_back: self.set_back };
-        let job = |awaited| CutoffJob::new(self.access.stream.id, awaited, &self.store, clock);
+        let job = |awaited| CutoffJob::new(self.stream, awaited, &self.store, clock);
         self.cutoff_requests.drain(..).map(job).collect()
-    }
-
-    /// Applies retention, and frees memory. Call this at least once a second.
-    pub fn handle_tick(&mut self, now: Time) -> io::Result<()> {
-        let slowest = self.slowest_cursor();
-        self.store.tail.evict_while(|record, _| record.offset < slowest && now.distance(record.stored_at) >= LINGER);
-        self.buckets.retain(|_, bucket| !bucket.wait(now - LINGER).is_zero());
-        let retention = self.retention_at(now);
-        self.store.maintain(&retention, now)
     }
 
     /// Notes any step that the clock has made since it was last read.
     fn read_clock(&mut self, now: Time) {
-        let (last, retained) = (self.ticked_at.replace(now).unwrap_or(now), self.access.stream.retention.time);
+        let (last, retained) = (self.ticked_at.replace(now).unwrap_or(now), self.retention().time);
         if last.since(now) >= CUTOFF_GRACE {
             self.set_back = (self.store.end, last.since(now));
         }
@@ -189,18 +261,23 @@ impl<D: Disk> StreamRelay<D> {
         }
     }
 
+    fn retention(&self) -> Retention {
+        self.store.retention.unwrap_or(KEEP_ALL)
+    }
+
     /// The retention to apply. It is longer for a while after the clock has jumped forward, so that a wrong clock
     /// deletes nothing early.
     fn retention_at(&mut self, now: Time) -> Retention {
         self.read_clock(now);
-        let retention = self.access.stream.retention;
+        let retention = self.retention();
         self.clock_jump.map_or(retention, |(by, _)| Retention { time: retention.time + by, ..retention })
     }
 
     /// What to tell a publisher when it connects, and when [`Self::policy`] has changed.
     pub fn offer_for(&self, publisher: NodeId, now: Time) -> Result<PolicyOffer, RelayError> {
         self.check_publisher(publisher, now)?;
-        let last_run = self.store.runs.of(publisher).filter(|run| run.serial > 0).max_by_key(|run| run.serial);
+        let known = self.store.tables().into_iter().rev().flat_map(|table| table.of(publisher));
+        let last_run = known.filter(|run| run.serial > 0).max_by_key(|run| run.serial);
         let last_run = last_run.and_then(|run| run.evidence().last());
         let sealed = self.policies.get(&publisher).cloned();
         Ok(PolicyOffer { version: self.policy(), sealed, head: self.head.clone(), last_run })
@@ -208,16 +285,18 @@ impl<D: Disk> StreamRelay<D> {
 
     /// The stream's policy version, as far as this relay has heard.
     pub fn policy(&self) -> u64 {
-        self.access.stream.policy
+        self.access.policy
     }
 
     /// Admits a publisher's connection, if it has the right.
     pub fn accept_publisher(&self, publisher: NodeId, now: Time) -> Result<Ingress, RelayError> {
-        self.check_publisher(publisher, now).map(|()| Ingress::new(publisher, self.times_shown))
+        self.check_publisher(publisher, now)
+            .map(|()| Ingress::new(publisher, self.times_shown, self.publishers_connected.clone()))
     }
 
     pub fn check_publisher(&self, publisher: NodeId, now: Time) -> Result<(), RelayError> {
-        self.access.check_publisher(publisher, now)
+        self.access.check_publisher(publisher, now)?;
+        self.store.closed_for.map_or(Ok(()), |_| Err(RelayError::NotCarried))
     }
 
     /// Checks that the requester may read, and brings its demand up to date.
@@ -227,7 +306,7 @@ impl<D: Disk> StreamRelay<D> {
 
     /// Whether publishers wait for the slowest subscriber.
     pub fn blocks(&self) -> bool {
-        let retention = &self.access.stream.retention;
+        let retention = self.retention();
         retention.time.is_zero() && retention.overflow == Overflow::Block
     }
 
@@ -236,7 +315,7 @@ impl<D: Disk> StreamRelay<D> {
         self.check_publisher(ingress.publisher, now)?;
         let header = *batch.header();
         let is_own = (header.stream, header.signer, header.run)
-            == (self.access.stream.id, ingress.publisher, *ingress.run.get_or_insert(header.run));
+            == (self.stream, ingress.publisher, *ingress.run.get_or_insert(header.run));
         if !is_own || !batch.is_whole() {
             return Err(RelayError::Malformed.into());
         }
@@ -247,21 +326,41 @@ impl<D: Disk> StreamRelay<D> {
         let is_repeat =
             self.store.runs.get(header.signer, header.run).is_some_and(|run| header.number <= run.end.last_batch);
         if !is_repeat {
+            if self.writing.is_refusing {
+                return Err(RelayError::Storage.into());
+            }
+            if header.kind == BatchKind::Events && self.lacks_space_for(header.signer) {
+                return Err(RelayError::DiskLow.into());
+            }
             let wait = self.buckets.get(&header.signer).map_or(Duration::ZERO, |bucket| bucket.wait(now));
             if !wait.is_zero() {
                 return Ok(Ingested::TooSoon(batch.into(), wait));
             }
-            if !self.make_room() {
+            if !self.make_room(now) {
                 return Ok(Ingested::NoRoom(batch.into()));
             }
-            if let Some(bandwidth) = self.access.stream.bandwidth {
+            if let Some(bandwidth) = self.access.bandwidth {
                 self.buckets.entry(header.signer).or_default().charge(batch.encoded().len(), bandwidth, now);
             }
-            let retention = self.retention_at(now);
-            self.store.append(batch, &retention, now)?;
+            self.store.append(batch, now, false);
         }
         ingress.owe(self.store.end, header.number);
         Ok(Ingested::Taken)
+    }
+
+    /// The round of repair that is under way, for [`Self::may_show_run`].
+    pub fn round(&self) -> u64 {
+        self.rounds
+    }
+
+    /// Whether a request to show a run that came in this round can be answered. While a log is being moved here, that takes
+    /// a whole further round, since the run may be there.
+    pub fn may_show_run(&self, asked_in: u64) -> bool {
+        let has_copied = |id| self.rounds >= asked_in + 2 && self.progress_of(id) == CopyProgress::Complete;
+        let is_given_up =
+            |id| self.failing_since.get(&id).is_some_and(|since| self.rounds >= since + MAX_FAILED_ROUNDS);
+        let mut moving = self.copying.sources.iter().filter(|source| source.is_moving && !source.is_paused);
+        moving.all(|source| has_copied(source.id) || is_given_up(source.id))
     }
 
     /// The last batches of a run without their ciphertext, and the offset that must be secured before they are shown.
@@ -270,7 +369,7 @@ impl<D: Disk> StreamRelay<D> {
         self.shown.truncate(MAX_SHOWN - 1);
         self.shown.push_front((publisher, run));
         self.times_shown += 1;
-        (self.store.runs.get(publisher, run).into_iter().flat_map(|run| run.evidence()).collect(), self.store.end)
+        (self.store.summaries(publisher, run).flat_map(|run| run.evidence()).collect(), self.store.end)
     }
 
     /// The offset before which everything may be acknowledged: it is on disk, or the stream has no log.
@@ -278,111 +377,33 @@ impl<D: Disk> StreamRelay<D> {
         self.store.secured
     }
 
-    /// Returns an fsync to run, if some of the log is not yet durable.
-    pub fn poll_sync(&self) -> Option<SyncJob<D>> {
-        self.store.log.as_ref().filter(|_| self.store.secured < self.store.end).map(|log| log.sync_job())
+    /// The offset after the last record, which counts all the bytes that the log has ever had.
+    pub fn received(&self) -> u64 {
+        self.store.end
     }
 
-    /// Records that the log is durable up to the offset that a [`SyncJob`] returned.
-    pub fn handle_synced(&mut self, through: u64) {
-        self.store.secured = self.store.secured.max(through);
+    /// Returns the newest batch that may now be acknowledged to a publisher. Fails if the disk cannot take its next.
+    pub fn poll_acknowledgement(&self, ingress: &mut Ingress) -> Result<Option<u64>, RelayError> {
+        match ingress.poll_acknowledgement(self.store.secured) {
+            None if ingress.is_owed() && self.writing.is_refusing => Err(RelayError::Storage),
+            batch => Ok(batch),
+        }
     }
 
-    /// Admits a subscriber or a downstream relay, and returns its cursor and the answer to send. The cursor must be
-    /// given back to `close_cursor`, or a blocking stream waits for it.
-    pub fn accept_subscriber(
-        &mut self,
-        reader: NodeId,
-        start: SubscribeRequest,
-        now: Time,
-    ) -> Result<(Cursor, Signal), RelayError> {
-        let mut requester = Requester::new(reader, &start);
-        self.access.check_requester(&mut requester, now)?;
-        let store = &self.store;
-        let resumed =
-            start.bookmark.filter(|mark| mark.log == store.id && mark.offset <= store.end).map(|mark| mark.offset);
-        let sought = || store.tail.seek(start.since, store.end).or(store.log.as_ref().map(|log| log.seek(start.since)));
-        let offset = resumed.or_else(sought).unwrap_or(0);
-        let has_earlier = self.has_events_before(start.since, |view, policy| requester.demand().wants(view, policy));
-        let bookmark = Bookmark { log: store.id, offset: offset.min(store.secured) };
-        self.cursors_made += 1;
-        let (id, backlog_end, is_resumed) = (self.cursors_made, store.end, resumed.is_some());
-        self.cursors.insert(id, (reader, offset));
-        let have = start.have.iter().map(|(signer, run, batches)| ((*signer, *run), *batches)).collect();
-        let cursor =
-            Cursor { id, reader, requester, have, start, offset, backlog_end, is_caught_up: false, is_resumed };
-        Ok((cursor, Signal::Subscribed { start: bookmark, from: offset, has_earlier }))
-    }
-
-    /// Whether the log holds events from before `since`, in a view for which `is_held` is true under their run's last
-    /// policy.
-    pub(crate) fn has_events_before(&self, since: Time, is_held: impl Fn(ViewId, u64) -> bool) -> bool {
-        let mut earlier =
-            self.store.runs.all().filter(|run| run.first_sealed_at < since && run.last_offset >= self.store.start());
-        self.store.log.is_some()
-            && earlier.any(|run| run.end.views.iter().any(|end| end.next > 0 && is_held(end.view, run.end.policy)))
-    }
-
-    /// The place after the last record.
-    pub fn end(&self) -> Bookmark {
-        Bookmark { log: self.store.id, offset: self.store.end }
-    }
-
-    /// What to send this subscriber next, if anything. Pass it to [`Cursor::advance`].
-    pub fn poll_read(&mut self, cursor: &mut Cursor, now: Time) -> Result<Option<PendingRead<D>>, RelayError> {
-        self.access.check_requester(&mut cursor.requester, now)?;
-        self.cursors.insert(cursor.id, (cursor.reader, cursor.offset));
-        let store = &self.store;
-        let source = if cursor.is_finished() {
-            None
-        } else if cursor.offset >= cursor.backlog_end && !cursor.is_caught_up {
-            Some(ReadSource::CaughtUp)
-        } else if cursor.offset >= store.end {
-            None
-        } else if cursor.offset < store.start() {
-            Some(self.expired(cursor, store.start(), now))
-        } else {
-            let in_memory = store.tail.start().is_some_and(|start| start <= cursor.offset);
-            let records = Some(store.tail.read(cursor.offset)).filter(|records| in_memory && !records.is_empty());
-            let on_disk = || store.log.as_ref()?.fetch(cursor.offset).map(ReadSource::Disk);
-            // Only a torn write, or a bookmark that is not ours, leaves offsets with no record.
-            records.map(ReadSource::Memory).or_else(on_disk).or_else(|| Some(self.expired(cursor, store.end, now)))
-        };
-        Ok(source.map(|source| PendingRead { source, secured: store.secured }))
-    }
-
-    /// A sign of life for a subscriber that has been sent nothing for a while.
-    pub fn idle_signal(&self, cursor: &Cursor) -> Signal {
-        // One that does not follow has skipped whatever came after it began.
-        let sent_to = if cursor.start.follow { self.store.end } else { cursor.backlog_end };
-        Signal::Idle { resume: (cursor.offset >= self.store.end).then_some(self.store.secured.min(sent_to)) }
-    }
-
-    pub fn close_cursor(&mut self, cursor: &Cursor) {
-        self.cursors.remove(&cursor.id);
-    }
-
-    /// What to read for a cursor whose records up to `to` are gone.
-    fn expired(&self, cursor: &Cursor, to: u64, now: Time) -> ReadSource<D> {
-        let mut runs: Vec<_> =
-            self.store.runs.all().filter(|run| (cursor.offset..to).contains(&run.last_offset)).collect();
-        runs.sort_by_key(|run| run.last_offset);
-        // Subscribers keep what it takes to verify a run only for so long.
-        let horizon = now - self.access.stream.late_arrival_window();
-        let (recent, old): (Vec<_>, Vec<_>) = runs.into_iter().partition(|run| run.last_stored_at >= horizon);
-        let is_complete = cursor.offset >= self.store.runs.forgotten_to && old.is_empty();
-        ReadSource::Expired { to, evidence: recent.into_iter().flat_map(|run| run.evidence()).collect(), is_complete }
-    }
-
-    /// Evicts old records from memory, and returns whether there is room for another.
-    fn make_room(&mut self) -> bool {
-        let is_logged = self.store.log.is_some();
-        let limit = if is_logged { CACHE_BYTES } else { QUEUE_BYTES };
-
-        let evictable_to =
-            if self.blocks() && self.store.tail.bytes() >= limit { self.slowest_cursor() } else { u64::MAX };
+    /// Evicts old records from memory, and returns whether there is room for another. A segment that is due to be
+    /// finished has none.
+    fn make_room(&mut self, now: Time) -> bool {
+        let (limit, retention) = (if self.store.is_logged { CACHE_BYTES } else { QUEUE_BYTES }, self.retention_at(now));
+        let is_held = self.blocks() && self.store.tail.bytes() >= limit;
+        let evictable_to = self.evictable_to(if is_held { self.slowest_cursor() } else { u64::MAX });
         self.store.tail.evict_while(|record, bytes| bytes >= limit && record.offset < evictable_to);
-        self.store.tail.bytes() < limit
+        let has_queued = self.store.end > self.writing.job_end.unwrap_or(self.store.secured);
+        self.store.tail.bytes() < QUEUE_BYTES && !(has_queued && self.wants_roll(&retention, now))
+    }
+
+    /// The offset before which records may leave memory, at most `limit`. They must have been written first.
+    fn evictable_to(&self, limit: u64) -> u64 {
+        self.store.secured.min(limit)
     }
 
     fn slowest_cursor(&self) -> u64 {

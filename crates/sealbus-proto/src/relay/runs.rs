@@ -44,6 +44,9 @@ pub(super) struct RunSummary {
     /// The offset of its signed end, if that is stored.
     #[serde(default)]
     pub(super) end_offset: Option<u64>,
+    /// The size of its batches.
+    #[serde(default)]
+    pub(super) stored_bytes: u64,
     pub(super) last_stored_at: Time,
     pub(super) first_sealed_at: Time,
     /// The last batch of marks. Once the run has expired, this and `last_events` still prove to a subscriber what it
@@ -66,7 +69,11 @@ impl RunTable {
         self.publishers.values().flat_map(|runs| runs.by_id.values())
     }
 
-    /// Updates the summary of the record's run.
+    pub(super) fn by_publisher(&self) -> impl Iterator<Item = (NodeId, &RunSummary)> {
+        self.publishers.iter().flat_map(|(id, runs)| runs.by_id.values().map(|run| (*id, run)))
+    }
+
+    /// Updates the summary of the record's run, unless that has a later batch. Copies can come in any order.
     pub(super) fn note(&mut self, record: &Record) {
         let header = record.batch.header();
         let runs = self.publishers.entry(header.signer).or_default();
@@ -75,11 +82,17 @@ impl RunTable {
             serial: header.serial(),
             last_offset: 0,
             end_offset: None,
+            stored_bytes: 0,
             last_stored_at: record.stored_at,
             first_sealed_at: header.sealed_at,
             last_marks: None,
             last_events: None,
         });
+        run.first_sealed_at = run.first_sealed_at.min(header.sealed_at);
+        run.stored_bytes = run.stored_bytes.saturating_add(record.end() - record.offset);
+        if header.number < run.end.last_batch {
+            return;
+        }
         runs.bytes = runs.bytes.saturating_sub(run.bytes());
         run.end.advance(&record.batch);
         (run.last_offset, run.last_stored_at) = (record.offset, record.stored_at);

@@ -1,147 +1,207 @@
-//! Where a relay keeps one stream: its log if it has one, the tail in memory, and the table of runs.
+//! Where a relay keeps one stream: its log if it has one, the tail in memory, and the tables of runs.
 
 use std::io;
-use std::time::Duration;
+use std::ops::Range;
+use std::sync::Arc;
 
 use sealbus_crypto::batch::Batch;
-use sealbus_model::Time;
-use serde::{Deserialize, Serialize};
+use sealbus_model::{NodeId, RunId, Time};
 
-use super::runs::RunTable;
+use super::checkpoint::Checkpoint;
+use super::runs::{RunSummary, RunTable};
 use super::tail::Tail;
-use crate::log::{Disk, Log, Record, Segment};
-use crate::wire::data::LogId;
+use crate::log::{COPIES_START, Disk, Layout, Log, Record, Segment, remove_files};
+use crate::wire::data::{Bookmark, LogId};
 use crate::wire::snapshot::Retention;
-use crate::wire::stored::{Stored, StoredError};
 
-const CHECKPOINT_FILE: &str = "checkpoint";
-/// How long a run is remembered once its stream's retention has passed.
-const RUN_MEMORY: Duration = Duration::from_secs(30 * 86_400);
-
-/// A store's state as of the start of a segment, saved so that recovery reads only from there.
-#[derive(Serialize, Deserialize)]
-struct Checkpoint {
-    id: LogId,
-    offset: u64,
-    segments: Vec<Segment>,
-    runs: RunTable,
-}
-
-impl Stored for Checkpoint {
-    const KIND: [u8; 4] = *b"ckpt";
-}
-
-/// The storage of one stream at a relay.
+/// The storage of one stream at a relay. Only [`Self::open`] uses the disk.
 #[derive(Debug)]
 pub(super) struct StreamStore<D> {
-    disk: D,
+    pub(super) disk: D,
+    /// The name of the log's first revision.
     pub(super) id: LogId,
-    /// The log on disk. `None` if the stream has no retention, or only passes through this relay.
+    /// Whether records are to be kept on disk. Not if the stream has no retention, or only passes through this relay.
+    pub(super) is_logged: bool,
+    /// The log, as far as it is written. `None` until it has been made, and once it has been removed.
     pub(super) log: Option<Log<D>>,
+    pub(super) layout: Layout,
     pub(super) tail: Tail,
+    /// The records that are not in `log` yet. They are in the tail too.
+    pub(super) unwritten: Vec<Arc<Record>>,
+    /// The runs, as their publishers sent them.
     pub(super) runs: RunTable,
+    /// The runs, as other relays sent them. They are apart, so that a relay which lies cannot make this one take a
+    /// publisher's batch for a repeat.
+    pub(super) copied_runs: RunTable,
     /// The offset at which the next record goes.
     pub(super) end: u64,
     /// All before this offset may be acknowledged.
     pub(super) secured: u64,
+    /// The retention that was last assigned. `None` for an old log that has had no assignment since.
+    pub(super) retention: Option<Retention>,
+    /// The move for which the log takes no more, if it is closed.
+    pub(super) closed_for: Option<Time>,
+    /// Whether the checkpoint lacks something that the log cannot show.
+    pub(super) is_checkpoint_due: bool,
+    /// The bytes that have been found damaged since it was opened.
+    pub(super) damaged_bytes: u64,
+    /// How many segments have expired since it was opened.
+    pub(super) expirations: u64,
 }
 
 impl<D: Disk> StreamStore<D> {
-    /// Recovers whatever the disk holds. `fresh_id` names the log if it has no name yet.
+    /// Recovers whatever the disk holds. `fresh_id` names the log if it has no name yet, or its offsets are in doubt.
     pub(super) fn open(disk: D, fresh_id: LogId) -> io::Result<Self> {
-        let fresh = Checkpoint { id: fresh_id, offset: 0, segments: Vec::new(), runs: RunTable::default() };
-        let Checkpoint { id, offset, segments, mut runs } = read_checkpoint(&disk)?.unwrap_or(fresh);
-        let mut log = Log::find(disk.clone(), &segments)?;
-        if log.segments().is_empty() {
-            let (tail, runs) = (Tail::new(Time::MIN), RunTable::default());
-            return Ok(Self { disk, id: fresh_id, log: None, tail, runs, end: 0, secured: 0 });
-        }
-        log.end_at_unsynced_hole()?;
-        let (mut next, mut intact_to) = (offset, offset);
-        while let Some(fetch) = log.fetch(next) {
-            let records;
-            (records, next) = fetch.run()?;
-            for record in records {
-                log.note(&record);
-                runs.note(&record);
-                intact_to = record.end();
-            }
-        }
-        log.resume(intact_to)?;
-        let (tail, end) = (Tail::new(log.last_sealed_at()), log.end());
-        Ok(Self { disk, id, log: Some(log), tail, runs, end, secured: end })
-    }
-
-    /// Starts or drops the log, to match the stream's retention.
-    pub(super) fn set_logged(&mut self, is_logged: bool) -> io::Result<()> {
-        if is_logged && self.log.is_none() {
-            let mut log = Log::find(self.disk.clone(), &[])?;
-            self.write_checkpoint(&log)?;
-            log.resume(self.end)?;
-            self.log = Some(log);
-        } else if !is_logged && let Some(mut log) = self.log.take() {
-            self.secured = self.end;
-            log.remove_all()?;
-        }
-        Ok(())
-    }
-
-    /// The first offset that can still be read.
-    pub(super) fn start(&self) -> u64 {
-        self.tail.start().unwrap_or(self.end).min(self.log.as_ref().map_or(u64::MAX, Log::start))
-    }
-
-    pub(super) fn append(&mut self, batch: Batch, retention: &Retention, now: Time) -> io::Result<()> {
-        // If the log could not be started, memory must not stand in for it.
-        self.set_logged(!retention.time.is_zero())?;
-        if self.log.as_ref().is_some_and(|log| log.wants_roll(retention, now)) {
-            self.maintain(retention, now)?;
-        }
-        let record = Record { offset: self.end, stored_at: now, durable_to: self.secured, batch };
-        match &mut self.log {
-            Some(log) => log.append(&record)?,
-            None => self.secured = record.end(),
-        }
-        self.end = record.end();
-        self.runs.note(&record);
-        self.tail.push(record);
-        Ok(())
-    }
-
-    /// Finishes the last segment if it is due, and applies retention.
-    pub(super) fn maintain(&mut self, retention: &Retention, now: Time) -> io::Result<()> {
-        self.runs.forget_before(now - retention.time - RUN_MEMORY);
-        let Some(mut log) = self.log.take() else { return Ok(()) };
-        let rolled = match log.wants_roll(retention, now) {
-            true => log.roll().and_then(|()| self.write_checkpoint(&log)),
-            false => Ok(()),
+        let checkpoint = Checkpoint::read(&disk)?;
+        let mut log = Log::find(disk.clone(), checkpoint.as_ref().map_or(&[], |known| &known.segments))?;
+        let (layout, unwritten, runs, copied_runs, retention, closed_for) = Default::default();
+        let mut store = Self {
+            disk,
+            id: fresh_id,
+            is_logged: false,
+            log: None,
+            layout,
+            tail: Tail::new(Time::MIN),
+            unwritten,
+            runs,
+            copied_runs,
+            end: 0,
+            secured: 0,
+            retention,
+            closed_for,
+            is_checkpoint_due: false,
+            damaged_bytes: 0,
+            expirations: 0,
         };
-        // Expiry goes ahead even if rolling failed, since it frees space on a full disk.
-        let expired = log.expire(retention, now);
-        if matches!(expired, Ok(true)) {
-            self.tail.evict_while(|record, _| record.offset < log.start());
+        if log.segments().next().is_none() {
+            return Ok(store);
         }
-        self.log = Some(log);
-        rolled.and(expired.map(drop))
+        let known_to = match checkpoint {
+            Some(checkpoint) => store.take_checkpoint(checkpoint, &mut log)?,
+            // Where the copies belong is lost. Most are older than all that was received.
+            None => {
+                let copies = log.segments().filter(|segment| segment.base >= COPIES_START);
+                copies.for_each(|one| store.layout.insert(store.layout.next_position_of(0), one.base..one.end));
+                0
+            }
+        };
+        store.damaged_bytes += log.recover(known_to, |record| store.table_of(record).note(record))?;
+        store.id = if log.end() < known_to { fresh_id } else { store.id };
+        store.is_checkpoint_due = store.id == fresh_id || store.damaged_bytes > 0 || store.layout.has_unpublished();
+        let received = log.segments().filter(|segment| segment.base < COPIES_START);
+        store.tail = Tail::new(received.map(|segment| segment.last_sealed_at).max().unwrap_or(Time::MIN));
+        store.end = log.end().max(known_to);
+        (store.secured, store.is_logged, store.log) = (store.end, true, Some(log));
+        Ok(store)
     }
 
-    fn write_checkpoint(&self, log: &Log<D>) -> io::Result<()> {
-        let checkpoint =
-            Checkpoint { id: self.id, offset: self.end, segments: log.segments(), runs: self.runs.clone() };
-        self.disk.replace(CHECKPOINT_FILE, &checkpoint.to_stored())
-    }
-}
-
-/// Reads the checkpoint. `None` if it is missing or damaged, which loses no events, since the log can be read from its
-/// start.
-fn read_checkpoint(disk: &impl Disk) -> io::Result<Option<Checkpoint>> {
-    let Some((name, length)) = disk.list()?.into_iter().find(|(name, _)| name == CHECKPOINT_FILE) else {
-        return Ok(None);
-    };
-    match Checkpoint::from_stored(&disk.read(&name, 0, length as usize)?) {
-        Err(newer @ StoredError::Newer(_)) => {
-            Err(io::Error::new(io::ErrorKind::InvalidData, format!("{name}: {newer}")))
+    /// Takes over a checkpoint, counts what it lists and the disk lacks, and returns its offset.
+    fn take_checkpoint(&mut self, checkpoint: Checkpoint, log: &mut Log<D>) -> io::Result<u64> {
+        let Checkpoint { id, offset, segments, runs, copied_runs, layout, retention, closed_for } = checkpoint;
+        let is_unfinished_copy =
+            |found: &Segment| found.base >= COPIES_START && segments.iter().all(|known| known.base != found.base);
+        log.take_if(is_unfinished_copy).iter().try_for_each(|segment| remove_files(&self.disk, segment))?;
+        for known in &segments {
+            let found = log.segments_after(known.base).find(|found| found.base == known.base);
+            let end = found.map_or(if retention.is_some() { known.base } else { known.end }, |found| found.end);
+            self.damaged_bytes = self.damaged_bytes.saturating_add(known.end.saturating_sub(end));
         }
-        other => Ok(other.ok()),
+        (self.id, self.runs, self.copied_runs, self.layout) = (id, runs, copied_runs, layout);
+        (self.retention, self.closed_for) = (retention, closed_for);
+        Ok(offset)
+    }
+
+    pub(super) fn checkpoint(&self) -> Checkpoint {
+        Checkpoint {
+            id: self.id,
+            offset: self.end,
+            segments: Vec::new(),
+            runs: self.runs.clone(),
+            copied_runs: self.copied_runs.clone(),
+            layout: self.layout.clone(),
+            retention: self.retention,
+            closed_for: self.closed_for,
+        }
+    }
+
+    /// Starts or drops the log. The next write makes or removes its files.
+    pub(super) fn set_logged(&mut self, is_logged: bool) {
+        if std::mem::replace(&mut self.is_logged, is_logged) && !is_logged {
+            (self.secured, self.unwritten, self.closed_for) = (self.end, Vec::new(), None);
+        }
+    }
+
+    /// Adds a record, which readers get at once. It is secured by a later write.
+    pub(super) fn append(&mut self, batch: Batch, stored_at: Time, is_copy: bool) {
+        let record = Arc::new(Record { offset: self.end, stored_at, durable_to: self.secured, is_copy, batch });
+        self.end = record.end();
+        match self.is_logged {
+            true => self.unwritten.push(record.clone()),
+            false => self.secured = self.end,
+        }
+        self.table_of(&record).note(&record);
+        self.tail.push(record);
+    }
+
+    fn table_of(&mut self, record: &Record) -> &mut RunTable {
+        if record.is_copy { &mut self.copied_runs } else { &mut self.runs }
+    }
+
+    pub(super) fn tables(&self) -> [&RunTable; 2] {
+        [&self.runs, &self.copied_runs]
+    }
+
+    /// What is known of one run: as it was received, and as it was copied.
+    pub(super) fn summaries(&self, publisher: NodeId, run: RunId) -> impl Iterator<Item = &RunSummary> {
+        self.tables().into_iter().filter_map(move |table| table.get(publisher, run))
+    }
+
+    /// The log, if readers are to be served from it.
+    pub(super) fn readable_log(&self) -> Option<&Log<D>> {
+        self.log.as_ref().filter(|_| self.is_logged)
+    }
+
+    /// The first of these offsets that is in memory or in a segment. `None` if none is.
+    pub(super) fn first_kept(&self, offsets: Range<u64>) -> Option<u64> {
+        let in_memory = self.tail.start().filter(|_| offsets.start < self.end);
+        let on_disk = self.readable_log().and_then(|log| log.reader(offsets.clone())).map(|reader| reader.segment.base);
+        in_memory.into_iter().chain(on_disk).map(|first| first.max(offsets.start)).min().filter(|at| *at < offsets.end)
+    }
+
+    /// Whether it has no record on disk, and none that waits to be written.
+    pub(super) fn is_empty(&self) -> bool {
+        self.unwritten.is_empty() && self.log.as_ref().is_none_or(|log| log.bytes() == 0)
+    }
+
+    pub(super) fn keeps(&self, offset: u64) -> bool {
+        self.first_kept(offset..offset.saturating_add(1)).is_some()
+    }
+
+    /// The bookmark of a position. Each revision of the log has a name of its own.
+    pub(super) fn bookmark(&self, position: u64) -> Bookmark {
+        let log = (u128::from_be_bytes(self.id.0) ^ u128::from(self.layout.revision())).to_be_bytes();
+        Bookmark { log: sealbus_model::FixedBytes(log), offset: position }
+    }
+
+    /// The revision of a bookmark, and its position in the present one. `None` if it is not of this log.
+    pub(super) fn resolve(&self, bookmark: Bookmark) -> Option<(u64, u64)> {
+        let revision = u64::try_from(u128::from_be_bytes(self.id.0) ^ u128::from_be_bytes(bookmark.log.0)).ok()?;
+        let position = self.layout.translate(revision, bookmark.offset)?;
+        (position <= self.layout.position_of(self.end)).then_some((revision, position))
+    }
+
+    /// A position before which nothing was sealed at or after `since`. Zero if expired records may have been.
+    pub(super) fn seek(&self, since: Time) -> u64 {
+        let segments = || self.readable_log().into_iter().flat_map(Log::segments);
+        let late = || segments().filter(|segment| segment.last_sealed_at >= since).map(|segment| segment.base);
+        let on_disk = || match late().find(|base| *base < COPIES_START) {
+            Some(base) => (base > self.readable_log()?.start()).then_some(base),
+            None => self.readable_log()?.open_segment().map(|open| open.base),
+        };
+        let received = self.tail.seek(since, self.end).or_else(on_disk).map_or(0, |at| self.layout.position_of(at));
+        let copied = late().find(|base| *base >= COPIES_START).and_then(|base| {
+            self.layout.extents().find(|(_, extent)| extent.offsets.end > base).map(|(position, _)| position)
+        });
+        copied.map_or(received, |copied| copied.min(received))
     }
 }

@@ -1,6 +1,7 @@
 //! The newest records, in memory: a cache in front of a log, or the whole queue of a stream without one.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::log::Record;
 
 /// The memory for the newest records of a stream with a log, and for a mirror.
 pub(super) const CACHE_BYTES: usize = 4 << 20;
-/// The memory for the whole queue of a stream with no log.
+/// The memory for the whole queue of a stream with no log, and for the records that wait to be written to one.
 pub(super) const QUEUE_BYTES: usize = 16 << 20;
 /// How long a record stays in memory after every subscriber has had it, for the sake of one that is reconnecting.
 pub(super) const LINGER: Duration = Duration::from_secs(10);
@@ -42,11 +43,11 @@ impl Tail {
         self.bytes
     }
 
-    pub(super) fn push(&mut self, record: Record) {
+    pub(super) fn push(&mut self, record: Arc<Record>) {
         let latest = self.records.back().map_or(self.sealed_before, |(_, latest)| *latest);
         let latest = latest.max(record.time());
         self.bytes += cost(&record.batch);
-        self.records.push_back((Arc::new(record), latest));
+        self.records.push_back((record, latest));
     }
 
     /// Drops the oldest record for as long as `should`, given the record and the bytes in use, says so.
@@ -67,9 +68,9 @@ impl Tail {
         self.records.iter().map(|(record, _)| record)
     }
 
-    pub(super) fn read(&self, offset: u64) -> Vec<Arc<Record>> {
-        let index = self.records.partition_point(|(record, _)| record.offset < offset);
-        let limit = self.records.get(index).map_or(0, |(first, _)| first.offset + READ_BYTES);
+    pub(super) fn read(&self, offsets: Range<u64>) -> Vec<Arc<Record>> {
+        let index = self.records.partition_point(|(record, _)| record.offset < offsets.start);
+        let limit = self.records.get(index).map_or(0, |(first, _)| first.offset + READ_BYTES).min(offsets.end);
         self.records
             .range(index..)
             .map(|(record, _)| record)

@@ -50,8 +50,9 @@ pub(super) struct AdmittedBatch {
     /// The policy version of the narrowing that has cost the subscription some of this batch's events. `None` if it
     /// loses none that way.
     pub(super) lost_to_narrowing: Option<u64>,
-    /// Whether it came without ciphertext that the subscription could have opened.
-    is_stripped: bool,
+    /// Whether another route could bring something that is missing, where the notices do not show that: the batch may
+    /// lack ciphertext that the subscription could have opened, or its gap may be signed.
+    is_incomplete: Option<bool>,
     /// The run's position before the first of `events`.
     pub(super) before: RunPosition,
     /// The run's position after the whole batch.
@@ -156,7 +157,7 @@ impl BatchChecker<'_> {
             let has_events = admitted.before.next_seq < admitted.after.next_seq;
             admitted.lost_to_narrowing =
                 (has_events && withdrawal.is_loss(began_policy, &header)).then_some(withdrawal.policy);
-            admitted.is_stripped = has_events && has_key;
+            admitted.is_incomplete = (has_events && has_key).then_some(true);
             return Ok(admitted);
         }
         admitted.lost_to_narrowing =
@@ -282,6 +283,11 @@ impl BatchChecker<'_> {
             admitted.gap(Some(wanted));
             return Ok(Vec::new());
         }
+        if let Some(is_counted) = chunk.is_counted_gap() {
+            admitted.is_incomplete = Some(admitted.has_gap());
+            admitted.gap(self.countable(wanted).filter(|_| is_counted));
+            return Ok(Vec::new());
+        }
         match self.decrypt(batch, chunk) {
             Ok(mut events) => {
                 events.drain(..(wanted.start - chunk.header().first) as usize);
@@ -349,7 +355,7 @@ impl AdmittedBatch {
             events: Vec::new().into_iter(),
             ungranted: Vec::new(),
             lost_to_narrowing: None,
-            is_stripped: false,
+            is_incomplete: None,
             before,
             after,
         }
@@ -357,7 +363,7 @@ impl AdmittedBatch {
 
     /// Whether something is missing that another route could bring.
     pub(super) fn has_gap(&self) -> bool {
-        self.is_stripped || self.notices.iter().any(|notice| matches!(notice, Notice::Gap { .. }))
+        self.is_incomplete.unwrap_or_else(|| self.notices.iter().any(|notice| matches!(notice, Notice::Gap { .. })))
     }
 
     /// Adds a gap notice, joined to the last one if they touch. `None` is a gap of unknown size, and an empty range is

@@ -7,7 +7,7 @@ use super::admit::{AdmittedBatch, BatchChecker, Declined};
 use super::route_readers::{GRACE, HeldFrame, RouteChange, RouteId, RouteState, WaitReason};
 use super::silence;
 use super::subscriber::SubscriberState;
-use crate::wire::data::{RelayFrame, Signal, SubscribeRequest};
+use crate::wire::data::{RelayError, RelayFrame, Signal, SubscribeRequest};
 use crate::wire::notice::{Fault, Notice};
 use crate::wire::position::{RunPosition, RunState};
 use crate::wire::routing::{Route, RouteRole};
@@ -100,6 +100,7 @@ impl SubscriberState {
                 reader.held = Some(HeldFrame { wait: WaitReason::OtherRoutes, ..held(None, 0) });
                 self.review_routes(now);
             }
+            RelayFrame::Signal(Signal::Refused(RelayError::Repaired)) => self.changes.extend(reader.reopen()),
             RelayFrame::Signal(_) | RelayFrame::Policy(_) | RelayFrame::Cell(_) => {}
         }
         self.review_start(now);
@@ -124,6 +125,13 @@ impl SubscriberState {
             return;
         }
         let Some(id) = self.readers.due_for_release(now) else { return };
+        // While the frame was held, the relay may have copied what is missing.
+        if let Some(reader) =
+            self.readers.all.get_mut(&id).filter(|one| one.route.has_copies && one.retried_since.is_none())
+        {
+            reader.retried_since = reader.held.as_ref().map(|held| held.since);
+            return self.changes.extend(reader.reopen());
+        }
         match self.readers.all.get_mut(&id).and_then(|reader| reader.held.take()) {
             Some(held @ HeldFrame { batch: Some(_), .. }) => self.check_frame(id, held, true, now),
             _ if self.readers.covers_expiry(id) => {}
@@ -167,7 +175,8 @@ impl SubscriberState {
         let Some(reader) = self.readers.all.get_mut(&id) else { return };
         match verdict {
             Ok(admitted) if admitted.has_gap() && has_others && !is_last_resort => {
-                reader.held = Some(HeldFrame { wait: WaitReason::OtherRoutes, ..held });
+                let since = reader.retried_since.unwrap_or(held.since);
+                reader.held = Some(HeldFrame { wait: WaitReason::OtherRoutes, since, ..held });
                 self.changes.extend(self.readers.manage_spares(self.loss_suspected_at, self.follows, now));
             }
             Ok(admitted) => self.take(id, admitted, &held, now),
@@ -190,7 +199,7 @@ impl SubscriberState {
     fn take(&mut self, id: RouteId, mut admitted: AdmittedBatch, held: &HeldFrame, now: Time) {
         let mut heard_at = admitted.header.sealed_at.min(held.arrived_at);
         if let Some(reader) = self.readers.all.get_mut(&id) {
-            reader.stats.received += 1;
+            (reader.stats.received, reader.retried_since) = (reader.stats.received + 1, None);
             heard_at = if reader.state == RouteState::CaughtUp { held.arrived_at } else { heard_at };
         }
         (admitted.before.heard_at, admitted.after.heard_at) = (Some(heard_at), Some(heard_at));
@@ -233,10 +242,12 @@ impl SubscriberState {
         let header = admitted.header;
         let Some(link) = header.link.filter(|_| !self.position.knows(&header)) else { return };
         self.notices.extend(admitted.run_notices.drain(..));
+        // Those that were missing already may be on their way, from a log that has just taken them in.
+        let was_whole = self.position.history(header.signer).is_none_or(|history| !history.has_owed());
         self.position.see_run(&header, link, admitted.absence);
         let Some(known) = self.position.publishers.get_mut(&header.signer) else { return };
         let lacks_end = |run: &RunPosition| run.has_finished && run.state != RunState::CutShort;
-        if self.readers.all.len() == 1 {
+        if self.readers.all.len() == 1 && was_whole {
             self.notices.extend(silence::missing_runs(&mut known.history, &admitted.publisher, Time::MAX));
         } else if known.history.has_owed() || known.runs.values().any(lacks_end) {
             self.loss_suspected_at = Some(now);

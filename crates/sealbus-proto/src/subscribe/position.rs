@@ -1,6 +1,7 @@
 //! Making, reading and moving a subscriber's [`Position`]. `wire/position.rs` defines its data.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Duration;
 
 use sealbus_crypto::batch::{BatchHeader, MAX_SERIAL, RunLink, Ticks};
@@ -24,6 +25,8 @@ const CLOCK_SLACK: Duration = Duration::from_secs(5);
 const LEAD_IN: Duration = HEARTBEAT_INTERVAL.saturating_add(Duration::from_secs(1));
 /// The most runs that a relay is told not to send again. Repeats of any others are sent, and dropped.
 const MAX_HAVE: usize = 1024;
+/// The most publishers whose older runs a relay is told not to send again.
+const MAX_FINISHED: usize = 512;
 
 impl Position {
     /// A position before everything that is stored.
@@ -74,7 +77,9 @@ impl Position {
         runs.sort_by_key(|(sealed_at, _)| std::cmp::Reverse(*sealed_at));
         let since = match self.start {
             // A log that had no place at the start is read from a time that is sure to be earlier.
-            Start::Placed { heard_at } if matches!(route.path, Path::Relay { .. }) => self.since.min(heard_at),
+            Start::Placed { heard_at } if matches!(route.path, Path::Relay { .. }) && route.view.is_none() => {
+                self.since.min(heard_at)
+            }
             _ => self.since,
         };
         SubscribeRequest {
@@ -82,6 +87,12 @@ impl Position {
             rate,
             upstream: route.upstream.iter().map(|(relay, _)| *relay).collect(),
             have: runs.into_iter().take(MAX_HAVE).map(|(_, have)| have).collect(),
+            finished: self
+                .publishers
+                .iter()
+                .filter_map(|(id, known)| known.finished_runs(*id))
+                .take(MAX_FINISHED)
+                .collect(),
             ..SubscribeRequest::since(if rate.is_some() { since - LEAD_IN } else { since })
         }
     }
@@ -309,6 +320,14 @@ impl RunPosition {
 }
 
 impl PublisherPosition {
+    /// The last numbers in a row among the old runs that have been read to their ends, and when those were last sealed.
+    fn finished_runs(&self, id: NodeId) -> Option<(NodeId, Range<u64>, Time)> {
+        let (highest, latest) = self.history.evicted?;
+        let unseen = self.history.unseen.iter().map(|(serials, _)| serials.clone());
+        let unread = unseen.chain(self.runs.values().map(|run| run.serial..run.serial + 1));
+        let first = unread.filter(|serials| serials.start <= highest).map(|serials| serials.end).fold(1, u64::max);
+        (first <= highest).then_some((id, first..highest + 1, latest))
+    }
     fn forget_through(&mut self, time: Time) {
         let forgotten =
             self.runs.extract_if(.., |_, run| run.sealed_at.max(run.heard_at()) <= time).map(|(_, run)| run.sealed_at);

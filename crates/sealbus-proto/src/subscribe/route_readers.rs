@@ -50,6 +50,8 @@ pub(super) struct RouteReader {
     pub(super) follows: bool,
     /// When it was last opened in order to find something that was missing.
     pub(super) asked_at: Option<Time>,
+    /// Since when it has waited, if it has been opened again for the gap that it is about to leave.
+    pub(super) retried_since: Option<Time>,
     pub(super) stats: RouteStats,
 }
 
@@ -125,6 +127,12 @@ impl RouteReader {
         }
     }
 
+    /// Drops what the route has sent and is unread, and returns the changes that ask for it again from its bookmark.
+    pub(super) fn reopen(&mut self) -> [RouteChange; 2] {
+        (self.state, self.held, self.idle_at, self.has_whole_log) = (RouteState::Opening, None, None, false);
+        [RouteChange::Close(self.id), RouteChange::Open(self.id)]
+    }
+
     pub(super) fn awaits_authority(&self) -> bool {
         self.held.as_ref().is_some_and(|held| held.wait == WaitReason::Authority)
     }
@@ -155,18 +163,20 @@ impl RouteReader {
 }
 
 impl RouteReaders {
-    /// Replaces the routes, and returns those to open and close. A reader whose relays are unchanged goes on
-    /// undisturbed.
+    /// Replaces the routes, and returns those to open and close.
     pub(super) fn set_routes(&mut self, routes: &[Route], follows: bool) -> Vec<RouteChange> {
         let is_same = |reader: &RouteReader, route: &Route| {
             (&reader.route.path, &reader.route.upstream) == (&route.path, &route.upstream)
                 && (reader.route.duty == RouteRole::Spare) == (route.duty == RouteRole::Spare)
         };
+        let loses_log = self.all.values().any(|reader| routes.iter().all(|new| new.origin() != reader.route.origin()));
         let gone = self.all.extract_if(.., |_, reader| !routes.iter().any(|route| is_same(reader, route)));
         let mut changes: Vec<RouteChange> = gone.map(|(id, _)| RouteChange::Close(id)).collect();
         for route in routes {
             if let Some(reader) = self.all.values_mut().find(|reader| is_same(reader, route)) {
                 reader.route = route.clone();
+                // A log is dropped once another has taken it in, perhaps behind what that one has already sent.
+                changes.extend((loses_log && route.has_copies).then(|| reader.reopen()).into_iter().flatten());
                 continue;
             }
             let state = if route.duty == RouteRole::Spare { RouteState::Closed } else { RouteState::Opening };
@@ -184,6 +194,7 @@ impl RouteReaders {
                 has_caught_up: false,
                 follows,
                 asked_at,
+                retried_since: None,
                 stats,
             };
             self.all.insert(self.next_id, reader);
@@ -210,7 +221,7 @@ impl RouteReaders {
             (other.route.duty == RouteRole::Active && other.route.sources.first() < reader.route.sources.first())
                 && (other.held.is_none() && matches!(other.state, RouteState::Opening | RouteState::CatchingUp))
         };
-        matches!(reader.route.path, Path::Carrier { .. }) && self.all.values().any(is_ahead)
+        reader.route.view.is_some() && self.all.values().any(is_ahead)
     }
 
     /// The route, if any, whose held frame has waited for every other route for long enough. The one sealed first goes

@@ -1,5 +1,7 @@
 //! The messages of the data link, from a member or a relay to a relay. One connection carries one request.
 
+use std::ops::Range;
+
 use bytes::{Buf, BufMut, Bytes};
 use sealbus_crypto::batch::MAX_BATCH_BYTES;
 use sealbus_model::{FixedBytes, NodeId, Rate, RunId, StreamId, Time};
@@ -52,6 +54,8 @@ pub enum Intent {
     /// Subscribes at a broker. After the broker's answer the subscriber sends an opening, and then both ends send
     /// cells.
     Match,
+    /// Copies from the relay's log. After its answer, the two exchange the messages of [`super::copy`].
+    Copy,
 }
 
 /// A subscription request to a relay: where to start, and what to send.
@@ -71,6 +75,10 @@ pub struct SubscribeRequest {
     pub upstream: Vec<NodeId>,
     /// How many batches of some runs came by other routes, and need not be sent.
     pub have: Vec<(NodeId, RunId, u64)>,
+    /// For some publishers, the numbers of runs that have been read to their ends, and when the last of those was
+    /// sealed. They need not be sent either.
+    #[serde(default)]
+    pub finished: Vec<(NodeId, Range<u64>, Time)>,
     /// What a requesting relay wants for everyone downstream of it. `None` from a member.
     pub demand: Option<Demand>,
 }
@@ -78,8 +86,18 @@ pub struct SubscribeRequest {
 impl SubscribeRequest {
     /// A request for what the relay itself has stored, from that time until now.
     pub fn since(since: Time) -> Self {
-        let (upstream, have) = Default::default();
-        Self { since, bookmark: None, follow: false, unpruned: false, rate: None, upstream, have, demand: None }
+        let (upstream, have, finished) = Default::default();
+        Self {
+            since,
+            bookmark: None,
+            follow: false,
+            unpruned: false,
+            rate: None,
+            upstream,
+            have,
+            finished,
+            demand: None,
+        }
     }
 
     /// Moves the bookmark past a frame, so that repeating the request resumes after it. Returns whether the frame gave
@@ -147,6 +165,8 @@ pub enum Signal {
     Publishing,
     /// The broker accepts [`Intent::Match`].
     Matching,
+    /// The relay accepts [`Intent::Copy`].
+    Copying,
     /// The subscription has begun, and all that ends after the offset `from` will be sent. With `has_earlier`, the log
     /// holds events for this member from before its start.
     Subscribed {
@@ -187,6 +207,13 @@ pub enum RelayError {
     LeaseEnded,
     #[error("the relay cannot use its disk; it may be full")]
     Storage,
+    #[error("the relay's disk is nearly full, so it takes no more events until some expire or room is made")]
+    DiskLow,
+    #[error("the stream's log is still being moved to the relay")]
+    Moving,
+    /// The subscriber should ask again at once, and is then sent what was added before its bookmark.
+    #[error("the relay has added copies to its log")]
+    Repaired,
     #[error("the relay could not make sense of a frame")]
     Malformed,
     #[error("a relay on the route has not been told of it")]

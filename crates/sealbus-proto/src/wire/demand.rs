@@ -89,6 +89,13 @@ impl Demand {
         self.entries_for(Some(view)).any(|entry| !entry.is_outline && (entry.from..entry.to).contains(&policy))
     }
 
+    /// The views of which something is wanted, among batches up to this policy version. `None` if that may be any.
+    pub(crate) fn views_up_to(&self, policy: u64) -> Option<impl Iterator<Item = ViewId>> {
+        let mut views: Vec<_> = self.0.iter().filter(|entry| entry.from <= policy).map(|entry| entry.view).collect();
+        views.dedup();
+        views.into_iter().collect::<Option<Vec<_>>>().map(Vec::into_iter)
+    }
+
     /// Prunes a batch to what is wanted. `None` if it has nothing that is. This only saves bandwidth: keys keep views
     /// apart.
     pub fn reduce(&self, batch: &Batch, stored_at: Time) -> Option<Bytes> {

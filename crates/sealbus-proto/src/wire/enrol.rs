@@ -106,6 +106,16 @@ pub struct Identity {
     pub approver: Approver,
 }
 
+/// Where a node's operator has said that its authority is now.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Location {
+    pub address: String,
+}
+
+impl Stored for Location {
+    const KIND: [u8; 4] = *b"locn";
+}
+
 impl Stored for Identity {
     const KIND: [u8; 4] = *b"iden";
 }

@@ -9,6 +9,7 @@ pub mod attest;
 pub mod broker;
 pub mod carrier;
 mod codec;
+pub mod copy;
 pub mod data;
 pub mod demand;
 pub mod enrol;

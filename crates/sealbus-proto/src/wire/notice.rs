@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Notice {
-    /// Events did not arrive: they expired, overflowed a queue or were withheld.
+    /// Events did not arrive: they expired, overflowed a queue or a spool, or were withheld.
     #[non_exhaustive]
     Gap {
         /// Whose they were, if that is known.

@@ -58,6 +58,9 @@ pub struct FederationUpdate {
     pub exports: Vec<Export>,
     /// What your relays need, to carry own streams.
     pub carried: Vec<(NodeId, RelayAssignment)>,
+    /// Own streams that have been removed, and in which you had a part.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed: Vec<(StreamId, StreamName)>,
 
     /// Own members that match what you have sought.
     pub members: Vec<SharedMember>,
@@ -96,6 +99,9 @@ pub struct SharedRelay {
     /// gateways of each are linked to those of the other. The first is also where members publish that are attached
     /// nowhere.
     pub gateway_rank: Option<u8>,
+    /// The relay that takes over from it, if it is being drained.
+    #[serde(default)]
+    pub successor: Option<NodeId>,
     pub health: RelayHealth,
 }
 
@@ -209,6 +215,8 @@ pub enum ReportContent {
     Runs(Vec<ListedRun>),
     /// The key that checks the reporting member's proofs by an added authenticator.
     ModuleKey { name: Digest, key: Bytes },
+    /// The reporting relay's log has closed, and these relays have all of it.
+    Moved { to: BTreeSet<NodeId> },
 }
 
 /// The modules, trust and limits that a parent authority passes down to a child.

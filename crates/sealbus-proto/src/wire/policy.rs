@@ -52,7 +52,7 @@ impl PublishPolicy {
 
     /// Whether this is later than what the snapshot says, or has a narrowing that its authority has lost. A confirmed
     /// recovery outranks all that came before it.
-    pub(crate) fn is_later_than(&self, snapshot: &Snapshot) -> bool {
+    pub fn is_later_than(&self, snapshot: &Snapshot) -> bool {
         let Some(StreamAccess { stream, publish: Some(rights), .. }) = snapshot.stream(self.stream.id) else {
             return false;
         };

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use sealbus_model::{Bandwidth, NodeId, NodeName, Rate};
+use sealbus_model::{Bandwidth, NodeId, NodeName, Rate, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::Path;
@@ -49,6 +49,12 @@ pub struct Route {
     /// Whether some publisher has left its origin, whose log may then hold part of any run.
     #[serde(default)]
     pub is_former: bool,
+    /// Whether the stream's relays copy from each other, so that its log can gain batches before those that it has sent.
+    #[serde(default)]
+    pub has_copies: bool,
+    /// The one view that it carries, if it comes from a carrier.
+    #[serde(default)]
+    pub view: Option<ViewId>,
     /// The sum of the latencies that its links declare.
     pub latency: Duration,
 }

@@ -14,7 +14,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use scrape::Scrape;
-use sealbus_net::{Listener, OwnedTask, blocking};
+use sealbus_net::{Listener, OwnedTask};
 use sealbus_node::Agent;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
@@ -82,10 +82,7 @@ impl Exporter {
         for source in &self.sources {
             match source {
                 MetricsSource::Authority(server, traffic) => authority::read(server, traffic, &mut scrape).await,
-                MetricsSource::Relay(relay) => {
-                    let shared = relay.clone();
-                    node::read_relay(relay, &blocking(move || shared.logs()).await, &mut scrape);
-                }
+                MetricsSource::Relay(relay) => node::read_relay(relay, &mut scrape),
                 MetricsSource::Member(agent) => node::read_member(agent, &mut scrape),
             }
         }

@@ -2,17 +2,52 @@
 
 use sealbus_node::Agent;
 use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::management::CopyProgress;
 
 use super::scrape::Scrape;
-use crate::relay::{LogStats, Monitor};
+use crate::relay::Monitor;
 
-pub(super) fn read_relay(relay: &Monitor, logs: &[LogStats], scrape: &mut Scrape) {
+pub(super) fn read_relay(relay: &Monitor, scrape: &mut Scrape) {
     let (agent, snapshot) = (relay.agent(), relay.agent().snapshot());
     read_link_and_leases(agent, scrape);
-    for log in logs {
+    let storage = relay.storage();
+    if let Some(disk) = storage.disk {
+        scrape.gauge("relay_disk_free_bytes", "The free space on its disk.", &[], disk.free);
+        scrape.gauge("relay_disk_reserve_bytes", "What it leaves free.", &[], disk.reserve());
+        scrape.problems.extend(disk.is_low().then(|| "its disk is nearly full, so it refuses events".into()));
+    }
+    if let Some(wait) = storage.full_in() {
+        scrape.seconds("relay_disk_full", "How long until its disk is full, at this rate.", &[], wait.as_secs_f64());
+    }
+    scrape.problems.extend(relay.unusable_logs());
+    for log in relay.logs() {
         let labels = &[("stream", &*log.stream)];
-        scrape.counter("relay_stored_bytes", "Bytes that publishers have sent it.", labels, log.bytes);
+        scrape.counter("relay_stored_bytes", "Bytes that publishers have sent it.", labels, log.received_bytes);
         scrape.gauge("relay_unsynced_bytes", "Those that cannot be acknowledged yet.", labels, log.unsynced_bytes);
+        let Some(report) = log.report else { continue };
+        scrape.gauge("relay_log_bytes", "The size of a log.", labels, report.bytes);
+        report
+            .oldest
+            .into_iter()
+            .for_each(|oldest| scrape.time("relay_log_oldest", "When its oldest batch was stored.", labels, oldest));
+        scrape.counter(
+            "relay_evicted_bytes",
+            "Bytes that a size cap removed before their time.",
+            labels,
+            report.evicted_bytes,
+        );
+        scrape.counter("relay_damaged_bytes", "Bytes of a log that were found damaged.", labels, report.damaged_bytes);
+        let left = report
+            .sources
+            .values()
+            .map(|progress| if let CopyProgress::Copying { left, .. } = progress { *left } else { 0 });
+        scrape.gauge(
+            "relay_repair_bytes",
+            "Bytes of other logs that a repair has yet to go through.",
+            labels,
+            left.fold(0, u64::saturating_add),
+        );
+        scrape.problems.extend(report.is_failing.then(|| format!("it cannot write the log of {}", log.stream)));
     }
     for link in relay.links() {
         let Some(neighbour) = snapshot.config.neighbours.iter().find(|one| one.id == link.neighbour) else {

@@ -1,7 +1,6 @@
 //! Driving a broker's matching state machine for one stream.
 
 use std::collections::BTreeMap;
-use std::ops::DerefMut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::task::Wake;
@@ -9,10 +8,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sealbus_model::{StreamId, Time};
-use sealbus_net::{FileDisk, OwnedTask, blocking};
+use sealbus_net::{OwnedTask, blocking};
 use sealbus_node::Agent;
-use sealbus_proto::broker::{Broker, LogHandle};
-use sealbus_proto::relay::StreamRelay;
+use sealbus_proto::broker::Broker;
 use sealbus_proto::wire::broker::BrokerPolicy;
 use sealbus_proto::wire::data::RelayError;
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -37,14 +35,6 @@ pub(super) struct BrokerContext {
     pub(super) has_work: Notify,
     /// The source of subscriptions' ids.
     pub(super) subscriptions_made: AtomicU64,
-}
-
-impl LogHandle for CarriedStream {
-    type Disk = FileDisk;
-
-    fn lock(&self) -> impl DerefMut<Target = StreamRelay<FileDisk>> {
-        self.machine.lock()
-    }
 }
 
 impl Wake for BrokerContext {

@@ -1,21 +1,22 @@
-//! One stream that a relay carries: its state machine, the signals that wake its connections, and the tasks that sync
-//! and expire its log.
+//! One stream that a relay carries: its state machine, the signals that wake its connections, and the tasks that write
+//! and check its log.
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::DerefMut;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeId, StreamId, Time};
-use sealbus_net::{Clock, FileDisk, OwnedTask, blocking};
-use sealbus_proto::relay::{CutoffJob, StreamRelay};
+use sealbus_net::{Clock, FileDisk, blocking, in_background};
+use sealbus_proto::relay::{CutoffJob, LogHandle, StreamRelay, WriteError};
 use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::{RelayAssignment, Snapshot};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::mirror::MirrorHandle;
 
@@ -24,74 +25,72 @@ const TICK: Duration = Duration::from_millis(250);
 /// A channel for the name of a stream whose log could not be synced, and the cause.
 pub(super) type SyncFailures = watch::Sender<Option<(String, String)>>;
 
-/// The tasks that sync and expire one log.
-pub(super) type LogTasks = [OwnedTask; 2];
-
-/// A stream that this relay carries.
+/// A stream that this relay carries, or still has a log of.
 pub(super) struct CarriedStream {
     pub(super) id: StreamId,
-    pub(super) name: String,
+    /// Its name, once an assignment has given it.
+    name: OnceLock<String>,
     /// The stream's mirrors, each under the chain of upstream relays that feeds it.
     pub(super) mirrors: Mutex<BTreeMap<Vec<NodeId>, Weak<MirrorHandle>>>,
     /// A copy of the state machine's `blocks`, which can be read without its lock.
     blocks: AtomicBool,
     /// Signals that rights have changed.
     pub(super) rights: watch::Sender<()>,
+    /// The state machine. It is never locked while the disk is used.
     pub(super) machine: Mutex<StreamRelay<FileDisk>>,
     /// Signals that a batch was stored, or that rights have changed.
     pub(super) updates: watch::Sender<()>,
-    /// Signals that some of the log is not durable.
-    unsynced: watch::Sender<()>,
-    /// Signals that more of the log is durable.
+    /// Wakes the task that writes.
+    unwritten: Notify,
+    /// Signals that a write has ended.
     pub(super) synced: watch::Sender<()>,
-    /// Signals that a subscriber has moved on, which may have made room in the queue.
+    /// Signals that there may be room in the queue.
     pub(super) drained: watch::Sender<()>,
 }
 
+impl LogHandle for CarriedStream {
+    type Disk = FileDisk;
+
+    fn lock(&self) -> impl DerefMut<Target = StreamRelay<FileDisk>> {
+        self.machine.lock()
+    }
+}
+
 impl CarriedStream {
-    pub(super) fn open(
-        disk: FileDisk,
-        name: String,
-        assignment: &RelayAssignment,
-        snapshot: &Snapshot,
-    ) -> io::Result<Self> {
-        let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), assignment, snapshot)?);
-        let (mirrors, blocks, rights, updates, unsynced, synced, drained) = Default::default();
-        Ok(Self {
-            id: assignment.stream.id,
-            name,
-            mirrors,
-            blocks,
-            rights,
-            machine,
-            updates,
-            unsynced,
-            synced,
-            drained,
-        })
+    pub(super) fn open(disk: FileDisk, id: StreamId) -> io::Result<Self> {
+        let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), id)?);
+        let (name, mirrors, blocks, rights, updates, unwritten, synced, drained) = Default::default();
+        Ok(Self { id, name, mirrors, blocks, rights, machine, updates, unwritten, synced, drained })
+    }
+
+    /// Its name, or its id if it has not been carried since the relay started.
+    pub(super) fn name(&self) -> String {
+        self.name.get().cloned().unwrap_or_else(|| self.id.to_string())
     }
 
     /// Applies a new assignment. Returns the reports of revoked publishers' run ends, for the authority.
     pub(super) fn update(
         &self,
+        name: String,
         assignment: &RelayAssignment,
         snapshot: &Snapshot,
         now: Time,
     ) -> io::Result<Vec<ToAuthority>> {
+        if self.name.set(name.clone()).is_ok() {
+            tracing::info!(event = "carrying", stream = name, "carrying {name}");
+        }
         let mut machine = self.machine.lock();
-        let updated = machine.update(assignment, snapshot);
+        machine.update(assignment, snapshot);
         self.blocks.store(machine.blocks(), Relaxed);
         self.wake_all();
         let cutoffs = machine.poll_cutoffs(now);
         drop(machine);
-        updated.and_then(|()| cutoffs.into_iter().map(CutoffJob::run).collect())
+        cutoffs.into_iter().map(CutoffJob::run).collect()
     }
 
     /// Wakes those that wait for a new batch. Readers are woken last, so that they run first.
-    pub(super) fn announce(&self, needs_sync: bool) {
-        if needs_sync {
-            self.unsynced.send_replace(());
-        }
+    pub(super) fn announce(&self) {
+        self.unwritten.notify_one();
         self.updates.send_replace(());
     }
 
@@ -100,53 +99,67 @@ impl CarriedStream {
         self.blocks.load(Relaxed)
     }
 
-    /// Stops serving the stream. Its log goes on expiring.
-    pub(super) fn withdraw(&self) {
-        self.machine.lock().withdraw();
+    /// Stops serving the stream. Its log goes on expiring, unless it is to be deleted.
+    pub(super) fn withdraw(&self, is_removed: bool) {
+        self.machine.lock().withdraw(is_removed);
         self.wake_all();
     }
 
-    pub(super) fn spawn_log_tasks(self: &Arc<Self>, clock: &Arc<Clock>, failures: &SyncFailures) -> LogTasks {
-        [
-            OwnedTask::spawn(self.clone().keep_synced(failures.clone())),
-            OwnedTask::spawn(self.clone().keep_expiring(clock.clone())),
-        ]
-    }
-
     fn wake_all(&self) {
-        [&self.rights, &self.updates, &self.unsynced, &self.synced, &self.drained]
-            .into_iter()
-            .for_each(|signal| signal.send_replace(()));
+        self.unwritten.notify_one();
+        [&self.rights, &self.updates, &self.synced, &self.drained].into_iter().for_each(|one| one.send_replace(()));
     }
 
-    /// Syncs the log whenever it has grown. Whatever is appended during one fsync shares the next.
-    async fn keep_synced(self: Arc<Self>, failures: SyncFailures) {
-        let mut unsynced = self.unsynced.subscribe();
+    /// Runs the log's writes, one after another. Whatever is appended during one shares the next.
+    pub(super) async fn keep_written(&self, clock: &Clock, failures: &SyncFailures) {
+        let mut was_failing = false;
         loop {
-            let job = self.machine.lock().poll_sync();
+            let (job, end) = {
+                let mut machine = self.machine.lock();
+                (machine.poll_write(clock.now()), machine.end().log)
+            };
             let Some(job) = job else {
-                let _ = unsynced.changed().await;
+                self.unwritten.notified().await;
                 continue;
             };
-            match blocking(|| job.run()).await {
-                Ok(through) => self.machine.lock().handle_synced(through),
-                // Trying again could report a false success, so the relay stops.
-                Err(error) => return drop(failures.send_replace(Some((self.name.clone(), error.to_string())))),
+            let written = blocking(|| job.run()).await;
+            let (outcome, is_revised) = {
+                let mut machine = self.machine.lock();
+                (machine.handle_written(written), machine.end().log != end)
+            };
+            match &outcome {
+                Err(WriteError::Sync(error)) => {
+                    return drop(failures.send_replace(Some((self.name(), error.to_string()))));
+                }
+                Err(error) if !was_failing => tracing::error!("cannot write the log of {}: {error}", self.name()),
+                _ => {}
             }
-            self.synced.send_replace(());
+            was_failing = outcome.is_err();
+            is_revised.then(|| self.updates.send_replace(()));
+            [&self.synced, &self.drained].into_iter().for_each(|signal| signal.send_replace(()));
         }
     }
 
-    async fn keep_expiring(self: Arc<Self>, clock: Arc<Clock>) {
-        let mut was_failing = false;
+    pub(super) async fn keep_ticking(&self, clock: &Clock) {
         loop {
+            self.machine.lock().handle_tick(clock.now());
+            self.unwritten.notify_one();
             tokio::time::sleep(TICK).await;
-            let (this, now) = (self.clone(), clock.now());
-            let ticked = blocking(move || this.machine.lock().handle_tick(now)).await;
-            if let (Err(error), false) = (&ticked, was_failing) {
-                tracing::error!("cannot maintain the log of {}: {error}", self.name);
+        }
+    }
+
+    /// Checks the log for damage, as the state machine asks.
+    pub(super) async fn keep_checked(&self, clock: &Clock) {
+        loop {
+            let job = self.machine.lock().poll_check(clock.now());
+            let Some(job) = job else {
+                tokio::time::sleep(TICK).await;
+                continue;
+            };
+            let checked = in_background(blocking(|| job.run())).await;
+            if let Err(error) = self.machine.lock().handle_checked(checked) {
+                tracing::error!("cannot check the log of {}: {error}", self.name());
             }
-            was_failing = ticked.is_err();
         }
     }
 }

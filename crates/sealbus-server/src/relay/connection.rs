@@ -24,6 +24,9 @@ use super::shaper::Priority;
 /// A publisher sends a heartbeat every five seconds, so one that says nothing for this long has gone.
 const PUBLISHER_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// How long a request to show a run waits for a log to be moved here. Its sender waits a little longer.
+const MOVE_WAIT: Duration = Duration::from_secs(4);
+
 /// Why a connection ended: it failed, or the relay refused it.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ConnectionError {
@@ -54,10 +57,10 @@ impl Connection {
         let (mut synced, mut drained) = (stream.synced.subscribe(), stream.drained.subscribe());
         let mut ticks = tokio::time::interval_at(Instant::now() + IDLE_SIGNAL_INTERVAL, IDLE_SIGNAL_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut offered, mut heard_at, mut not_before) = (None, Instant::now(), None);
+        let (mut offered, mut heard_at, mut not_before, mut refused) = (None, Instant::now(), None, None);
         loop {
             tokio::select! {
-                frame = self.reader.read(MAX_BATCH_BYTES), if offered.is_none() => {
+                frame = self.reader.read(MAX_BATCH_BYTES), if offered.is_none() && refused.is_none() => {
                     let batch = Batch::decode(frame?).map_err(|_| RelayError::Malformed)?;
                     // The table of runs needs each chunk's link, so compute those before the stream is locked.
                     batch.chunks().for_each(|chunk| _ = chunk.link());
@@ -86,26 +89,27 @@ impl Connection {
                 if let Some(batch) = offered.take() {
                     (heard_at, not_before) = (Instant::now(), None);
                     match machine.ingest(&mut ingress, batch, self.now()) {
-                        Ok(Ingested::Taken) => stream.announce(machine.secured() < machine.end().offset),
+                        Ok(Ingested::Taken) => stream.announce(),
                         Ok(Ingested::NoRoom(batch)) => offered = Some(*batch),
                         Ok(Ingested::TooSoon(batch, wait)) => {
                             (offered, not_before) = (Some(*batch), Some(heard_at + wait))
                         }
+                        // What was taken before is acknowledged first, so that the publisher knows where it stands.
+                        Err(IngestError::Refused(refusal @ RelayError::DiskLow)) if ingress.is_owed() => {
+                            refused = Some(refusal)
+                        }
                         Err(IngestError::Refused(refusal)) => return Err(refusal.into()),
                         Err(error @ IngestError::Superseded) => return Err(io::Error::other(error).into()),
-                        Err(IngestError::Disk(error)) => {
-                            tracing::error!("cannot write the log of {}: {error}", stream.name);
-                            return Err(RelayError::Storage.into());
-                        }
                     }
                 }
-                ingress.poll_acknowledgement(machine.secured())
+                machine.poll_acknowledgement(&mut ingress)?
             };
             if let Some(batch) = acknowledgement {
                 // Subscribers are sent the batch first, since the publisher is not waiting for each answer.
                 tokio::task::yield_now().await;
                 self.signal(Signal::Acknowledged { batch }).await?;
             }
+            refused.filter(|_| !ingress.is_owed()).map_or(Ok(()), Err)?;
         }
     }
 
@@ -171,6 +175,11 @@ impl Connection {
     pub(super) async fn show_run(&mut self, stream: &CarriedStream, run: RunId) -> Result<(), ConnectionError> {
         let mut synced = stream.synced.subscribe();
         stream.machine.lock().check_publisher(self.peer, self.now())?;
+        let (round, asked_at) = (stream.machine.lock().round(), Instant::now());
+        while !stream.machine.lock().may_show_run(round) {
+            (asked_at.elapsed() < MOVE_WAIT).then_some(()).ok_or(RelayError::Moving)?;
+            tokio::time::sleep(MOVE_WAIT / 64).await;
+        }
         let (evidence, offset) = stream.machine.lock().show_run(self.peer, run);
         while stream.machine.lock().secured() < offset {
             within(HANDSHAKE_TIMEOUT, async { synced.changed().await.map_err(io::Error::other) }).await?;

@@ -1,10 +1,12 @@
 //! The running relay. A broker is a relay too, with a matching state machine that reads each of its logs.
 
+mod bridge;
 mod broker_context;
 mod broker_session;
 mod broker_transit;
 mod carried;
 mod connection;
+mod copying;
 mod link;
 mod mirror;
 mod monitor;
@@ -13,6 +15,7 @@ mod requests;
 mod service;
 mod shaper;
 mod snapshots;
+mod storage;
 mod transit;
 mod trust;
 
@@ -31,7 +34,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::ServerError;
 
-pub(crate) use monitor::LogStats;
 pub use monitor::Monitor;
 pub(crate) use service::Service;
 
@@ -54,6 +56,7 @@ impl Stored for Addresses {
 pub struct Relay {
     service: Arc<Service>,
     _listener: Option<OwnedTask>,
+    _storage: OwnedTask,
     attachment: Option<Attachment>,
     _lock: Lock,
 }
@@ -138,12 +141,14 @@ impl Relay {
     }
 
     async fn attach(agent: Agent, _lock: Lock, address: Option<String>) -> Self {
-        let (streams, brokers, links, acceptor, trust, overlap, failures) = Default::default();
+        let (streams, unusable, storage, brokers, links, acceptor, trust, overlap, failures) = Default::default();
         let service = Arc::new_cyclic(|this| Service {
             this: this.clone(),
             agent: agent.clone(),
             address,
             streams,
+            unusable,
+            storage,
             brokers,
             links,
             acceptor,
@@ -151,17 +156,25 @@ impl Relay {
             overlap,
             failures,
         });
-        let participant = service.clone();
-        Self { attachment: Some(blocking(move || agent.attach(participant)).await), service, _listener: None, _lock }
+        let (participant, _storage) =
+            (service.clone(), OwnedTask::spawn(Service::watch_storage(Arc::downgrade(&service))));
+        Self {
+            attachment: Some(blocking(move || agent.attach(participant)).await),
+            service,
+            _listener: None,
+            _storage,
+            _lock,
+        }
     }
 }
 
 impl Drop for Relay {
-    /// Stops the tasks of links and brokered streams. Those of links hold the service, and would keep it alive.
+    /// Stops the tasks of links and streams. Those of links hold the service, and would keep it alive.
     fn drop(&mut self) {
         self.attachment = None;
         self.service.links.lock().clear();
         self.service.brokers.lock().clear();
+        self.service.streams.lock().clear();
     }
 }
 

@@ -3,20 +3,23 @@
 use std::sync::Arc;
 
 use sealbus_node::Agent;
-use sealbus_proto::wire::management::LinkReport;
+use sealbus_proto::wire::management::{LinkReport, LogReport, StorageReport};
 
+use super::carried::CarriedStream;
 use super::service::Service;
 
 /// A handle for reading the figures of a running relay or broker.
 #[derive(Clone)]
 pub struct Monitor(pub(super) Arc<Service>);
 
-/// The size of one stream's log.
+/// The figures of one stream's log.
 pub(crate) struct LogStats {
     pub(crate) stream: String,
-    /// The offset of the log's end, which counts expired bytes too.
-    pub(crate) bytes: u64,
+    /// All the bytes that the log has ever had, and those of them that are not durable.
+    pub(crate) received_bytes: u64,
     pub(crate) unsynced_bytes: u64,
+    /// `None` for a stream with no log here.
+    pub(crate) report: Option<LogReport>,
 }
 
 impl Monitor {
@@ -28,15 +31,26 @@ impl Monitor {
         self.0.link_reports()
     }
 
-    /// The size of each log. It may block, since a log is locked while it waits for the disk.
+    pub(crate) fn storage(&self) -> StorageReport {
+        self.0.measure_storage()
+    }
+
+    /// Why each log that cannot be opened cannot.
+    pub(crate) fn unusable_logs(&self) -> Vec<String> {
+        self.0.unusable.lock().values().cloned().collect()
+    }
+
     pub(crate) fn logs(&self) -> Vec<LogStats> {
-        let all: Vec<_> = self.0.streams.lock().values().map(|(carried, _)| carried.clone()).collect();
-        let mut figures = Vec::new();
-        for carried in all {
+        let describe = |(carried, _): &(Arc<CarriedStream>, _)| {
             let machine = carried.machine.lock();
-            let (stream, bytes) = (carried.name.clone(), machine.end().offset);
-            figures.push(LogStats { stream, bytes, unsynced_bytes: bytes.saturating_sub(machine.secured()) });
-        }
-        figures
+            let (received_bytes, report) = (machine.received(), machine.report(self.0.agent.clock().now()));
+            LogStats {
+                stream: carried.name(),
+                received_bytes,
+                unsynced_bytes: received_bytes - machine.secured(),
+                report,
+            }
+        };
+        self.0.streams.lock().values().map(describe).collect()
     }
 }

@@ -14,11 +14,11 @@ use sealbus_net::tls::Acceptor;
 use sealbus_node::Agent;
 use sealbus_proto::wire::broker::BrokerPolicy;
 use sealbus_proto::wire::data::{RelayError, Request, Signal};
-use sealbus_proto::wire::management::LinkReport;
+use sealbus_proto::wire::management::{LinkReport, StorageReport};
 use tokio::sync::watch;
 
 use super::broker_context::BrokerContexts;
-use super::carried::{CarriedStream, LogTasks, SyncFailures};
+use super::carried::{CarriedStream, SyncFailures};
 use super::link::Link;
 use super::trust::TrustedRoots;
 
@@ -28,7 +28,11 @@ pub(crate) struct Service {
     pub(super) agent: Agent,
     /// The address that members are told to dial. `None` for a relay with no port of its own.
     pub(super) address: Option<String>,
-    pub(super) streams: Mutex<BTreeMap<StreamId, (Arc<CarriedStream>, LogTasks)>>,
+    pub(super) streams: Mutex<BTreeMap<StreamId, (Arc<CarriedStream>, OwnedTask)>>,
+    /// The streams whose logs cannot be opened.
+    pub(super) unusable: Mutex<BTreeMap<StreamId, String>>,
+    /// What the authority was last told of the logs.
+    pub(super) storage: Mutex<StorageReport>,
     pub(super) brokers: BrokerContexts,
     pub(super) links: Mutex<BTreeMap<NodeId, (Arc<Link>, OwnedTask)>>,
     /// Accepts TLS under the present certificate. `None` while the relay trusts no root.

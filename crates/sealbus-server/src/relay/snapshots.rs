@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use sealbus_model::{StreamId, Time};
 use sealbus_net::tls::Credentials;
-use sealbus_net::{OwnedTask, blocking};
+use sealbus_net::{OwnedTask, blocking, in_background};
 use sealbus_node::Participant;
 use sealbus_proto::wire::management::{Report, ToAuthority};
-use sealbus_proto::wire::snapshot::{RelayAssignment, Snapshot};
+use sealbus_proto::wire::snapshot::Snapshot;
 
 use super::broker_context::BrokerContext;
 use super::carried::CarriedStream;
+use super::copying::Repairer;
 use super::service::Service;
 use super::trust::TrustedRoots;
 
@@ -35,37 +36,58 @@ impl Participant for Service {
             })
         });
         let is_carried = |id: &StreamId| config.carried.iter().any(|assignment| assignment.stream.id == *id);
-        self.streams.lock().iter().filter(|(id, _)| !is_carried(id)).for_each(|(_, (carried, _))| carried.withdraw());
+
+        let left = self.agent.home().logs().into_iter().chain(self.streams.lock().keys().copied().collect::<Vec<_>>());
+        for id in left.filter(|id| !is_carried(id)) {
+            self.open(id).iter().for_each(|stream| stream.withdraw(config.removed.contains(&id)));
+        }
+        self.unusable.lock().retain(|id, _| is_carried(id));
 
         let mut messages = vec![ToAuthority::Listening { address: self.address.clone() }];
         for assignment in &config.carried {
-            match self.carry(assignment, snapshot, now) {
-                Ok(reports) => messages.extend(reports),
-                Err(error) => tracing::error!("cannot use the log of {}: {error}", assignment.stream.name.local()),
+            let (id, name) = (assignment.stream.id, assignment.stream.name.seen_from(identity.name.domain()));
+            match self.open(id).and_then(|stream| stream.update(name.clone(), assignment, snapshot, now)) {
+                Ok(reports) => {
+                    messages.extend(reports);
+                    self.unusable.lock().remove(&id);
+                }
+                Err(error) => {
+                    let problem = format!("cannot use the log of {name}: {error}");
+                    tracing::error!("{problem}");
+                    self.unusable.lock().insert(id, problem);
+                }
             }
         }
+        self.streams.lock().retain(|_, (stream, _)| !stream.machine.lock().is_spent());
         self.set_policies(snapshot, now);
         messages
     }
 
     fn describe(&self, report: &mut Report) {
-        report.links = Some(self.link_reports());
+        (report.links, report.storage) = (Some(self.link_reports()), Some(self.storage.lock().clone()));
     }
 }
 
 impl Service {
-    /// Opens the log of an assigned stream, or updates one that is open. Returns the reports to send to the authority.
-    fn carry(&self, assignment: &RelayAssignment, snapshot: &Snapshot, now: Time) -> std::io::Result<Vec<ToAuthority>> {
-        let id = assignment.stream.id;
-        if let Some(carried) = self.stream(id) {
-            return carried.update(assignment, snapshot, now);
+    /// Opens a stream's log and starts its tasks, unless it is open.
+    fn open(&self, id: StreamId) -> std::io::Result<Arc<CarriedStream>> {
+        if let Some(stream) = self.stream(id) {
+            return Ok(stream);
         }
-        let name = assignment.stream.name.seen_from(self.agent.identity().name.domain());
-        let carried = Arc::new(CarriedStream::open(self.agent.home().log_disk(id), name, assignment, snapshot)?);
-        carried.machine.lock().note_set_back(self.agent.clock().set_back());
-        self.streams.lock().insert(id, (carried.clone(), carried.spawn_log_tasks(self.agent.clock(), &self.failures)));
-        tracing::info!(event = "carrying", stream = carried.name, "carrying {}", carried.name);
-        carried.update(assignment, snapshot, now)
+        let stream = Arc::new(CarriedStream::open(self.agent.home().log_disk(id), id)?);
+        stream.machine.lock().note_set_back(self.agent.clock().set_back());
+        let (own, clock, failures) = (stream.clone(), self.agent.clock().clone(), self.failures.clone());
+        let repairing = in_background(Repairer::new(self.this.clone(), stream.clone()).run());
+        let tasks = OwnedTask::spawn(async move {
+            tokio::join!(
+                own.keep_written(&clock, &failures),
+                own.keep_ticking(&clock),
+                own.keep_checked(&clock),
+                repairing
+            );
+        });
+        self.streams.lock().insert(id, (stream.clone(), tasks));
+        Ok(stream)
     }
 
     /// Applies a broker's policies. A stream that no longer has one loses its state machine, and with it its keys and

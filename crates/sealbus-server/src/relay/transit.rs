@@ -126,9 +126,9 @@ impl Service {
     /// The error to send downstream when fetching has failed. What upstream says of rights is about this relay, and
     /// must not reach a member as if it were about that member.
     fn broken(&self, stream: &CarriedStream, cause: Option<ConnectionError>) -> RelayError {
-        cause.iter().for_each(|cause| tracing::debug!("cannot fetch {}: {cause}", stream.name));
+        cause.iter().for_each(|cause| tracing::debug!("cannot fetch {}: {cause}", stream.name()));
         match cause {
-            Some(ConnectionError::Refused(refusal @ RelayError::Broken { .. })) => refusal,
+            Some(ConnectionError::Refused(refusal @ (RelayError::Broken { .. } | RelayError::Repaired))) => refusal,
             _ => RelayError::Broken { at: self.agent.identity().id },
         }
     }

@@ -15,9 +15,9 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::{
     Action, Event, FixedBytes, NodeId, Principal, RunId, Scope, StreamId, StreamName, Time, TrafficShape,
 };
-use sealbus_proto::broker::{Broker, Enclave, LogHandle};
+use sealbus_proto::broker::{Broker, Enclave};
 use sealbus_proto::publish::{PublisherRun, RunLedger, SigningContext};
-use sealbus_proto::relay::{Ingested, Ingress, StreamRelay};
+use sealbus_proto::relay::{Ingested, Ingress, LogHandle, StreamRelay};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
 use sealbus_proto::wire::attest::{AttestationClaim, Platform, VerifiedEvidence};
@@ -239,7 +239,7 @@ impl BrokerWorld {
             let batches = self.seal();
             self.serve(batches);
             let Some((core, store)) = &mut self.running else { continue };
-            store.lock().handle_tick(self.env.now).expect("the disk is not full");
+            store.lock().handle_tick(self.env.now);
             core.handle_tick(store, self.env.now);
             for (index, connection) in self.connections.iter_mut().enumerate() {
                 let id = (self.ticks << 20) + index as u64;
@@ -270,11 +270,12 @@ impl BrokerWorld {
             let ingress = ingress.get_or_insert_with(|| log.accept_publisher(self.meter.id, now).expect("a grant"));
             for batch in batches {
                 self.trace.push((self.ticks, format!("publisher: in {}", batch.len())));
+                write_all(&mut log, now);
                 let taken = log.ingest(ingress, Batch::decode(batch).expect("a real batch"), now);
                 assert!(matches!(taken, Ok(Ingested::Taken)), "{taken:?}");
             }
-            log.poll_sync().into_iter().for_each(|job| log.handle_synced(job.run().expect("this fsync does not fail")));
-            if let Some(batch) = ingress.poll_acknowledgement(log.secured()) {
+            write_all(&mut log, now);
+            if let Some(batch) = log.poll_acknowledgement(ingress).expect("the disk is not full") {
                 machine.handle_acknowledgement(self.enclave.identity().id, batch, now);
                 self.runs
                     .last_mut()
@@ -364,13 +365,21 @@ impl BrokerWorld {
         };
         let assignment = &bundle.config.carried[0];
         if let Some((core, store)) = &mut self.running {
-            store.lock().update(assignment, &bundle).expect("the disk is not full");
+            store.lock().update(assignment, &bundle);
             return core.update(&bundle, policy, store, now);
         }
-        let log = StreamRelay::open(self.disk.clone(), FixedBytes(self.env.id()), assignment, &bundle);
+        let log = StreamRelay::open(self.disk.clone(), FixedBytes(self.env.id()), assignment.stream.id);
         let store = MemoryLog(log.expect("the disk can be read").into());
+        store.lock().update(assignment, &bundle);
         let core = Broker::open(self.enclave.identity().id, &bundle, policy, None, &store, now)
             .expect("a valid broker policy");
         self.running = Some((core, store));
+    }
+}
+
+/// Does all the work that a log has for its disk.
+fn write_all(log: &mut StreamRelay<MemoryDisk>, now: Time) {
+    while let Some(job) = log.poll_write(now) {
+        log.handle_written(job.run()).expect("the disk is not full");
     }
 }

@@ -1,6 +1,7 @@
 //! A member, with a publisher, a subscription or both, and a record of what each did.
 
 mod publisher;
+mod spooled;
 mod subscriber;
 
 use std::cell::OnceCell;
@@ -15,9 +16,11 @@ use sealbus_proto::wire::routing::RouteRequirements;
 use sealbus_proto::wire::snapshot::{Expiry, HeldKey};
 
 use self::publisher::Publisher;
+use self::spooled::Spooled;
 use self::subscriber::{DurableSubscription, Subscriber, Survival};
 use crate::agent::{Agent, Home};
 use crate::authority::Authority;
+use crate::disk::MemoryDisk;
 use crate::network::Environment;
 use crate::run_record::RunRecord;
 
@@ -37,6 +40,9 @@ pub(crate) struct Member {
     public_keys: OnceCell<PublicKeys>,
     stream: StreamId,
     publisher: Option<Publisher>,
+    /// The disk and the size of its spool, if it has one, and that spool in its process.
+    pub(crate) spool_setting: Option<(MemoryDisk, u64)>,
+    spooled: Option<Spooled>,
     subscriber: Option<Subscriber>,
     durable: Option<DurableSubscription>,
     /// Messages that are waiting to be sent to the authority.
@@ -49,7 +55,7 @@ pub(crate) struct HomeCopy(Home, Option<DurableSubscription>);
 impl Member {
     pub(crate) fn new(agent: Agent, stream: StreamId) -> Self {
         let (runs, deliveries, is_stopped, is_idle, dies_before_notice, keys) = Default::default();
-        let (public_keys, publisher, subscriber, durable, messages) = Default::default();
+        let (public_keys, publisher, spool_setting, spooled, subscriber, durable, messages) = Default::default();
         Self {
             agent,
             runs,
@@ -61,6 +67,8 @@ impl Member {
             public_keys,
             stream,
             publisher,
+            spool_setting,
+            spooled,
             subscriber,
             durable,
             messages,
@@ -143,7 +151,7 @@ impl Member {
     /// Kills the process and starts it again. The run is abandoned, and the subscription resumes from its last commit.
     pub(crate) fn restart(&mut self, authority: &mut Authority, env: &Environment) {
         self.agent.restart(authority, env);
-        (self.publisher, self.subscriber, self.messages, self.is_idle) = Default::default();
+        (self.publisher, self.spooled, self.subscriber, self.messages, self.is_idle) = Default::default();
         self.durable.iter().for_each(|durable| self.deliveries.truncate(durable.covered));
     }
 
@@ -159,6 +167,7 @@ impl Member {
             self.keys.extend(keys.filter(|held| held.key.is_some()).map(|key| ((key.view, key.version), key.clone())));
         }
         self.resume(env);
+        self.step_spool(env);
         if let (Some(publisher), Some(record)) = (&mut self.publisher, self.runs.last_mut()) {
             self.messages.extend(publisher.step(&mut self.agent, record, env));
         }
@@ -168,6 +177,32 @@ impl Member {
         {
             self.dies_before_notice = false;
             self.restart(authority, env);
+        }
+    }
+
+    /// Gives its spool an event, and returns whether that had room. `None` if the spool is not ready for it.
+    pub(crate) fn spool(&mut self, event: Event, env: &Environment) -> Option<bool> {
+        let (spooled, now) = (self.spooled.as_mut().filter(|spooled| spooled.machine.is_ready())?, self.agent.now(env));
+        Some(spooled.machine.push(event.with_time(now), now).is_ok())
+    }
+
+    pub(crate) fn spool_disk(&self) -> Option<&MemoryDisk> {
+        self.spool_setting.as_ref().map(|(disk, _)| disk)
+    }
+
+    /// Does what the client library's tasks for a spool would.
+    fn step_spool(&mut self, env: &mut Environment) {
+        let Some(setting) = &self.spool_setting else { return };
+        self.spooled = self.spooled.take().or_else(|| Spooled::open(setting, &self.agent, self.stream, env));
+        let (Some(spooled), now) = (&mut self.spooled, self.agent.now(env)) else { return };
+        spooled.write(now, env);
+        self.publisher.take_if(|publisher| !spooled.feed(publisher, now));
+        if self.publisher.is_none()
+            && spooled.settle(&self.agent, self.stream, env)
+            && let Some(snapshot) = self.agent.usable_snapshot(env)
+        {
+            self.publisher = Publisher::begin(&self.agent, self.stream, snapshot, env).ok();
+            self.runs.extend(self.publisher.iter().map(|publisher| RunRecord::new(publisher.machine.report().run)));
         }
     }
 

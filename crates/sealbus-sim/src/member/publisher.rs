@@ -54,6 +54,10 @@ impl Publisher {
         Ok(Self { machine, is_ending: false, stream, snapshot, connections, recorded: RunStage::Starting, offered: 0 })
     }
 
+    pub(super) fn is_connected(&self) -> bool {
+        self.connections.values().any(|connection| connection.has_offer)
+    }
+
     pub(super) fn is_finished(&self) -> bool {
         self.recorded.is_finished()
     }

@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use sealbus_crypto::batch::Batch;
-use sealbus_model::{NodeId, Time};
-use sealbus_proto::relay::{Cursor, IngestError, Ingested, Ingress, StreamRelay};
+use sealbus_model::{NodeId, RunId, Time};
+use sealbus_proto::relay::{CopyJob, Cursor, IngestError, Ingested, Ingress, StreamRelay};
 use sealbus_proto::wire;
+use sealbus_proto::wire::copy::CopyFrame;
 use sealbus_proto::wire::data::{Intent, RelayError, RelayFrame, Signal};
 use sealbus_proto::wire::policy::OFFER_DELAY;
 
 use super::transit::{Mirrors, Transit};
+use crate::adversary::Adversary;
 use crate::disk::MemoryDisk;
-use crate::network::{Environment, Socket};
+use crate::network::{ConnectionId, Environment, Socket};
 
 const IDLE_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -20,6 +23,8 @@ pub(super) struct Connection {
     pub(super) socket: Socket,
     role: Role,
     sent_at: Time,
+    /// Whether the relay is to close it.
+    pub(super) is_closing: bool,
 }
 
 /// The relay's state for one connection.
@@ -28,7 +33,12 @@ enum Role {
     Publisher(Publisher),
     Subscriber(Cursor),
     Transit(Transit),
-    /// It has been refused, and stays open until the other end has read why.
+    /// A publisher that asks about a run, with the round in which it did, and then with the answer and its offset.
+    Asking(RunId, u64),
+    Showing(Vec<Bytes>, u64),
+    /// A relay that copies from this one, with the answer that is under way.
+    Copier(Option<CopyJob<MemoryDisk>>),
+    /// It has been refused or answered, and stays open until the other end has read that.
     Refused,
 }
 
@@ -44,7 +54,7 @@ struct Publisher {
 
 impl Connection {
     pub(super) fn new(intent: Intent, socket: Socket) -> Self {
-        Self { socket, role: Role::Opening(intent), sent_at: Time::MIN }
+        Self { socket, role: Role::Opening(intent), sent_at: Time::MIN, is_closing: false }
     }
 
     pub(super) fn is_reading(&self) -> bool {
@@ -77,7 +87,18 @@ impl Connection {
             _ if !self.socket.has_room() => Ok(Vec::new()),
             Role::Subscriber(cursor) => deliver(cursor, &self.socket, machine, is_idle, now, env),
             Role::Transit(transit) => transit.serve(&self.socket, machine, mirrors, is_idle, now, env),
-            Role::Refused => Ok(Vec::new()),
+            &mut Role::Asking(run, round) if machine.may_show_run(round) => {
+                let (evidence, offset) = machine.show_run(self.socket.peer, run);
+                self.role = Role::Showing(evidence, offset);
+                Ok(Vec::new())
+            }
+            Role::Showing(evidence, offset) if machine.secured() >= *offset => {
+                let batches = evidence.drain(..).map(|batch| RelayFrame::Batch { resume: 0, end: 0, batch });
+                let frames = batches.chain([RelayFrame::Signal(Signal::CaughtUp)]).collect();
+                self.role = Role::Refused;
+                Ok(frames)
+            }
+            Role::Asking(..) | Role::Showing(..) | Role::Copier(_) | Role::Refused => Ok(Vec::new()),
         };
         let frames = served.unwrap_or_else(|refusal| {
             self.close(machine);
@@ -85,6 +106,45 @@ impl Connection {
         });
         self.sent_at = if frames.is_empty() { self.sent_at } else { env.now };
         frames
+    }
+
+    /// Answers a copying relay, with a few frames at a time. An adversary tampers with the batches.
+    pub(super) fn serve_copies(
+        &mut self,
+        machine: &mut StreamRelay<MemoryDisk>,
+        mut adversary: Option<(&mut Adversary, ConnectionId)>,
+        now: Time,
+        env: &mut Environment,
+    ) {
+        let Role::Copier(answer) = &mut self.role else { return };
+        if let Some(request) = answer.is_none().then(|| self.socket.receive(env.now)).flatten() {
+            *answer = machine.serve_copy(self.socket.peer, &wire::decode(&request).expect("a request"), now).ok();
+            self.is_closing = answer.is_none();
+        }
+        let Some(job) = answer.as_mut().filter(|_| self.socket.has_room()) else { return };
+        let Some(frames) = job.next_frames().expect("this disk can be read") else {
+            machine.finish_copy(job, now);
+            return *answer = None;
+        };
+        for frame in frames {
+            let sent = match (frame, &mut adversary) {
+                (CopyFrame::Batch { stored_at, batch }, Some((adversary, number))) => {
+                    let tampered = adversary.tamper(*number, RelayFrame::Batch { resume: 0, end: 0, batch }, env);
+                    let copy = |frame| {
+                        if let RelayFrame::Batch { batch, .. } = frame {
+                            Some(CopyFrame::Batch { stored_at, batch })
+                        } else {
+                            None
+                        }
+                    };
+                    tampered.into_iter().filter_map(copy).collect()
+                }
+                (frame, _) => vec![frame],
+            };
+            sent.iter()
+                .map(CopyFrame::encode)
+                .for_each(|(head, body)| self.socket.send([&head, &body[..]].concat(), env));
+        }
     }
 
     fn accept(
@@ -101,6 +161,10 @@ impl Connection {
                 let (cursor, answer) = machine.accept_subscriber(peer, start, now)?;
                 (Role::Subscriber(cursor), vec![RelayFrame::Signal(answer)])
             }
+            Intent::ShowRun(run) => {
+                (machine.check_publisher(peer, now).map(|()| Role::Asking(run, machine.round()))?, Vec::new())
+            }
+            Intent::Copy => (Role::Copier(None), Vec::new()),
             Intent::Subscribe(start) => (Role::Transit(Transit::new(own, peer, start)), Vec::new()),
             _ => {
                 let (ingress, offer) = (machine.accept_publisher(peer, now)?, machine.offer_for(peer, now)?);
@@ -138,11 +202,11 @@ impl Publisher {
                 Ok(Ingested::Taken) => continue,
                 Ok(Ingested::NoRoom(batch) | Ingested::TooSoon(batch, _)) => self.waiting = Some(*batch),
                 Err(IngestError::Refused(refusal)) => return Err(refusal),
-                Err(IngestError::Disk(_) | IngestError::Superseded) => return Err(RelayError::Storage),
+                Err(IngestError::Superseded) => return Err(RelayError::Storage),
             }
             break;
         }
-        let acknowledged = self.ingress.poll_acknowledgement(machine.secured());
+        let acknowledged = machine.poll_acknowledgement(&mut self.ingress)?;
         frames.extend(acknowledged.map(|batch| RelayFrame::Signal(Signal::Acknowledged { batch })));
         Ok(frames)
     }

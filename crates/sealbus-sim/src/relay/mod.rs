@@ -1,20 +1,23 @@
 //! A relay, with a disk in memory and simulated connections.
 
 mod connection;
+mod repair;
 mod transit;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::Entropy;
 use sealbus_crypto::batch::Batch;
-use sealbus_model::{FixedBytes, NodeId, Time};
-use sealbus_proto::log::SyncJob;
-use sealbus_proto::relay::{CutoffJob, StreamRelay};
+use sealbus_model::{FixedBytes, NodeId, StreamId, Time};
+
+use sealbus_proto::relay::{CutoffJob, StreamRelay, WriteError, WriteJob};
 use sealbus_proto::wire::data::RelayFrame;
-use sealbus_proto::wire::management::{LinkReport, Report, ToAuthority};
+use sealbus_proto::wire::management::{LinkReport, Report, StorageReport, ToAuthority};
 
 use self::connection::Connection;
+use self::repair::Repairer;
 use self::transit::Mirrors;
 use crate::adversary::Adversary;
 use crate::agent::Agent;
@@ -22,19 +25,25 @@ use crate::authority::Authority;
 use crate::disk::MemoryDisk;
 use crate::network::{ConnectionId, Environment};
 
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
 /// A node that runs the real relay for the world's one stream.
 pub(crate) struct Relay {
     pub(crate) agent: Agent,
+    stream: StreamId,
     pub(crate) disk: MemoryDisk,
     pub(crate) is_down: bool,
     /// The relay's attack. `None` while it is honest.
     pub(crate) adversary: Option<Adversary>,
     /// Every batch that a publisher ever sent it, for tests to try keys on.
     pub(crate) seen: Vec<Batch>,
-    /// `None` after a crash, and until the relay is assigned the stream.
+    /// `None` after a crash, and until the relay has a snapshot.
     machine: Option<StreamRelay<MemoryDisk>>,
-    /// The fsync that is under way, and when it completes.
-    syncing: Option<(Time, SyncJob<MemoryDisk>)>,
+    /// The write that is under way, and when it completes.
+    writing: Option<(Time, WriteJob<MemoryDisk>)>,
+    repairer: Repairer,
+    /// The last report of its log, and when that was made.
+    storage: Option<(Time, StorageReport)>,
     connections: BTreeMap<ConnectionId, Connection>,
     connections_made: ConnectionId,
     mirrors: Mirrors,
@@ -43,17 +52,20 @@ pub(crate) struct Relay {
 }
 
 impl Relay {
-    pub(crate) fn new(agent: Agent) -> Self {
-        let (disk, is_down, adversary, seen, machine, syncing) = Default::default();
+    pub(crate) fn new(agent: Agent, stream: StreamId) -> Self {
+        let (disk, is_down, adversary, seen, machine, writing, repairer, storage) = Default::default();
         let (connections, connections_made, mirrors, reports) = Default::default();
         Self {
             agent,
+            stream,
             disk,
             is_down,
             adversary,
             seen,
             machine,
-            syncing,
+            writing,
+            repairer,
+            storage,
             connections,
             connections_made,
             mirrors,
@@ -66,8 +78,8 @@ impl Relay {
     }
 
     pub(crate) fn crash(&mut self, authority: &mut Authority, env: &mut Environment) {
-        (self.is_down, self.machine, self.syncing) = (true, None, None);
-        (self.connections, self.mirrors, self.reports) = Default::default();
+        (self.is_down, self.machine, self.writing, self.storage) = (true, None, None, None);
+        (self.connections, self.mirrors, self.reports, self.repairer) = Default::default();
         env.listeners.remove(&self.id());
         self.agent.disconnect(authority);
     }
@@ -98,27 +110,42 @@ impl Relay {
             round_trip: None,
             bytes_sent: 0,
         };
-        let report = Report { links: Some(neighbours.into_iter().map(link).collect()), ..Report::default() };
+        let (links, storage) =
+            (Some(neighbours.into_iter().map(link).collect()), self.storage.as_ref().map(|(_, report)| report.clone()));
+        let report = Report { links, storage, ..Report::default() };
         let update = self.agent.step(report, std::mem::take(&mut self.reports), authority, env);
         if update.is_some() || self.machine.is_none() {
             self.apply_snapshot(env);
         }
         let (now, Some(machine)) = (self.agent.now(env), &mut self.machine) else { return };
-        // Errors here come from a full disk, and are retried on the next tick.
-        let _ = machine.handle_tick(now);
-        if let Some((_, job)) = self.syncing.take_if(|(done_at, _)| *done_at <= env.now) {
-            machine.handle_synced(job.run().expect("this disk's fsync does not fail"));
+        machine.handle_tick(now);
+        if let Some((_, job)) = self.writing.take_if(|(done_at, _)| *done_at <= env.now) {
+            // Other errors come from a full disk, and the work is tried again.
+            assert!(
+                !matches!(machine.handle_written(job.run()), Err(WriteError::Sync(_))),
+                "this disk's fsync does not fail"
+            );
         }
-        if self.syncing.is_none() {
-            self.syncing = machine.poll_sync().map(|job| (env.soon(), job));
+        if let Some(mut job) = machine.poll_write(now) {
+            job.append();
+            self.writing = Some((env.soon(), job));
+        }
+        machine.poll_check(now).into_iter().for_each(|job| drop(machine.handle_checked(job.run())));
+        self.repairer.step(id, machine, now, env);
+        if self.storage.as_ref().is_none_or(|(at, _)| env.now.since(*at) >= REPORT_INTERVAL) {
+            let report = StorageReport { disk: machine.disk_space(), logs: machine.report(now).into_iter().collect() };
+            self.storage = Some((env.now, report));
         }
         for (intent, socket) in std::mem::take(env.listeners.entry(id).or_default()) {
             self.connections_made += 1;
             self.connections.insert(self.connections_made, Connection::new(intent, socket));
         }
-        self.connections.extract_if(.., |_, one| one.socket.is_closed(env)).for_each(|(_, mut one)| one.close(machine));
+        self.connections
+            .extract_if(.., |_, one| one.is_closing || one.socket.is_closed(env))
+            .for_each(|(_, mut one)| one.close(machine));
         self.mirrors.fill(machine.blocks(), now, env);
         for (number, connection) in &mut self.connections {
+            connection.serve_copies(machine, self.adversary.as_mut().map(|adversary| (adversary, *number)), now, env);
             let mut frames = connection.serve(id, machine, &mut self.mirrors, &mut self.seen, now, env);
             if let Some(adversary) = self.adversary.as_mut().filter(|_| !connection.socket.is_spared()) {
                 frames = frames.into_iter().flat_map(|frame| adversary.tamper(*number, frame, env)).collect();
@@ -130,18 +157,15 @@ impl Relay {
     fn apply_snapshot(&mut self, env: &mut Environment) {
         let (now, Some(snapshot)) = (self.agent.now(env), self.agent.usable_snapshot(env)) else { return };
         self.reports.push(ToAuthority::Listening { address: Some(format!("{}:1", self.agent.identity.name.local())) });
-        let Some(assignment) = snapshot.config.carried.first() else {
-            env.listeners.entry(self.id()).or_default().clear();
-            return self.machine.iter_mut().for_each(StreamRelay::withdraw);
-        };
         if self.machine.is_none() {
-            self.machine = StreamRelay::open(self.disk.clone(), FixedBytes(env.id()), assignment, snapshot).ok();
+            self.machine = StreamRelay::open(self.disk.clone(), FixedBytes(env.id()), self.stream).ok();
             self.machine.iter_mut().for_each(|machine| machine.note_set_back(self.agent.clock_set_back(env)));
         }
-        if let Some(machine) = &mut self.machine
-            && machine.update(assignment, snapshot).is_ok()
-        {
-            self.reports.extend(machine.poll_cutoffs(now).into_iter().flat_map(CutoffJob::run));
+        let Some(machine) = &mut self.machine else { return };
+        match snapshot.config.carried.first() {
+            Some(assignment) => machine.update(assignment, snapshot),
+            None => machine.withdraw(snapshot.config.removed.contains(&self.stream)),
         }
+        self.reports.extend(machine.poll_cutoffs(now).into_iter().flat_map(CutoffJob::run));
     }
 }

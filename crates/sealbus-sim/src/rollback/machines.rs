@@ -247,8 +247,11 @@ impl Machines {
         let [own, carried] = [&home, &at_relay].map(|home| home.lease.clone().expect("it has connected").snapshot);
         let (env, id) = (&mut self.environment(), self.identities[PUBLISHER].id);
         let relay_id = self.identities[RELAY].id;
-        let log = StreamRelay::open(MemoryDisk::default(), FixedBytes(env.id()), &carried.config.carried[0], &carried);
-        let offer = log.expect("an empty disk").offer_for(id, env.now).expect("it has a grant");
+        let assignment = &carried.config.carried[0];
+        let mut log = StreamRelay::open(MemoryDisk::default(), FixedBytes(env.id()), assignment.stream.id)
+            .expect("an empty disk");
+        log.update(assignment, &carried);
+        let offer = log.offer_for(id, env.now).expect("it has a grant");
         let (mut own, mut heard) = (Snapshot::clone(&own), home.heard.clone());
         if self.flaw == Some(Flaw::IgnoresLineage) {
             let rights = own.config.streams.iter_mut().flat_map(|access| &mut access.publish);

@@ -6,6 +6,7 @@
 mod brokered;
 mod choices;
 mod deliveries;
+mod lasting;
 mod meshed;
 mod model;
 mod relayed;
@@ -22,6 +23,7 @@ pub fn run(seed: u64) -> Result<StormReport, String> {
     let storm = match seed % 50 {
         0 => meshed::run,
         1..10 => brokered::run,
+        30..40 => lasting::run,
         _ => relayed::run,
     };
     match catch_unwind(AssertUnwindSafe(|| storm(seed, &mut report))).unwrap_or(Err("a panic".into())) {

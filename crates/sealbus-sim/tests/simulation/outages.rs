@@ -200,13 +200,11 @@ fn offer_to(world: &World, publisher: &str) -> PolicyOffer {
     let [relay, publisher] =
         ["relay", publisher].map(|name| world.state().node_named(&format!("{name}@sim").parse().unwrap()).unwrap().id);
     let snapshot = world.state().snapshot(relay, world.now()).unwrap();
-    let log = StreamRelay::open(
-        MemoryDisk::default(),
-        sealbus_model::FixedBytes([0; 16]),
-        &snapshot.config.carried[0],
-        &snapshot,
-    );
-    log.unwrap().offer_for(publisher, world.now()).unwrap()
+    let assignment = &snapshot.config.carried[0];
+    let mut log =
+        StreamRelay::open(MemoryDisk::default(), sealbus_model::FixedBytes([0; 16]), assignment.stream.id).unwrap();
+    log.update(assignment, &snapshot);
+    log.offer_for(publisher, world.now()).unwrap()
 }
 
 fn begin(world: &World, snapshot: &Snapshot) -> PublisherRun {

@@ -13,7 +13,7 @@ fn the_promises_hold_in_every_storm() {
         return storm::run(seed.parse().unwrap()).map(drop).unwrap_or_else(|failure| panic!("{failure}"));
     }
     let first = std::env::var("SEALBUS_FIRST_SEED").map_or(0, |seed| seed.parse().unwrap());
-    let (seeds, outcomes) = (Mutex::new(seeds(30).map(move |seed| first + seed)), Mutex::new(Vec::new()));
+    let (seeds, outcomes) = (Mutex::new(seeds(40).map(move |seed| first + seed)), Mutex::new(Vec::new()));
     let next = || seeds.lock().unwrap().next();
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
@@ -48,13 +48,20 @@ fn the_promises_hold_in_every_storm() {
         "clock step",
         "restored authority",
         "rolled-back authority",
+        "wiped disk",
+        "damaged log",
+        "power cut in a repair",
+        "moved log",
+        "drained relay",
+        "spool offline",
+        "spool power cut",
     ];
     assert!(all.delivered > all.missing && all.missing > 0 && kinds.iter().all(|kind| all.kinds.contains(kind)));
 }
 
 #[test]
 fn one_seed_gives_one_storm() {
-    for seed in [1, 10] {
+    for seed in [1, 10, 30] {
         let first = storm::run(seed);
         assert_eq!(first, storm::run(seed));
         assert_ne!(first, storm::run(seed + 1));

@@ -106,6 +106,9 @@ pub enum Error {
         /// How many events were lost since this handle last reported a loss.
         events: u64,
     },
+    /// The spool is full, and no relay is emptying it. The event was dropped and counted, and subscribers will get a gap.
+    #[error(transparent)]
+    SpoolFull(Detail),
     /// Another process is using this durable name or this port, or is joining in this home.
     #[error(transparent)]
     InUse(Detail),
@@ -173,6 +176,7 @@ impl Error {
             | Self::Unreachable(detail)
             | Self::NotAdmitted(detail)
             | Self::ModuleUnusable(detail)
+            | Self::SpoolFull(detail)
             | Self::InUse(detail)
             | Self::Storage(detail) => Some(detail.facts()),
             _ => None,

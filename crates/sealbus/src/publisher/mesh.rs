@@ -99,9 +99,11 @@ impl MeshPublisher {
         self.is_ending.store(true, Relaxed);
         self.node.change(MeshRun::end);
         self.wait_until(|source| source.stage().is_finished()).await?;
-        Ok(self
-            .node
-            .with(|source, _| RunTally { views: source.view_counts(), capsules: source.base().counters().capsules }))
+        Ok(self.node.with(|source, _| RunTally {
+            spooled: 0,
+            views: source.view_counts(),
+            capsules: source.base().counters().capsules,
+        }))
     }
 
     /// Leaves the mesh, although clones of the publisher may live on.

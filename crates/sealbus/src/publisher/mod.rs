@@ -4,6 +4,7 @@
 mod mesh;
 mod progress;
 mod relayed;
+mod spooled;
 mod summary;
 
 use std::fmt;
@@ -18,6 +19,7 @@ use sealbus_model::{Event, Rate, RunId, ViewId};
 use sealbus_node::Meter;
 use sealbus_proto::publish::ViewCount;
 use serde::Serialize;
+use spooled::SpoolPublisher;
 
 use crate::error::{Detail, Error};
 use crate::handle::StreamHandle;
@@ -29,6 +31,19 @@ pub use summary::{PublishSummary, ViewSummary};
 /// published. In a mesh, that order holds within each cell.
 ///
 /// End the run with [`Publisher::finish`].
+///
+/// # Spools
+///
+/// With a [spool](crate::ClientOptions::spool), events go to the home's disk within half a second unless they are
+/// acknowledged first. They are sealed when a relay can take them, by as many runs as that needs.
+///
+/// - **[`publish`](Publisher::publish)** waits for a full spool only while a relay is emptying it. Otherwise it fails
+///   with [`Error::SpoolFull`], and subscribers get a gap.
+/// - **[`flush`](Publisher::flush)** waits until the events are on that disk or acknowledged.
+/// - **[`finish`](Publisher::finish)** delivers all that it can. After the
+///   [connect timeout](crate::ClientOptions::connect_timeout) without a relay, it leaves the rest for the next publisher
+///   with a spool, and says how many in [`PublishSummary::spooled`].
+/// - **Dropping** it unfinished is like a crash: the next one delivers what reached the disk, and then a gap.
 ///
 /// # Clones
 ///
@@ -74,6 +89,7 @@ struct Run {
 /// The driver of a run, which depends on the stream's mode. A broker or a carrier is published to as a relay is.
 enum PublisherMode {
     Relay(RelayPublisher),
+    Spool(SpoolPublisher),
     Mesh(MeshPublisher),
 }
 
@@ -81,16 +97,17 @@ impl Publisher {
     pub(crate) fn start(handle: StreamHandle) -> BoxFuture<'static, Result<Self, Error>> {
         Box::pin(async move {
             handle.check_features(&handle.agent.snapshot())?;
-            if handle.agent.is_behind_recovery() {
-                let outage = handle.agent.check_link().err().map(|error| format!(": {error}")).unwrap_or_default();
-                let member = &handle.usage.member;
-                return Err(handle
-                    .usage
-                    .unreachable(format!("{member} has missed a revocation, and needs a new key{outage}")));
-            }
-            let mode = match handle.is_mesh() {
-                true => PublisherMode::Mesh(MeshPublisher::start(handle.clone()).await?),
-                false => PublisherMode::Relay(RelayPublisher::start(handle.clone()).await?),
+            handle.options.spool.map_or_else(|| handle.check_may_begin(), |_| Ok(()))?;
+            let mode = match (handle.is_mesh(), handle.options.spool) {
+                (true, None) => PublisherMode::Mesh(MeshPublisher::start(handle.clone()).await?),
+                (true, Some(_)) => {
+                    return Err(handle.usage.invalid(format!(
+                        "{} is a mesh, which stores nothing, so it cannot have a spool",
+                        handle.usage.stream
+                    )));
+                }
+                (false, None) => PublisherMode::Relay(RelayPublisher::start(handle.clone()).await?),
+                (false, Some(bytes)) => PublisherMode::Spool(SpoolPublisher::start(handle.clone(), bytes).await?),
             };
             let run = Arc::new(Run { mode, meter: handle.agent.meter(handle.stream), handle });
             Ok(Self { run, reported_losses: AtomicU64::new(0) })
@@ -106,6 +123,7 @@ impl Publisher {
         tokio::task::coop::consume_budget().await;
         match &self.run.mode {
             PublisherMode::Relay(relay) => relay.publish(event).await?,
+            PublisherMode::Spool(spool) => spool.publish(event).await?,
             PublisherMode::Mesh(mesh) => mesh.publish(event).await?,
         }
         self.run.meter.count_published();
@@ -131,6 +149,7 @@ impl Publisher {
     pub async fn flush(&self) -> Result<(), Error> {
         match &self.run.mode {
             PublisherMode::Relay(relay) => relay.flush().await?,
+            PublisherMode::Spool(spool) => spool.flush().await?,
             PublisherMode::Mesh(mesh) => mesh.flush().await?,
         }
         self.report_losses()
@@ -141,15 +160,19 @@ impl Publisher {
     /// It fails as [`Publisher::flush`] does. The run then takes no more events, but another clone can call this again
     /// to go on waiting. On a run that is finished already, it returns the summary again.
     pub async fn finish(self) -> Result<PublishSummary, Error> {
-        let RunTally { views, capsules } = match &self.run.mode {
+        let RunTally { views, capsules, spooled } = match &self.run.mode {
             PublisherMode::Relay(relay) => relay.finish().await?,
+            PublisherMode::Spool(spool) => spool.finish().await?,
             PublisherMode::Mesh(mesh) => mesh.finish().await?,
         };
         let StreamHandle { agent, stream, .. } = &self.run.handle;
         // Telling the authority lets subscribers notice a relay that hides this run. The events are safe without it.
-        let _ = agent.refresh().await;
+        if !matches!(self.run.mode, PublisherMode::Spool(_)) {
+            let _ = agent.refresh().await;
+        }
         match &self.run.mode {
             PublisherMode::Relay(relay) => relay.disconnect(),
+            PublisherMode::Spool(_) => {}
             PublisherMode::Mesh(mesh) => mesh.disconnect(),
         }
         self.report_losses()?;
@@ -168,6 +191,7 @@ impl Publisher {
                 .map(|access| access.stream.retention.time)
                 .unwrap_or_default(),
             capsules,
+            spooled,
         })
     }
 
@@ -176,6 +200,7 @@ impl Publisher {
     pub async fn lapsed(&self) -> Error {
         match &self.run.mode {
             PublisherMode::Relay(relay) => relay.lapsed().await,
+            PublisherMode::Spool(spool) => spool.lapsed().await,
             PublisherMode::Mesh(mesh) => mesh.lapsed().await,
         }
     }
@@ -196,7 +221,7 @@ impl Publisher {
         self.progress().rate
     }
 
-    /// The random id of this run.
+    /// The random id of this run. With a spool it is the latest run's, and zero before the first.
     pub fn run(&self) -> RunId {
         self.progress().run
     }
@@ -204,6 +229,7 @@ impl Publisher {
     fn progress(&self) -> RunProgress {
         match &self.run.mode {
             PublisherMode::Relay(relay) => relay.progress(),
+            PublisherMode::Spool(spool) => spool.progress(),
             PublisherMode::Mesh(mesh) => mesh.progress(),
         }
     }
@@ -215,6 +241,7 @@ impl Publisher {
         match &self.run.mode {
             _ if events == 0 => Ok(()),
             PublisherMode::Relay(relay) if let Some(refusal) = relay.refusal() => Err(refusal),
+            PublisherMode::Spool(spool) if let Some(refusal) = spool.refusal() => Err(refusal),
             _ => Err(Error::ModuleFailed { stream: self.run.handle.usage.stream.clone(), events }),
         }
     }

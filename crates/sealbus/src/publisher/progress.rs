@@ -22,6 +22,8 @@ pub(super) struct RunProgress {
 pub(super) struct RunTally {
     pub(super) views: Vec<ViewCount>,
     pub(super) capsules: u64,
+    /// How many events and gaps are left in its spool.
+    pub(super) spooled: u64,
 }
 
 /// The error for an event that the state machine refused. `allowed` gives what the member's grants cover.

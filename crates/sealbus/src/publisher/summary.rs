@@ -6,7 +6,7 @@ use std::time::Duration;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PublishSummary {
-    /// Events published, all of them acknowledged.
+    /// Events published. All are acknowledged, unless some are `spooled`.
     pub events: u64,
     /// Each view that the publisher's grants can reach, the full view first.
     pub views: Vec<ViewSummary>,
@@ -14,6 +14,8 @@ pub struct PublishSummary {
     pub retained_for: Duration,
     /// In a mesh, how many capsules the run used. Each cost pairings, here and at every peer.
     pub capsules: u64,
+    /// How many events are left in the spool, those of earlier publishers and those that it dropped among them.
+    pub spooled: u64,
 }
 
 /// One view's share of a run.

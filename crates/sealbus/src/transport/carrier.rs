@@ -59,7 +59,7 @@ impl Transport for CarrierTransport {
                 Box::new(ReadOnly),
                 Box::new(session.last_batch(self.agent.identity().id, run).await?),
             ),
-            Intent::Match => return Err(io::ErrorKind::Unsupported.into()),
+            Intent::Match | Intent::Copy => return Err(io::ErrorKind::Unsupported.into()),
         };
         Ok(Channel { answer, outbound, inbound })
     }

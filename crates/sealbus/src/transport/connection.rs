@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use sealbus_model::{NodeId, NodeName};
-use sealbus_proto::wire::data::{Intent, RelayError, Request, Signal};
+use sealbus_model::{NodeId, NodeName, RunId};
+use sealbus_proto::publish::events_proved;
+use sealbus_proto::wire::data::{Intent, RelayError, RelayFrame, Request, Signal};
 use sealbus_proto::wire::snapshot::{Expiry, Path};
 use tokio::time::Instant;
 
@@ -123,6 +124,19 @@ impl Connection {
             Ok(channel) => Ok(channel),
             Err(error) => Err(self.failed(error)),
         }
+    }
+
+    /// Asks for the last batches of one of this member's runs, and returns how many events they prove.
+    pub(crate) async fn events_proved(&self, run: RunId) -> Result<Option<u64>, Error> {
+        let (snapshot, keys) = (self.handle.agent.snapshot(), &self.handle.agent.identity().signing_keys);
+        let (mut channel, mut proved) = (self.open_with_retries(Intent::ShowRun(run)).await?, None);
+        // A relay shows the last marks and the last events, of what it received and of what it copied.
+        for _ in 0..4 {
+            let frame = channel.inbound.receive().await.map_err(|error| self.failed(error))?;
+            let RelayFrame::Batch { batch, .. } = frame else { break };
+            proved = proved.max(events_proved(batch, run, keys, &snapshot.modules(None)));
+        }
+        Ok(proved)
     }
 
     pub(crate) fn record_connection(&self) {

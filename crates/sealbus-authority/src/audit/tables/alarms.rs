@@ -37,9 +37,23 @@ pub enum AlarmCause {
     #[error("the parent authority has banned {module}, so nothing is published on {} until its \
      stack changes", .stream.local())]
     BannedAbove { module: String, stream: StreamName },
+    #[error("the size cap of {} has removed events before their time, read or not; raise its --retain-size", .stream.local())]
+    RetentionCut { stream: StreamName },
+    #[error("part of its log of {} was damaged; another copy mends that, if there is one", .stream.local())]
+    LogDamaged { stream: StreamName },
+    #[error("its disk is nearly full or cannot be written, so it refuses events; make room, or shorten --retain")]
+    DiskLow,
+    #[error("{} has fewer copies than it should, since this one is away or incomplete", .stream.local())]
+    FewCopies { stream: StreamName },
+    #[error("{} has fewer copies than it should, since the domain has too few relays", .stream.local())]
+    FewRelays { stream: StreamName },
 }
 
 impl AlarmCause {
+    /// Whether the alarm lasts for as long as its cause, and so cannot be cleared.
+    pub fn ends_by_itself(&self) -> bool {
+        matches!(self, Self::DiskLow | Self::FewCopies { .. } | Self::FewRelays { .. })
+    }
     /// A name for programs to match on.
     pub fn kind(&self) -> &'static str {
         match self {
@@ -55,6 +69,10 @@ impl AlarmCause {
             Self::ClockJumped { .. } => "clock-jumped",
             Self::PadExhausted => "pad-exhausted",
             Self::BannedAbove { .. } => "banned-above",
+            Self::RetentionCut { .. } => "retention-cut",
+            Self::LogDamaged { .. } => "log-damaged",
+            Self::DiskLow => "disk-low",
+            Self::FewCopies { .. } | Self::FewRelays { .. } => "few-copies",
         }
     }
 }

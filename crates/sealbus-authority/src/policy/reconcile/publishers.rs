@@ -45,14 +45,18 @@ impl Reconciler {
                 let is_at_home = |relay: &NodeId| {
                     self.stream.settings.broker.is_some() || state.relay_name(*relay).map(NodeName::domain) == home
                 };
-                let relays = publisher.origins.iter().chain(self.stream.former_relays.keys());
+                let relays =
+                    publisher.origins.iter().chain(self.stream.former_relays.keys()).chain(&self.stream.copy_relays);
                 publisher.former.push(LostRight {
                     allowed: lost,
                     rules: self.stream.rules,
                     closed: self.stamp,
                     was_revoked: publisher.current.is_none(),
                     cutoff: None,
-                    awaited_relays: relays.copied().filter(is_at_home).chain(cutoff_scan).collect(),
+                    awaited_relays: match cutoff_scan.filter(|_| state.node(*id).is_some()) {
+                        Some(scan) => [scan].into(),
+                        None => relays.copied().filter(is_at_home).collect(),
+                    },
                     last_finished: state
                         .runs_of(self.stream.id, *id)
                         .filter(|run| run.end_sealed_at.is_some())

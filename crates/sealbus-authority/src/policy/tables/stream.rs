@@ -1,10 +1,10 @@
 //! The record of a stream.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use sealbus_crypto::{Digest, Secret};
-use sealbus_model::{FilterRules, NodeId, StreamId, StreamName, Time, View, ViewId};
+use sealbus_model::{Domain, FilterRules, NodeId, StreamId, StreamName, Time, View, ViewId};
 use sealbus_proto::wire::carrier::{CarrierAccess, Credentials};
 use sealbus_proto::wire::snapshot::{CutoffRequest, Lineage, StreamInfo};
 use sealbus_proto::wire::stored::Stored;
@@ -27,7 +27,8 @@ pub struct Stream {
     /// The filter rules that its publishers apply. It is `V1` only until the first change after an upgrade.
     #[serde(default)]
     pub(in crate::policy) rules: FilterRules,
-    /// The relay for publishers that attach nowhere, or in broker mode the broker. `None` if it has neither.
+    /// The relay for publishers that attach nowhere, in broker mode the broker, and on JetStream the relay
+    /// through which it is shared. `None` if it has none.
     pub relay: Option<NodeId>,
     /// The hash of the keys of the broker process that holds the stream's key, if one does.
     #[serde(rename = "key_holder")]
@@ -47,6 +48,15 @@ pub struct Stream {
     /// Relays that publishers have left, and when.
     #[serde(rename = "archives")]
     pub(crate) former_relays: BTreeMap<NodeId, Time>,
+    /// The relays that each keep the whole stream. Empty unless it has several copies.
+    #[serde(default)]
+    pub copy_relays: BTreeSet<NodeId>,
+    /// The former relays whose logs are being moved.
+    #[serde(default)]
+    pub moves: BTreeMap<NodeId, LogMove>,
+    /// Whether its relays have ever been told to copy from each other.
+    #[serde(default)]
+    pub(crate) has_copies: bool,
     /// The secret from which pseudonym keys, and the stream's other lasting keys, derive.
     pub(crate) pseudonym_seed: Secret,
     /// The number of the next view.
@@ -60,12 +70,34 @@ pub struct Stream {
     pub(crate) publishers: BTreeMap<NodeId, PublisherRecord>,
 }
 
+/// The move of one relay's log.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LogMove {
+    /// The relays that are to have all of it before it is deleted.
+    pub to: BTreeSet<NodeId>,
+    pub since: Time,
+}
+
+/// What is remembered of a stream that has been removed, for the relays that have yet to delete its log.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RemovedStream {
+    pub(crate) id: StreamId,
+    pub(crate) name: StreamName,
+    /// The other domains whose members had a part in it.
+    pub(crate) partners: BTreeSet<Domain>,
+}
+
 impl Stored for Stream {
     const KIND: [u8; 4] = *b"strm";
     const VERSION: u16 = 2;
 }
 
 impl Stream {
+    /// Has a relay's log moved, unless publishers stay there. Its destination is chosen when they are placed.
+    pub(in crate::policy) fn begin_move(&mut self, from: NodeId, now: Time) {
+        self.former_relays.entry(from).or_insert(now);
+        self.moves.entry(from).or_insert(LogMove { to: BTreeSet::new(), since: now });
+    }
     /// Whether some reader has lost all or part of what it could read in `earlier`.
     pub(crate) fn is_narrower_than(&self, earlier: &Self) -> bool {
         let present: BTreeMap<NodeId, (ViewId, &View)> =
@@ -109,6 +141,16 @@ impl Stream {
     /// Whether JetStream keeps the stream's log.
     pub fn is_in_jetstream(&self) -> bool {
         self.settings.carrier.is_some() && !self.settings.retention.time.is_zero()
+    }
+
+    /// Whether routes over relays are planned for it. On JetStream they are once it is shared, and so has a relay.
+    pub fn is_routed(&self) -> bool {
+        self.settings.is_relayed() || (self.is_in_jetstream() && self.relay.is_some())
+    }
+
+    /// Whether this relay only passes on what JetStream keeps.
+    pub(crate) fn has_bridge_at(&self, relay: NodeId) -> bool {
+        self.settings.carrier.is_some() && self.relay == Some(relay)
     }
 
     pub fn readers(&self) -> impl Iterator<Item = NodeId> {

@@ -18,6 +18,9 @@ pub struct StreamSettings {
     /// How long nodes go on without hearing from the authority.
     pub lease: Duration,
     pub retention: Retention,
+    /// How many relays each keep the whole log.
+    #[serde(default = "one_copy")]
+    pub copies: u8,
     /// How often keys change on a schedule, if they do.
     pub rotate_every: Option<Duration>,
     /// The rate at which each publisher is declared to publish, if there is one.
@@ -41,6 +44,10 @@ impl StreamSettings {
         self.broker.is_none() && self.mesh.is_none() && self.carrier.is_none()
     }
 
+    pub fn has_log_on_relays(&self) -> bool {
+        self.is_relayed() && !self.retention.time.is_zero()
+    }
+
     /// The mode's name, as users see it.
     pub fn mode(&self) -> &'static str {
         match (&self.broker, &self.mesh) {
@@ -62,7 +69,8 @@ impl Default for StreamSettings {
         Self {
             stack: Stack::default(),
             lease: day,
-            retention: Retention { time: day, bytes: 1 << 30, overflow: Overflow::Gap },
+            retention: Retention { time: day, bytes: Retention::NO_CAP, overflow: Overflow::Gap },
+            copies: one_copy(),
             rotate_every: None,
             rate: None,
             bandwidth: None,
@@ -72,4 +80,8 @@ impl Default for StreamSettings {
             trusts_foreign_publishers: false,
         }
     }
+}
+
+fn one_copy() -> u8 {
+    1
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::federation::tables::{ForeignMember, LastContact, Partner};
 use crate::modes::tables::Allowance;
-use crate::policy::tables::{RecentRuns, Stream};
+use crate::policy::tables::{RecentRuns, RemovedStream, Stream};
 
 /// A domain's present policy and stream keys, encrypted.
 ///
@@ -31,6 +31,8 @@ pub(crate) struct RecoveryCopy {
     #[serde(default)]
     pub(in crate::recovery) publishers: BTreeMap<NodeId, (NodeName, PublicKeys)>,
     pub(in crate::recovery) streams: Vec<Stream>,
+    #[serde(default)]
+    pub(in crate::recovery) removed_streams: Vec<RemovedStream>,
     pub(in crate::recovery) runs: BTreeMap<StreamId, Arc<RecentRuns>>,
     pub(in crate::recovery) partners: BTreeMap<Domain, Arc<Partner>>,
     #[serde(rename = "heard_at")]

@@ -26,6 +26,9 @@ pub(crate) struct Publish {
     /// Go on after the file's last acknowledged event
     #[arg(long, requires = "file")]
     pub(crate) resume: bool,
+    /// Keep up to this much on disk while events cannot be delivered, and first deliver what is there
+    #[arg(long, value_name = "SIZE", value_parser = values::size, conflicts_with = "resume")]
+    pub(crate) spool: Option<u64>,
     #[command(flatten)]
     pub(crate) json: Json,
     #[command(flatten, next_help_heading = "On a stream in mesh mode")]

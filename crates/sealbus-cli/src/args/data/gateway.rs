@@ -71,6 +71,9 @@ pub(crate) struct C37118 {
     /// Give each frame this topic
     #[arg(long, conflicts_with = "listen", help_heading = "With --connect")]
     pub(crate) topic: Option<String>,
+    /// Keep up to this much on disk while frames cannot be delivered; 0 for nothing [default: 1GiB]
+    #[arg(long, value_name = "SIZE|0", value_parser = values::size, conflicts_with = "listen", help_heading = "With --connect")]
+    pub(crate) spool: Option<u64>,
     /// Take connections only from this address. May be repeated
     #[arg(long, value_name = "IP", conflicts_with = "connect", help_heading = "With --listen")]
     pub(crate) allow: Vec<IpAddr>,

@@ -1,4 +1,4 @@
-//! The arguments of `stream add` and `stream set`.
+//! The arguments of `stream`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -26,6 +26,13 @@ pub(crate) enum StreamCommand {
         discard: Discard,
         #[command(flatten)]
         stream: Stream,
+    },
+    /// Remove a stream, with its grants and its logs
+    Remove {
+        /// The stream's name
+        name: String,
+        #[command(flatten)]
+        discard: Discard,
     },
 }
 
@@ -56,13 +63,16 @@ pub(crate) struct Stream {
     /// How long the relay keeps events; 0 for no log [default: 24h]
     #[arg(long, value_name = "TIME|0", value_parser = parse_duration)]
     pub(crate) retain: Option<Duration>,
-    /// How much the relay keeps [default: 1GiB]
-    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    /// The most that a relay keeps, even if that cuts --retain short; 0 for no limit [default: 0]
+    #[arg(long, value_name = "SIZE|0", value_parser = values::size)]
     pub(crate) retain_size: Option<u64>,
+    /// How many relays each keep the whole log, and repair it from each other [default: 1]
+    #[arg(long, value_name = "N")]
+    pub(crate) copies: Option<u8>,
     /// With --retain 0 or in a mesh, what a subscriber that falls behind causes [default: gap]
     #[arg(long, value_enum)]
     pub(crate) overflow: Option<Overflow>,
-    /// The relay for publishers that attach at none [default: a separate relay, or else the built-in one]
+    /// The relay for publishers that attach at none; the log moves with it [default: a separate relay, or else the built-in one]
     #[arg(long, value_name = "NAME")]
     pub(crate) relay: Option<String>,
     /// Let other domains' publishers learn the filters and pseudonym keys of the views that they apply

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, Read, Write};
 
-use sealbus::{Client, Event, SubscribeOptions};
+use sealbus::{Client, Error, Event, Publisher, SubscribeOptions};
 use sealbus_gateway::GatewayError;
 use sealbus_gateway::c37118::{Collector, CollectorStats, Server, ServerOptions};
 use sealbus_gateway::mqtt::{AccessFiles, Gateway, MqttSettings, NewUser, save_user};
@@ -19,6 +19,7 @@ use crate::stop::StopSignal;
 use crate::values;
 
 const DEFAULT_NAME: &str = "default";
+const DEFAULT_SPOOL_BYTES: u64 = 1 << 30;
 const MAX_NAME_BYTES: usize = 48;
 const MAX_PASSWORD_BYTES: u64 = 1024;
 
@@ -110,19 +111,36 @@ async fn collect_phasors(home: &Home, flags: args::C37118) -> Result<(), Failure
         return Err(Failure::new(Exit::BadInput, error).at("--topic"));
     }
     let (client, _metrics) = open(home, &flags.port, &flags.monitoring).await?;
-    let publisher = client.publisher(&flags.stream).await?;
+    let (publisher, has_spool) = spooled_publisher(&client, &flags.stream, flags.spool).await?;
     let mut stop = StopSignal::listen()?;
     say!("ready: collecting from {} for {}", counted(devices.len() as u64, "device"), flags.stream);
-    let collector = Collector { publisher, devices, wants_config3: flags.cfg3, topic: flags.topic };
+    let collector = Collector { publisher, has_spool, devices, wants_config3: flags.cfg3, topic: flags.topic };
     let (collected, outcome) = collector.run(Box::pin(stop.requested())).await;
-    let CollectorStats { published, damaged_parts, damaged_bytes, refused, first_refusal } = collected;
+    let CollectorStats { published, spooled, damaged_parts, damaged_bytes, refused, first_refusal } = collected;
     say!("published {} to {}", counted(published, "frame"), flags.stream);
+    if spooled > 0 {
+        say!("left {} in the spool, which the gateway delivers when it next runs", counted(spooled, "frame"));
+    }
     if damaged_parts > 0 {
         say!("skipped {}, {} in all", counted(damaged_parts, "damaged part"), counted(damaged_bytes, "byte"));
     }
     outcome?;
     first_refusal
         .map_or(Ok(()), |error| Err(Failure::from(error).note(format!("it refused {}", counted(refused, "frame")))))
+}
+
+/// A publisher with the spool that was asked for, and whether it has one. The default spool is left out where there can
+/// be none.
+async fn spooled_publisher(client: &Client, stream: &str, asked: Option<u64>) -> Result<(Publisher, bool), Failure> {
+    let bytes = Some(asked.unwrap_or(DEFAULT_SPOOL_BYTES)).filter(|bytes| *bytes > 0);
+    match client.internal_with_spool(bytes)?.publisher(stream).await {
+        Err(error @ (Error::Invalid(_) | Error::Storage(_))) if asked.is_none() => {
+            let publisher = client.publisher(stream).await?;
+            say!("warning: {error}; so frames that are read in an outage are lost if the gateway stops");
+            Ok((publisher, false))
+        }
+        publisher => Ok((publisher?, bytes.is_some())),
+    }
 }
 
 async fn serve_phasors(home: &Home, address: &str, flags: args::C37118) -> Result<(), Failure> {

@@ -51,8 +51,7 @@ pub(crate) async fn run(home: &Home, stream: &str, count: usize, as_json: bool) 
 /// Hands each batch in a relay's log on this machine to `visit`.
 pub(crate) fn read_log(relay: &Home, stream: StreamId, mut visit: impl FnMut(Batch)) -> io::Result<()> {
     let log = Log::find(relay.log_disk(stream), &[])?;
-    log.scan(0)
-        .try_for_each(|records| records.map(|records| records.into_iter().for_each(|record| visit(record.batch))))
+    log.scan().try_for_each(|records| records.map(|records| records.into_iter().for_each(|record| visit(record.batch))))
 }
 
 /// The relay's home and the stream's id, if the log is on this machine.

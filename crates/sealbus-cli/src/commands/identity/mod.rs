@@ -4,6 +4,7 @@ pub(super) mod attest;
 mod bulk;
 pub(super) mod enrol;
 pub(super) mod invite;
+pub(super) mod locate;
 pub(super) mod members;
 pub(super) mod pad;
 pub(super) mod partners;

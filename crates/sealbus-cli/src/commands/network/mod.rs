@@ -1,5 +1,6 @@
 //! The commands for the servers, and the links between them.
 
+pub(super) mod drain;
 pub(super) mod links;
 pub(super) mod servers;
 pub(super) mod store;

@@ -95,13 +95,22 @@ pub(super) async fn prepare(
     Ok(())
 }
 
+/// Deletes a stream's log from its carrier, if it has one there.
+pub(super) async fn delete_log(stream: &Stream) -> Result<(), Failure> {
+    let Some(via) = stream.via() else { return Ok(()) };
+    let url = via.carrier.url.clone();
+    sealbus_carrier::delete_log(&CarrierSession::new(stream.id, via.into(), Arc::default())).await.map_err(|error| {
+        Failure::new(Exit::Unreachable, format!("cannot delete the stream's log from {url}: {error}"))
+   .note("the stream was not removed")
+   .help("if that server is gone for good, first name one that runs with: sealbus stream set NAME --via URL --discard")
+    })
+}
+
 /// The remedy for a carrier's error. It goes by the words, since the libraries pass most causes on only as text.
 fn remedy(cause: &str) -> &'static str {
     let remedies = [
-        (
-            "insufficient storage",
-            "JetStream reserves the whole --retain-size, which is 1GiB unless you name a smaller one",
-        ),
+        ("insufficient storage", "JetStream reserves the whole --retain-size, so name a smaller one"),
+        ("max bytes", "the account allows only streams with a limit, so give --retain-size"),
         ("replicas", "--replicas can be at most the number of servers in the cluster"),
         ("no suitable peers", "the cluster needs --replicas servers, each with room for --retain-size"),
         ("UnknownIssuer", "name its certificate authority in the --via-credentials file, as ca = \"FILE\""),

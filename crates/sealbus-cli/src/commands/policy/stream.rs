@@ -19,8 +19,9 @@ use crate::commands::shared::describe::streams::{describe_streams, stream_row};
 use crate::commands::shared::discards::DiscardGuard;
 use crate::commands::shared::effect::await_effect;
 use crate::commands::shared::modules;
+use crate::commands::shared::moves::await_moves;
 use crate::failure::{Exit, Failure};
-use crate::report::{self, or_dash};
+use crate::report::{self, counted, or_dash};
 
 pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
@@ -28,6 +29,9 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
     let (is_new, stream, discard) = match command {
         StreamCommand::Add(stream) => (true, stream, args::Discard::default()),
         StreamCommand::Set { stream, discard } => (false, stream, discard),
+        StreamCommand::Remove { name, discard } => {
+            return remove(home, &authority, &StreamName::parse_in(&name, &domain)?, discard).await;
+        }
     };
     let name = StreamName::parse_in(&stream.name, &domain)?;
     let mut options = options_of(stream, &domain)?;
@@ -88,7 +92,29 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
             say!("help: rotate every {} or more, or shorten --retain and --lease", describe_duration(sustainable));
         }
     }
-    await_effect(&authority, &committed).await
+    await_effect(&authority, &committed).await?;
+    if options.relay.is_some() || options.copies.is_some() {
+        await_moves(&authority, |stream, _| stream.name == name).await?;
+    }
+    Ok(())
+}
+
+async fn remove(home: &Home, authority: &Authority, name: &StreamName, discard: args::Discard) -> Result<(), Failure> {
+    let (guard, state, mut entropy) = (DiscardGuard::new(home, discard)?, authority.state().await?, SystemEntropy);
+    guard.check(&mut Draft::new(&state, system_time(), &mut entropy), |draft| draft.remove_stream(name))?;
+    // Once the stream is gone, nothing remembers how to reach its carrier.
+    if let Some(stream) = state.stream_named(name) {
+        carrier::delete_log(stream).await?;
+    }
+    let committed = guard.change(authority, |draft| draft.remove_stream(name)).await?;
+    say!("removed {} with {}", name.local(), counted(committed.outcome.len() as u64, "grant"));
+    await_effect(authority, &committed).await?;
+    let holders = state.stream_named(name).and_then(|stream| state.routing(stream.id)).map(|routing| routing.origins());
+    let away = holders.into_iter().flatten().filter_map(|id| state.node(id)).filter(|relay| relay.health.is_away);
+    away.for_each(|relay| {
+        say!("note: {} is away, and deletes its log when it next reaches the authority", relay.name.local())
+    });
+    Ok(())
 }
 
 pub(crate) async fn rotate(home: &Home, stream: &str, as_json: bool) -> Result<(), Failure> {
@@ -111,6 +137,7 @@ pub(super) fn options_of(stream: args::Stream, domain: &Domain) -> Result<Stream
         lease: stream.lease,
         retain: stream.retain,
         retain_bytes: stream.retain_size,
+        copies: stream.copies,
         overflow: stream.overflow.map(|overflow| match overflow {
             args::Overflow::Gap => Overflow::Gap,
             args::Overflow::Block => Overflow::Block,

@@ -70,6 +70,7 @@ impl DiscardGuard {
 fn phrase(Discard { stream, events, is_published }: Discard, state: &State) -> String {
     let stream = stream.local();
     let which = match events {
+        Discarded::Removed => format!("all stored events of {stream}"),
         Discarded::WholeLog => format!("all stored events of {stream}, which would have no log"),
         Discarded::OlderThan { age, was } => format!(
             "the events of {stream} that are older than {} (it retained {})",
@@ -77,7 +78,11 @@ fn phrase(Discard { stream, events, is_published }: Discard, state: &State) -> S
             describe_duration(was)
         ),
         Discarded::BeyondSize { bytes, was } => {
-            format!("all but the newest {} of {stream} (it retained {})", describe_size(bytes), describe_size(was))
+            format!(
+                "all but the newest {} of {stream} (it retained {})",
+                describe_size(bytes),
+                was.map_or("any size".into(), describe_size)
+            )
         }
         Discarded::InEarlierMode => format!("all stored events of {stream}, whose log does not move with it"),
         Discarded::OnCarrier(url) => format!("the events of {stream} on {url}, unless that is the same cluster"),

@@ -6,4 +6,5 @@ pub(crate) mod effect;
 pub(crate) mod input;
 pub(crate) mod modules;
 pub(crate) mod monitoring;
-pub(crate) mod names;
+pub(crate) mod moves;
+pub(super) mod names;

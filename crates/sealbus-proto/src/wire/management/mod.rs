@@ -1,10 +1,12 @@
 //! The messages of the management link, between a node and its authority.
 
 mod greeting;
+mod logs;
 mod messages;
 mod report;
 
 pub use greeting::{Greeting, HandshakeError, JoinReply, JoinRequest, Purpose};
+pub use logs::{CopyProgress, DiskSpace, LogReport, StorageReport};
 pub use messages::{
     ALARM_INTERVAL, FromAuthority, MAX_MESSAGE_BYTES, MAX_RECOVERY_COPIES, MODULE_PIECE_BYTES, ToAuthority,
 };

@@ -6,6 +6,7 @@ use sealbus_crypto::Stack;
 use sealbus_model::{FixedBytes, NodeId, NodeName, RunId, StreamId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
+use super::logs::StorageReport;
 use crate::wire::mesh::PeerReport;
 use crate::wire::routing::{RouteRequirements, RouteRole};
 
@@ -49,6 +50,9 @@ pub struct Report {
     pub subscribing: Vec<SubscriptionReport>,
     /// A running relay's links to its neighbours. `None` from any other process.
     pub links: Option<Vec<LinkReport>>,
+    /// A running relay's or broker's logs. `None` from any other process.
+    #[serde(default)]
+    pub storage: Option<StorageReport>,
     /// The process's mesh peers.
     pub peers: Vec<PeerReport>,
 }

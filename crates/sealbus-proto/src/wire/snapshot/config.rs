@@ -60,6 +60,9 @@ pub struct NodeConfig {
     pub imported: Vec<Export>,
     /// The streams that a relay carries. They hold no key, filter or field name.
     pub carried: Vec<RelayAssignment>,
+    /// The streams that have been removed, whose logs a relay or a broker deletes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed: Vec<StreamId>,
     pub neighbours: Vec<Neighbour>,
     /// The roots of the domains to which a relay's links lead. Each vouches only for that domain's own relays.
     pub foreign_roots: BTreeMap<Domain, Roots>,

@@ -1,14 +1,17 @@
 //! A relay's part of a snapshot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use sealbus_model::{NodeId, Time};
+use sealbus_model::{NodeId, NodeName, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::interval::{AccessInterval, WithdrawnInterval};
+use super::path::Path;
 use super::runs::CutoffRequest;
 use super::stream::StreamInfo;
+use crate::wire::carrier::CarrierAccess;
 use crate::wire::routing::Feed;
 
 /// The access lists and routes with which a relay carries one stream.
@@ -24,6 +27,44 @@ pub struct RelayAssignment {
     #[serde(rename = "awaited_ends")]
     pub cutoff_requests: Vec<CutoffRequest>,
     pub feeds: Vec<Feed>,
+    #[serde(default)]
+    pub copying: Copying,
+    /// Set at the relay through which other domains read a stream that JetStream keeps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bridge: Option<Bridge>,
+}
+
+/// How a relay reads a stream from its carrier.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bridge {
+    pub via: Arc<CarrierAccess>,
+    /// The views that may be read, each with the id that stands for it at the head of a route.
+    pub views: Vec<(NodeId, ViewId)>,
+}
+
+/// The relays that one relay's log copies from, and those that copy from it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Copying {
+    pub sources: Vec<CopySource>,
+    pub copiers: BTreeSet<NodeId>,
+    /// When the log was told to move to its copiers, if it was. Once they have all of it, it takes no more.
+    pub moving_since: Option<Time>,
+}
+
+/// A relay from whose log another copies what it lacks.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CopySource {
+    pub id: NodeId,
+    pub name: NodeName,
+    /// How to dial it if the two have no link. `None` for another domain's relay.
+    pub path: Option<Path>,
+    /// Whether to copy every publisher's batches, and not only those of the publishers that are assigned here.
+    pub is_whole: bool,
+    /// Whether its log is being moved here.
+    pub is_moving: bool,
+    /// Whether to wait, because the source has yet to report a cutoff. Until then, subscribers would refuse its batches
+    /// from any other relay.
+    pub is_paused: bool,
 }
 
 /// One member's read rights, as a relay knows them: enough to prune batches, and no keys.

@@ -54,8 +54,18 @@ impl StreamInfo {
 pub struct Retention {
     /// How long batches are kept. Zero for a stream with no log.
     pub time: Duration,
+    /// The most that is kept. [`Self::NO_CAP`] for a stream that keeps all until its time is up.
     pub bytes: u64,
     pub overflow: Overflow,
+}
+
+impl Retention {
+    pub const NO_CAP: u64 = u64::MAX;
+
+    /// The most that is kept, if there is a limit.
+    pub fn cap(&self) -> Option<u64> {
+        Some(self.bytes).filter(|bytes| *bytes != Self::NO_CAP)
+    }
 }
 
 /// The policy for a full queue, in a stream with no log.

@@ -82,7 +82,7 @@ impl RelayStorm<'_> {
                 return self.note("crash before the next notice", reader);
             }
             _ => {
-                self.heal();
+                self.world.heal();
                 "mended"
             }
         };
@@ -129,26 +129,9 @@ impl RelayStorm<'_> {
         }
     }
 
-    /// Ends every outage, partition and freeze. A hostile relay stays hostile.
-    pub(super) fn heal(&mut self) {
-        let world = &mut self.world;
-        let peer_domain = world.peer_domain.as_mut().expect("it has members");
-        peer_domain.uplink.is_cut_off = false;
-        for authority in [&mut world.authority, &mut peer_domain.authority].into_iter().filter(|one| one.is_down()) {
-            authority.restart(&mut world.env);
-        }
-        world.members.values_mut().for_each(|member| (member.is_stopped, member.agent.is_cut_off) = (false, false));
-        world
-            .relays
-            .values_mut()
-            .for_each(|relay| (relay.agent.is_cut_off, relay.disk.0.borrow_mut().is_full) = (false, false));
-        world.mend_cuts();
-        world.restart_relay();
-    }
-
     /// Heals everything, and starts the publishers that are idle, so that every node is heard from.
     pub(super) fn wake_all(&mut self) {
-        self.heal();
+        self.world.heal();
         for publisher in self.publishers.keys() {
             self.world.members[*publisher].is_idle.then(|| self.world.restart_member(publisher));
         }

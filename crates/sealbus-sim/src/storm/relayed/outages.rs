@@ -104,7 +104,7 @@ impl RelayStorm<'_> {
         let is_restore = self.world.rng().bool();
         // What no node holds is lost, so a storm that may lose nothing lets every change reach the relays first.
         if !self.may_lose() {
-            self.heal();
+            self.world.heal();
             self.world.run_for(Duration::from_secs(1));
         }
         self.losses += 1;

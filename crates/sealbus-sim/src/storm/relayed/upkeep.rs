@@ -19,7 +19,7 @@ impl RelayStorm<'_> {
         }
         self.follow_grants();
         let reader = pick(self.world.rng(), &[&READERS[..], &[AUDITOR]].concat());
-        match self.world.rng().u8(..14) {
+        match self.world.rng().u8(..17) {
             0..5 if self.model.has_grant(reader) || !is_foreign(reader) => {
                 let (grant, replace) = (ModelGrant::random(self.world.rng()), self.world.rng().u8(..3) > 0);
                 self.grant(reader, grant, replace);
@@ -62,7 +62,31 @@ impl RelayStorm<'_> {
                 (!self.weaken_to(Guarantee::LossReported)).then(|| self.world.exit(publisher));
                 self.publishers[publisher].is_none().then(|| self.attach(publisher));
             }
+            14 | 15 if self.relays.len() > 1 && self.has_log() => {
+                let copies = Some(self.world.rng().u8(1..=self.relays.len() as u8));
+                self.move_logs("changed copies", &StreamOptions { copies, ..StreamOptions::default() });
+            }
+            16 if self.relays.len() > 1 && self.has_log() => {
+                let relay = Some(name(pick(self.world.rng(), self.relays)));
+                self.move_logs("moved log", &StreamOptions { relay, ..StreamOptions::default() });
+            }
             _ => {}
+        }
+    }
+
+    fn has_log(&self) -> bool {
+        self.world.state().stream(self.world.stream.0).expect("the stream").settings.has_log_on_relays()
+    }
+
+    /// Changes where the stream is kept, if the storm allows what a change of a publisher's relays can lead to.
+    fn move_logs(&mut self, kind: &'static str, options: &StreamOptions) {
+        if self.weaken_to(Guarantee::Complete) {
+            let idlers: Vec<&str> = self.publishers.keys().copied().filter(|_| !self.may_lose()).collect();
+            idlers.into_iter().for_each(|publisher| self.world.exit(publisher));
+            self.weaken_to(self.weakest);
+            // A relay that joined after a backup is lost with it, and copies may then be refused.
+            self.world.change(|draft, stream| Ok(drop(draft.set_stream(stream, options))));
+            self.note(kind, (options.copies, &options.relay));
         }
     }
 }

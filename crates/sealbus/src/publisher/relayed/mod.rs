@@ -87,6 +87,34 @@ impl RelayPublisher {
         }
     }
 
+    /// Signs a gap for this many events, or with `None` for an unknown number.
+    pub(super) async fn skip(&self, dropped: Option<u32>) -> Result<(), Error> {
+        let clock = self.state.handle.agent.clock();
+        loop {
+            self.wait_until(|machine| machine.may_skip(clock.now())).await?;
+            let (mut machine, now) = (self.state.machine.lock(), clock.now());
+            if machine.may_skip(now) {
+                machine.skip(dropped, now);
+                self.state.has_work.notify_waiters();
+                return Ok(());
+            }
+        }
+    }
+
+    /// Whether some relay works, and the run has the right to use it.
+    pub(super) fn is_connected(&self) -> bool {
+        let may_send = self.state.machine.lock().check(self.state.handle.agent.clock().now()).is_ok();
+        may_send && self.state.outage(Instant::now()).is_none()
+    }
+
+    /// Fails if the run can never go on.
+    pub(super) fn check_stopped(&self) -> Result<(), Error> {
+        let (machine, handle) = (self.state.machine.lock(), &self.state.handle);
+        machine
+            .check(handle.agent.clock().now())
+            .or_else(|expiry| if machine.is_stopped() { Err(handle.usage.expired(expiry)) } else { Ok(()) })
+    }
+
     pub(super) async fn flush(&self) -> Result<(), Error> {
         let published = self.state.machine.lock().accepted_events();
         self.wait_until(|machine| machine.acknowledged_events() >= published).await
@@ -104,7 +132,7 @@ impl RelayPublisher {
             self.state.machine.lock().record(&mut ledger.runs);
             ledger.save().await;
         }
-        Ok(RunTally { views: self.state.machine.lock().view_counts(), capsules: 0 })
+        Ok(RunTally { views: self.state.machine.lock().view_counts(), capsules: 0, spooled: 0 })
     }
 
     /// Closes the connections and leaves the agent, although clones of the publisher may live on.

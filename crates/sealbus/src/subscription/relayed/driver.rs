@@ -12,7 +12,7 @@ use sealbus_model::{StreamId, Time};
 use sealbus_net::OwnedTask;
 use sealbus_node::Participant;
 use sealbus_proto::subscribe::{Keyring, RouteAction, RouteId, SubscriberState};
-use sealbus_proto::wire::data::{Intent, RelayFrame, Signal, SubscribeRequest};
+use sealbus_proto::wire::data::{Intent, RelayError, RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::management::{Report, SubscriptionReport, ToAuthority};
 use sealbus_proto::wire::routing::RouteRole;
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -169,13 +169,15 @@ async fn read(
 ) -> Option<Error> {
     let mut frame = RelayFrame::Signal(channel.answer);
     loop {
-        if let RelayFrame::Signal(Signal::Refused(refusal)) = frame {
-            return Some(connection.refused(refusal).await);
+        // After a repair it is the subscription that opens the route again, and says what it has by then.
+        let is_repaired = frame == RelayFrame::Signal(Signal::Refused(RelayError::Repaired));
+        if let (RelayFrame::Signal(Signal::Refused(refusal)), false) = (&frame, is_repaired) {
+            return Some(connection.refused(*refusal).await);
         }
         if start.note(&frame) {
             connection.record_progress();
         }
-        let is_last = !start.follow && frame == RelayFrame::Signal(Signal::CaughtUp);
+        let is_last = is_repaired || (!start.follow && frame == RelayFrame::Signal(Signal::CaughtUp));
         if frames.send(Some(frame)).await.is_err() || is_last {
             return None;
         }

@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use pace::Pacer;
 use rejects::Rejects;
 use resume::ResumeTracker;
-use sealbus::{Client, Error, Publisher, Time};
+use sealbus::{Client, ClientOptions, Error, Publisher, Time};
 use sealbus_model::event::sealed_size;
 use sealbus_model::{Diagnosis, ParsedEvent, StreamName};
 use sealbus_node::Home;
@@ -27,6 +27,7 @@ use crate::stop::StopSignal;
 use crate::values::describe_size;
 
 const PROGRESS_BAR_BYTES: u64 = 4 << 20;
+const STILL_SPOOLED: &str = "any event that was taken and not delivered is still in the spool";
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
@@ -37,15 +38,20 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
             format!("--resume needs a regular file, and {} is not one", source.name),
         ));
     }
-    let client = publish.port.apply_to(Client::open(home.path()).await?);
-    let mut tracker = ResumeTracker::new(home, &publish.stream, source.file.as_ref().map(|(path, _)| path.as_path()))?;
+    let options = publish.spool.into_iter().fold(ClientOptions::default(), ClientOptions::spool);
+    let client = publish.port.apply_to(Client::open_with(home.path(), options).await?);
+    let mut tracker = ResumeTracker::new(
+        home,
+        &publish.stream,
+        source.file.as_ref().filter(|_| publish.spool.is_none()).map(|(path, _)| path.as_path()),
+    )?;
     if publish.resume {
         tracker.resume(&client, &publish.stream).await?;
     }
     let (lease, name) = (home.lease()?, StreamName::parse_in(&publish.stream, home.identity()?.name.domain())?);
     let mut log_room = None;
     if let Some(access) = lease.as_ref().and_then(|lease| lease.snapshot.stream_named(&name)) {
-        log_room = Some(access.stream.retention).filter(|kept| !kept.time.is_zero()).map(|kept| kept.bytes);
+        log_room = Some(access.stream.retention).filter(|kept| !kept.time.is_zero()).and_then(|kept| kept.cap());
         input::check_shares(&publish.input.shares, &access.stream)?;
         source.require_cells(&access.stream);
     }
@@ -84,6 +90,8 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         pace,
         bar: &bar,
         bytes: 0,
+        taken: 0,
+        overflow: None,
         diagnosis,
     };
     let fed = feed.run(read_ahead::read(source, publish.realtime), stop).await;
@@ -96,6 +104,16 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         say!("help: an administrator can raise that with: sealbus stream set {} --retain-size SIZE", publish.stream);
     }
 
+    if publish.spool.is_some() {
+        let (taken, overflow) = (feed.taken, feed.overflow);
+        let summary = publisher.finish().await.map_err(|error| Failure::from(error).note(STILL_SPOOLED))?;
+        summary::print(&publish, &summary, skipped, client.internal_agent().clock().now())?;
+        fed.map_err(|failure| failure.note(format!("it took the first {}", counted(taken, "event"))))?;
+        let dropped = |(count, error)| {
+            Failure::from(error).note(format!("{} dropped, and subscribers get a gap", counted(count, "event")))
+        };
+        return overflow.map(dropped).map_or(Ok(()), Err);
+    }
     let rest = if fed.is_ok() { "the rest was published" } else { "later ones may have been published" };
     // What came before a bad line is still published, and the run still gets its signed end.
     let (fed, flushed) = match fed {
@@ -149,6 +167,9 @@ struct Feed<'a> {
     bar: &'a ProgressBar,
     /// The size of the events that have been published.
     bytes: u64,
+    taken: u64,
+    /// How many events of a pipe the spool has dropped, and why.
+    overflow: Option<(u64, Error)>,
     diagnosis: Diagnosis,
 }
 
@@ -202,8 +223,19 @@ impl Feed<'_> {
                         self.diagnosis.observe(&ParsedEvent::new(&timed));
                     }
                     let published = self.publisher.publish(event).await;
-                    published
-                        .map_err(|error| Failure::from(error).at(format!("{}, {} {line}", self.name, self.unit)))?;
+                    match published {
+                        Ok(()) => self.taken += 1,
+                        // A pipe cannot be read again, and what comes later may find room.
+                        Err(error @ Error::SpoolFull(_)) if !self.is_file => {
+                            self.overflow
+                                .is_none()
+                                .then(|| say!("warning: {error}; events are being dropped and counted"));
+                            self.overflow.get_or_insert((0, error)).0 += 1;
+                        }
+                        Err(error) => {
+                            return Err(Failure::from(error).at(format!("{}, {} {line}", self.name, self.unit)));
+                        }
+                    }
                 }
                 Ok(())
             }

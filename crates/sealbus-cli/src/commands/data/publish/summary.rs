@@ -13,11 +13,28 @@ const MAX_LISTED_VIEWS: usize = 8;
 
 pub(super) fn print(publish: &Publish, summary: &PublishSummary, skipped: u64, now: Time) -> Result<(), Failure> {
     let expires_at = (!summary.retained_for.is_zero()).then(|| now + summary.retained_for);
-    say!("published {} on {}", counted(summary.events, "event"), publish.stream);
+    let delivered = summary.views.first().map_or(0, |full| full.events);
+    match summary.spooled {
+        0 => say!("published {} on {}", counted(summary.events, "event"), publish.stream),
+        left => {
+            say!(
+                "took {} for {}, and its spool has {left} to deliver",
+                counted(summary.events, "event"),
+                publish.stream
+            );
+            say!(
+                "note: the next `sealbus pub {} --spool SIZE` in this home delivers them, even with no input",
+                publish.stream
+            );
+        }
+    }
+    if publish.spool.is_some() && delivered > summary.events {
+        say!("with those from the spool, it delivered {delivered}");
+    }
     if summary.events > 0 {
         print_views(&summary.views);
     }
-    if let Some(full) = summary.views.first().filter(|full| full.events < summary.events) {
+    if let Some(full) = summary.views.first().filter(|full| full.events < summary.events && publish.spool.is_none()) {
         say!("the stream's filters dropped {}", counted(summary.events - full.events, "event"));
     }
     if summary.capsules > 0 {
@@ -26,12 +43,8 @@ pub(super) fn print(publish: &Publish, summary: &PublishSummary, skipped: u64, n
         say!("they took {}, a hit rate of {rate:.1}%", counted(summary.capsules, "capsule"));
     }
     match expires_at {
-        _ if summary.events == 0 => {}
-        Some(time) => say!(
-            "they expire in {}, at {}, or sooner if the log fills",
-            describe_duration(summary.retained_for),
-            when(time)
-        ),
+        _ if summary.events == 0 || summary.spooled > 0 => {}
+        Some(time) => say!("they expire in {}, at {}", describe_duration(summary.retained_for), when(time)),
         None => say!("the stream retains nothing, so only subscribers that were connected got them"),
     }
     let views = summary.views.iter().map(|ViewSummary { id, description, events, withheld, .. }| {
@@ -39,7 +52,7 @@ pub(super) fn print(publish: &Publish, summary: &PublishSummary, skipped: u64, n
     });
     let json = json!({
         "stream": publish.stream, "events": summary.events, "skipped": skipped, "views": views.collect::<Vec<_>>(),
-        "expires": expires_at.map(|time| time.to_string()), "capsules": summary.capsules,
+        "expires": expires_at.map(|time| time.to_string()), "capsules": summary.capsules, "spooled": summary.spooled,
     });
     report::print(publish.json.json, &json, "")
 }

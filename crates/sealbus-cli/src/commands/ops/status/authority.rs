@@ -7,6 +7,7 @@ use sealbus_server::status::{alarms_json, is_pad_low, limits_json, stream_name};
 use serde_json::{Value, json};
 
 use crate::commands::shared::describe::brokers::describe_brokers;
+use crate::commands::shared::describe::logs::{describe_disks, describe_logs};
 use crate::commands::shared::describe::partners::{describe_limits, describe_partners};
 use crate::commands::shared::describe::streams::describe_streams;
 use crate::commands::shared::describe::{mesh, network, pads, roots};
@@ -49,6 +50,7 @@ pub(super) async fn describe(authority: &Authority, state: &State) -> Result<(Va
     let ((paths, path_table), (peers, peer_table)) =
         (network::describe_paths(state, &presence), describe_partners(state));
     let (streams, stream_table) = describe_streams(state);
+    let ((logs, log_table), (disks, disk_table)) = (describe_logs(state, &presence), describe_disks(state, &presence));
     let (brokers, broker_table) = describe_brokers(state);
     let (mesh_peers, mesh_tables) = mesh::of_domain(state, &presence);
     let (views, view_table) = describe_views(state);
@@ -59,7 +61,7 @@ pub(super) async fn describe(authority: &Authority, state: &State) -> Result<(Va
         "listen": settings.listen, "address": settings.address(), "streams": streams, "processes": processes,
         "root": roots::to_json(settings), "approver": settings.approver.0.to_string(), "pads": pads, "alarms": alarms,
         "links": links, "routes": routes, "paths": paths, "peers": peers, "brokers": brokers,
-        "limits": limits_json(&state.limits()), "mesh": mesh_peers, "views": views,
+        "limits": limits_json(&state.limits()), "mesh": mesh_peers, "logs": logs, "disks": disks, "views": views,
         "store": store, "servers": servers, "recovering": state.is_recovering(), "has_backup_key": state.backup_sealing_key().is_some(),
         "backed_up": state.last_backup().map(|time| time.to_string()),
     });
@@ -70,6 +72,8 @@ pub(super) async fn describe(authority: &Authority, state: &State) -> Result<(Va
             peer_table,
             broker_table,
             stream_table,
+            log_table,
+            disk_table,
             view_table,
             link_table,
             route_table,

@@ -30,7 +30,11 @@ pub(crate) async fn run(home: &Home, clear_alarms: bool, as_json: bool) -> Resul
     print(authority::describe(&authority, &state).await?)?;
     if clear_alarms {
         authority.change_infallible(|draft| draft.clear_alarms(&state)).await?;
-        say!("cleared {}", counted(state.alarms().count() as u64, "alarm"));
+        let (lasting, cleared): (Vec<_>, Vec<_>) = state.alarms().partition(|(_, alarm)| alarm.cause.ends_by_itself());
+        say!("cleared {}", counted(cleared.len() as u64, "alarm"));
+        if !lasting.is_empty() {
+            say!("note: an alarm about a disk or a missing copy lasts until its cause has passed");
+        }
     }
     Ok(())
 }

@@ -35,7 +35,7 @@ fn harm(key: &str, old: &StreamSettings, new: &StreamSettings) -> Option<String>
         }
         "mode" => (old.mode() != new.mode(), "move it to relay mode"),
         "retain" => (has_log && new.retention.time < old.retention.time, "shorten its retention"),
-        "retain-size" => (has_log && new.retention.bytes < old.retention.bytes, "shrink its log"),
+        "copies" => (has_log && new.copies < old.copies, "keep fewer copies of its log"),
         "overflow" => (!has_log && old.retention.overflow == Overflow::Block, "let slow subscribers miss events"),
         "lease" => (new.lease > old.lease, "let nodes that are cut off ignore a revocation for longer"),
         "rotate-every" => (true, "stop the rotation of its keys"),

@@ -31,7 +31,7 @@ pub(crate) fn describe_streams(state: &State) -> (Value, String) {
             "bandwidth_bits": settings.bandwidth.map(|bandwidth| bandwidth.0),
             "stack": settings.stack.to_string(),
             "lease_seconds": settings.lease.as_secs(), "retain_seconds": retention.time.as_secs(),
-            "retain_bytes": retention.bytes,
+            "retain_bytes": retention.cap(), "copies": settings.copies,
             "rotate_seconds": settings.rotate_every.map(|interval| interval.as_secs()),
             "overflow": retention.overflow.to_string(), "policy_version": stream.policy,
             "views": views.collect::<Vec<_>>(), "trust_foreign_publishers": settings.trusts_foreign_publishers,
@@ -48,7 +48,11 @@ pub(crate) fn stream_row(state: &State, stream: &Stream) -> [String; 9] {
     let (settings, retention) = (&stream.settings, stream.settings.retention);
     let retains = match retention.time.is_zero() {
         true => format!("nothing (overflow: {})", retention.overflow),
-        false => format!("{} or {}", describe_duration(retention.time), describe_size(retention.bytes)),
+        false => {
+            let cap = retention.cap().map(|cap| format!(" or {}", describe_size(cap))).unwrap_or_default();
+            let copies = if settings.copies > 1 { format!(" in {} copies", settings.copies) } else { String::new() };
+            format!("{}{cap}{copies}", describe_duration(retention.time))
+        }
     };
     let (origins, views) = (origins_of(state, stream), stream.live_views().count());
     let rate = settings

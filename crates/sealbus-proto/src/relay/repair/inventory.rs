@@ -1,0 +1,136 @@
+//! Which batches a relay has, and so which it lacks and where those belong.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::{Range, RangeInclusive};
+
+use sealbus_model::{NodeId, RunId, Time};
+
+use crate::log::{Disk, Layout, Log};
+use crate::relay::source::list;
+use crate::wire::copy::{CopyMark, Span};
+
+/// The batches that a log has or has had, as its indexes show them. It remembers expired ones, which are then not
+/// copied again.
+#[derive(Debug)]
+pub(super) struct Inventory {
+    /// Each run's spans in order, with those that touch joined. Their offsets are where they begin and end.
+    runs: BTreeMap<(NodeId, RunId), Vec<Span>>,
+    /// Each publisher's runs, by their numbers.
+    serials: BTreeMap<(NodeId, u64), RunId>,
+    mark: CopyMark,
+}
+
+/// One batch that has been copied, and has yet to be given its place.
+#[derive(Debug)]
+pub(super) struct Copied {
+    pub(super) signer: NodeId,
+    pub(super) run: RunId,
+    pub(super) serial: u64,
+    pub(super) number: u64,
+    pub(super) stored_at: Time,
+    pub(super) offsets: Range<u64>,
+}
+
+impl Inventory {
+    pub(super) fn new(first_mark: CopyMark) -> Self {
+        Self { runs: BTreeMap::new(), serials: BTreeMap::new(), mark: first_mark }
+    }
+
+    /// Takes in what the log has gained since the last call.
+    pub(super) fn update<D: Disk>(&mut self, log: &Log<D>) -> io::Result<()> {
+        loop {
+            let listing = list(log, self.mark)?;
+            listing.spans.into_iter().for_each(|span| self.add(span));
+            self.mark = listing.mark;
+            if listing.bytes_left == 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    fn add(&mut self, span: Span) {
+        self.serials.extend((span.serial > 0).then_some(((span.signer, span.serial), span.run)));
+        let spans = self.runs.entry((span.signer, span.run)).or_default();
+        spans.insert(spans.partition_point(|known| known.numbers.start <= span.numbers.start), span);
+        spans.dedup_by(|next, kept| {
+            let touches = next.numbers.start <= kept.numbers.end;
+            if touches && next.numbers.end > kept.numbers.end {
+                (kept.numbers.end, kept.offsets.end) = (next.numbers.end, next.offsets.end);
+            }
+            touches
+        });
+    }
+
+    /// The parts of another log's span that this one lacks.
+    pub(super) fn lacking(&self, span: &Span) -> Vec<Span> {
+        let (mut parts, mut from) = (Vec::new(), span.numbers.start);
+        let held = self.spans_of(span.signer, span.run).iter().map(|held| held.numbers.clone());
+        for held in held.chain(std::iter::once(u64::MAX..u64::MAX)) {
+            let numbers = from..held.start.min(span.numbers.end);
+            parts.extend((!numbers.is_empty()).then(|| Span { numbers, ..span.clone() }));
+            from = from.max(held.end);
+        }
+        parts
+    }
+
+    /// Whether the log has no later batch of a lacking span's run.
+    pub(super) fn is_tail(&self, span: &Span) -> bool {
+        self.spans_of(span.signer, span.run).last().is_none_or(|last| last.numbers.end <= span.numbers.start)
+    }
+
+    /// Whether the log has a later run of the span's publisher, and nothing of the span's own.
+    pub(super) fn is_skipped_run(&self, span: &Span) -> bool {
+        self.spans_of(span.signer, span.run).is_empty() && self.next_run(span.signer, span.serial).is_some()
+    }
+
+    /// Cuts copied batches into stretches, and gives each the position at which it is to be read. The result is in the
+    /// order of those. `end` is the offset after all that the inventory has.
+    ///
+    /// A stretch goes between the batches before and after it in each of its runs. Within that, it goes by its time.
+    pub(super) fn place(&self, batches: &[Copied], layout: &Layout, end: u64) -> Vec<(u64, Range<u64>)> {
+        let (mut places, mut floors) = (Vec::new(), BTreeMap::<(NodeId, RunId), u64>::new());
+        let (mut rest, end) = (batches, layout.next_position_of(end));
+        while !rest.is_empty() {
+            let (mut low, mut high, mut count) = (0, end, 0);
+            for batch in rest {
+                let floor = floors.get(&(batch.signer, batch.run)).copied().unwrap_or(0);
+                let bounds = self.bounds(batch, floor, layout, end);
+                if count > 0 && (*bounds.start() > high || *bounds.end() < low) {
+                    break;
+                }
+                (low, high, count) = (low.max(*bounds.start()), high.min(*bounds.end()), count + 1);
+            }
+            let stretch;
+            (stretch, rest) = rest.split_at(count);
+            let later = self.runs.values().flatten().filter(|span| span.stored_at > stretch[count - 1].stored_at);
+            let by_time =
+                later.min_by_key(|span| span.stored_at).map(|span| layout.next_position_of(span.offsets.start));
+            let position = by_time.unwrap_or(end).min(high).max(low);
+            floors.extend(stretch.iter().map(|batch| ((batch.signer, batch.run), position)));
+            places.push((position, stretch[0].offsets.start..stretch[count - 1].offsets.end));
+        }
+        places.sort_by_key(|(position, _)| *position);
+        places
+    }
+
+    /// The positions at which a batch would be in order. It also goes before its publisher's next run, if it can.
+    fn bounds(&self, batch: &Copied, floor: u64, layout: &Layout, end: u64) -> RangeInclusive<u64> {
+        let spans = self.spans_of(batch.signer, batch.run);
+        let (before, after) = spans.split_at(spans.partition_point(|span| span.numbers.end <= batch.number));
+        let start_of = |span: &Span| layout.next_position_of(span.offsets.start);
+        let low = before.last().map_or(0, |span| layout.next_position_of(span.offsets.end - 1) + 1).max(floor).min(end);
+        let next_run = || self.next_run(batch.signer, batch.serial).map(start_of).filter(|start| *start >= low);
+        low..=after.first().map(start_of).or_else(next_run).unwrap_or(end).clamp(low, end)
+    }
+
+    /// The first span of the publisher's next run after this number.
+    fn next_run(&self, signer: NodeId, serial: u64) -> Option<&Span> {
+        let (_, run) = self.serials.range((signer, serial.checked_add(1)?)..=(signer, u64::MAX)).next()?;
+        self.spans_of(signer, *run).first()
+    }
+
+    fn spans_of(&self, signer: NodeId, run: RunId) -> &[Span] {
+        self.runs.get(&(signer, run)).map_or(&[], Vec::as_slice)
+    }
+}

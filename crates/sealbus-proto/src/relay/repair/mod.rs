@@ -1,0 +1,409 @@
+//! The state machine that keeps one stream's log whole, by copying what it lacks from other relays.
+//!
+//! Batches are signed and never change, so copies need no consensus. Once a second the relay makes a *pass* over each
+//! source: it asks which batches the source has gained, and fetches those that it lacks. It verifies none of them.
+//!
+//! A driver calls [`Repair::poll`] and does what it says. Every method may use the disk, so run them off the threads
+//! that move events. After any call, the stream may have a new job for its disk, and new records for its readers.
+
+mod inventory;
+mod stage;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use inventory::Inventory;
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{NodeId, Time};
+use stage::Stage;
+
+use super::copying::Appended;
+use super::handle::LogHandle;
+use super::source::{Listing, WantedBatches};
+use crate::log::Disk;
+use crate::wire::copy::{CopyFrame, CopyMark, CopyRequest, CopySignal, MAX_SPANS, Span};
+use crate::wire::management::CopyProgress;
+use crate::wire::snapshot::CopySource;
+
+/// The pause between two rounds of passes.
+const ROUND_INTERVAL: Duration = Duration::from_secs(1);
+/// How long the newest batches get to arrive from their publishers, and how long while those are still sending.
+const ARRIVAL_WAIT: [Duration; 2] = [Duration::from_millis(300), Duration::from_secs(10)];
+/// How long after a complete pass the next may still append what it lacks, as if that had just been published.
+const FOLLOWING_TIME: Duration = Duration::from_secs(30);
+/// How often everything is compared afresh, which lets go of expired runs.
+const RESET_INTERVAL: Duration = Duration::from_secs(86_400);
+/// The pause while the stream's disk has to catch up.
+const DISK_PAUSE: Duration = Duration::from_millis(5);
+/// The most spans that one segment can have.
+const MAX_LISTED_SPANS: usize = 1 << 18;
+
+/// The repair of one stream's log at one relay.
+#[derive(Debug)]
+pub struct Repair<D> {
+    /// The sources that have yet to have their pass in this round. The first one's is under way, unless `state` is idle.
+    round: VecDeque<CopySource>,
+    round_at: Time,
+    state: State<D>,
+    /// The frames that have come, and wait for the disk.
+    frames: VecDeque<Bytes>,
+    sources: BTreeMap<NodeId, SourceState>,
+    /// The inventory, when it was begun, and how much damage the log had then.
+    inventory: Option<(Inventory, Time, u64)>,
+}
+
+/// How far one source's log has been compared.
+#[derive(Debug, Default)]
+struct SourceState {
+    mark: Option<CopyMark>,
+    /// When the last pass was completed, unless the mark has moved since.
+    completed_at: Option<Time>,
+    /// Whether this pass closely follows a complete one.
+    is_following: bool,
+    copied_bytes: u64,
+}
+
+/// The stage of a pass.
+#[derive(Debug)]
+enum State<D> {
+    Idle,
+    Listing(Vec<Span>),
+    /// The listing is being compared with the inventory, as it has been since this time.
+    Comparing(Listing, Time),
+    /// The listing has only the spans that are lacking, and have yet to be asked for.
+    Lacking(Listing),
+    Fetching(Listing, Box<Fetch<D>>),
+    /// The stream has yet to commit the segment of copies that ends at this offset.
+    Committing(Listing, u64),
+    /// The pass is over once the stream has shown its readers the copies, and is durable up to this offset.
+    Ending(u64),
+}
+
+/// The batches that have been asked for, and where they go.
+#[derive(Debug)]
+struct Fetch<D> {
+    wanted: WantedBatches,
+    /// `None` if they go at the end of the log.
+    stage: Option<Stage<D>>,
+    /// A batch for the end of the log, for which there was no room.
+    waiting: Option<(Box<Batch>, Time)>,
+    /// Whether one came too late for the end of the log, so that the listing must be compared again.
+    is_overtaken: bool,
+}
+
+/// What the driver of a [`Repair`] is to do next.
+#[derive(Debug)]
+pub enum RepairStep {
+    /// Send this request. Connect first, if there is no connection to the source.
+    Send(CopySource, CopyRequest),
+    /// Pass one or more of the source's frames to [`Repair::handle_frames`].
+    Receive(NodeId),
+    Wait(Duration),
+}
+
+impl<D> Default for Repair<D> {
+    fn default() -> Self {
+        Self {
+            round: VecDeque::new(),
+            round_at: Time::MIN,
+            state: State::Idle,
+            frames: VecDeque::new(),
+            sources: BTreeMap::new(),
+            inventory: None,
+        }
+    }
+}
+
+impl<D: Disk> Repair<D> {
+    /// The source whose pass is under way.
+    pub fn source(&self) -> Option<&CopySource> {
+        self.round.front()
+    }
+
+    /// How long there is nothing to do, if that is so. Unlike the other methods, this never uses the disk.
+    pub fn poll_idle(&mut self, log: &impl LogHandle<Disk = D>, now: Time) -> Option<Duration> {
+        if self.round.is_empty() && now.distance(self.round_at) >= ROUND_INTERVAL {
+            self.begin_round(log, now);
+        }
+        self.round.is_empty().then(|| ROUND_INTERVAL.saturating_sub(now.distance(self.round_at)))
+    }
+
+    /// Decides what to do next. After an error here or in the step, close the connection and call `handle_failure`.
+    pub fn poll(&mut self, log: &impl LogHandle<Disk = D>, now: Time) -> io::Result<RepairStep> {
+        loop {
+            if let Some(wait) = self.poll_idle(log, now) {
+                return Ok(RepairStep::Wait(wait));
+            }
+            self.handle_queued(log, now)?;
+            let source = self.round[0].clone();
+            let step;
+            (self.state, step) = match std::mem::replace(&mut self.state, State::Idle) {
+                State::Idle => {
+                    let known = self.sources.entry(source.id).or_default();
+                    let request = CopyRequest::List {
+                        after: known.mark,
+                        is_kept: source.is_whole && known.completed_at.is_some(),
+                    };
+                    (State::Listing(Vec::new()), Some(RepairStep::Send(source, request)))
+                }
+                State::Comparing(listing, since) => self.compare(&source, listing, since, log, now)?,
+                State::Lacking(listing) => self.request(source, listing, log)?,
+                State::Fetching(listing, mut fetch) => {
+                    let step = match fetch.waiting.take() {
+                        Some((batch, stored_at)) => {
+                            append(&mut fetch, *batch, stored_at, (source.id, log), now)?;
+                            fetch.waiting.is_some().then_some(RepairStep::Wait(DISK_PAUSE))
+                        }
+                        None => Some(RepairStep::Receive(source.id)),
+                    };
+                    (State::Fetching(listing, fetch), step)
+                }
+                State::Committing(listing, end) => {
+                    let relay = log.lock();
+                    match relay.staged.is_some() {
+                        true => (State::Committing(listing, end), Some(RepairStep::Wait(DISK_PAUSE))),
+                        false if relay.store.layout.copies_end() < end => return Err(no_room()),
+                        false => (State::Lacking(listing), None),
+                    }
+                }
+                State::Ending(end) => self.end_pass(source.id, end, log, now)?,
+                listing @ State::Listing(_) => (listing, Some(RepairStep::Receive(source.id))),
+            };
+            if let Some(step) = step {
+                return Ok(step);
+            }
+        }
+    }
+
+    /// Takes frames that [`RepairStep::Receive`] asked for.
+    pub fn handle_frames(&mut self, frames: Vec<Bytes>, log: &impl LogHandle<Disk = D>, now: Time) -> io::Result<()> {
+        self.frames.extend(frames);
+        self.handle_queued(log, now)
+    }
+
+    /// Handles the frames that have come, until one has to wait for the disk.
+    fn handle_queued(&mut self, log: &impl LogHandle<Disk = D>, now: Time) -> io::Result<()> {
+        let is_waiting = |state: &State<D>| matches!(state, State::Fetching(_, fetch) if fetch.waiting.is_some());
+        while let Some(frame) = self.frames.pop_front_if(|_| !is_waiting(&self.state)) {
+            self.handle_frame(frame, log, now)?;
+        }
+        Ok(())
+    }
+
+    fn handle_frame(&mut self, frame: Bytes, log: &impl LogHandle<Disk = D>, now: Time) -> io::Result<()> {
+        let source = self.source().map(|source| source.id).ok_or_else(malformed)?;
+        let frame = CopyFrame::decode(frame).map_err(|_| malformed())?;
+        self.state = match (std::mem::replace(&mut self.state, State::Idle), frame) {
+            (State::Listing(mut spans), CopyFrame::Signal(CopySignal::Spans(more)))
+                if spans.len() < MAX_LISTED_SPANS =>
+            {
+                spans.extend(more);
+                State::Listing(spans)
+            }
+            (State::Listing(spans), CopyFrame::Signal(CopySignal::Listed { mark, bytes_left })) => {
+                State::Comparing(Listing { spans, mark, bytes_left }, now)
+            }
+            (State::Fetching(listing, mut fetch), CopyFrame::Batch { stored_at, batch }) => {
+                let (batch, stream) = (Batch::decode(batch).map_err(|_| malformed())?, log.lock().stream);
+                // A source that stored a batch twice sends it twice.
+                if batch.header().stream == stream && batch.is_whole() && fetch.wanted.take(batch.header()) {
+                    self.sources.entry(source).or_default().copied_bytes += batch.encoded().len() as u64;
+                    match &mut fetch.stage {
+                        Some(stage) => stage.add(batch, stored_at.min(now))?,
+                        None => append(
+                            &mut fetch,
+                            batch,
+                            stored_at.clamp(now - 2 * FOLLOWING_TIME, now),
+                            (source, log),
+                            now,
+                        )?,
+                    }
+                }
+                State::Fetching(listing, fetch)
+            }
+            (State::Fetching(listing, fetch), CopyFrame::Signal(CopySignal::Fetched)) => {
+                match self.hand_over(source, fetch.stage, log)? {
+                    _ if fetch.is_overtaken => State::Idle,
+                    Some(end) => State::Committing(listing, end),
+                    None => State::Lacking(listing),
+                }
+            }
+            _ => return Err(malformed()),
+        };
+        Ok(())
+    }
+
+    /// Gives up the pass that is under way. What it has copied is kept, and the next goes on from there.
+    pub fn handle_failure(&mut self, log: &impl LogHandle<Disk = D>) {
+        self.frames.clear();
+        let Some(source) = self.round.pop_front() else { return };
+        if let State::Fetching(_, fetch) = std::mem::replace(&mut self.state, State::Idle) {
+            // If that fails too, the batches are copied again.
+            let _ = self.hand_over(source.id, fetch.stage, log);
+        }
+        let mut relay = log.lock();
+        relay.end_repair();
+        relay.progress.insert(source.id, CopyProgress::Failed);
+        let round = relay.rounds;
+        relay.failing_since.entry(source.id).or_insert(round);
+    }
+
+    fn begin_round(&mut self, log: &impl LogHandle<Disk = D>, now: Time) {
+        let mut relay = log.lock();
+        let sources = relay.copying.sources.iter().filter(|source| !source.is_paused && relay.store.log.is_some());
+        (self.round, self.round_at) = (sources.cloned().collect(), now);
+        relay.rounds += 1;
+        let is_current = |(_, at, damaged): &(_, Time, u64)| {
+            now.distance(*at) < RESET_INTERVAL && *damaged == relay.store.damaged_bytes && relay.store.is_logged
+        };
+        if self.round.is_empty() || !self.inventory.as_ref().is_some_and(is_current) {
+            self.inventory = Some((Inventory::new(relay.first_mark()), now, relay.store.damaged_bytes));
+            self.sources.clear();
+        }
+        if std::mem::take(&mut relay.wants_more_copies) {
+            self.sources.clear();
+        }
+        self.sources.retain(|id, _| self.round.iter().any(|source| source.id == *id));
+        for known in self.sources.values_mut() {
+            known.is_following = known.completed_at.is_some_and(|at| now.distance(at) < FOLLOWING_TIME);
+        }
+    }
+
+    /// The inventory, brought up to date, with the offset to which it reaches.
+    fn inventory(&mut self, log: &impl LogHandle<Disk = D>) -> io::Result<(&Inventory, u64)> {
+        let (own, inventory) = (log.lock().store.readable_log().cloned(), self.inventory.as_mut());
+        let (own, (inventory, ..)) = own.zip(inventory).ok_or_else(no_room)?;
+        inventory.update(&own).map(|()| (&*inventory, own.end()))
+    }
+
+    /// Finds what is lacking of a listing. The newest batches first get time to arrive from their publishers.
+    fn compare(
+        &mut self,
+        source: &CopySource,
+        listing: Listing,
+        since: Time,
+        log: &impl LogHandle<Disk = D>,
+        now: Time,
+    ) -> io::Result<(State<D>, Option<RepairStep>)> {
+        if log.lock().staged.is_some() {
+            return Ok((State::Comparing(listing, since), Some(RepairStep::Wait(DISK_PAUSE))));
+        }
+        let (inventory, _) = self.inventory(log)?;
+        let mut lacking: Vec<Span> = listing.spans.iter().flat_map(|span| inventory.lacking(span)).collect();
+        let (relay, waited) = (log.lock(), now.distance(since));
+        lacking.retain(|span| source.is_whole || relay.access.has_publisher(span.signer));
+        let is_expected = |span: &Span| {
+            inventory.is_tail(span)
+                && ((waited < ARRIVAL_WAIT[0] && listing.bytes_left == 0)
+                    || (waited < ARRIVAL_WAIT[1] && relay.expects(span, now)))
+        };
+        Ok(match lacking.iter().any(is_expected) {
+            true => (State::Comparing(listing, since), Some(RepairStep::Wait(ARRIVAL_WAIT[0] / 3))),
+            false => (State::Lacking(Listing { spans: lacking, ..listing }), None),
+        })
+    }
+
+    /// Asks for the next of the lacking spans. If there are none, it moves the mark past the listing.
+    fn request(
+        &mut self,
+        source: CopySource,
+        mut listing: Listing,
+        log: &impl LogHandle<Disk = D>,
+    ) -> io::Result<(State<D>, Option<RepairStep>)> {
+        let (known, mut relay) = (self.sources.entry(source.id).or_default(), log.lock());
+        if listing.spans.is_empty() {
+            known.completed_at.take_if(|_| known.mark != Some(listing.mark));
+            known.mark = Some(listing.mark);
+            if listing.bytes_left > 0 {
+                return Ok((State::Idle, None));
+            }
+            relay.end_repair();
+            return Ok((State::Ending(relay.store.end), None));
+        }
+        relay.takes_copies_from(source.id).then_some(()).ok_or_else(no_room)?;
+        let mut spans: Vec<Span> = listing.spans.drain(..listing.spans.len().min(MAX_SPANS)).collect();
+        let belongs_at_end = |span: &Span| {
+            self.inventory.as_ref().is_some_and(|(own, ..)| own.is_tail(span) && !own.is_skipped_run(span))
+        };
+        let mut stage = None;
+        // What comes before the mark has been dealt with.
+        let reached = known.mark.filter(|mark| mark.opening == listing.mark.opening).map_or(0, |mark| mark.received);
+        spans.iter_mut().for_each(|span| span.offsets.start = span.offsets.start.max(reached));
+        if !known.is_following || relay.is_repairing || !spans.iter().all(belongs_at_end) {
+            let here = spans.iter().map(|span| span.offsets.end.saturating_sub(span.offsets.start)).max().unwrap_or(0);
+            let left = listing.bytes_left.saturating_add(here);
+            relay.progress.insert(source.id, CopyProgress::Copying { done: known.copied_bytes, left });
+            relay.is_repairing = true;
+            let store = &relay.store;
+            let (disk, base, runs) = (store.disk.clone(), store.layout.copies_end(), store.copied_runs.clone());
+            drop(relay);
+            stage = Some(Stage::begin(disk, base, runs)?);
+        }
+        let fetch = Fetch { wanted: WantedBatches::of(&spans), stage, waiting: None, is_overtaken: false };
+        Ok((State::Fetching(listing, fetch.into()), Some(RepairStep::Send(source, CopyRequest::Fetch(spans)))))
+    }
+
+    /// Hands a stage's segment to the stream, and returns the offset of its end. `None` if there is nothing in it.
+    fn hand_over(
+        &mut self,
+        source: NodeId,
+        stage: Option<Stage<D>>,
+        log: &impl LogHandle<Disk = D>,
+    ) -> io::Result<Option<u64>> {
+        let Some(stage) = stage else { return Ok(None) };
+        let ((inventory, end), layout) = (self.inventory(log)?, log.lock().store.layout.clone());
+        let Some(staged) = stage.finish(source, inventory, (&layout, end))? else { return Ok(None) };
+        Ok(Some(log.lock().staged.insert(staged).segment.end))
+    }
+
+    /// Completes the pass once all that it copied is durable, and is being served.
+    fn end_pass(
+        &mut self,
+        source: NodeId,
+        end: u64,
+        log: &impl LogHandle<Disk = D>,
+        now: Time,
+    ) -> io::Result<(State<D>, Option<RepairStep>)> {
+        let mut relay = log.lock();
+        if relay.store.secured < end || relay.store.layout.has_unpublished() {
+            (relay.store.is_logged && !relay.writing.has_failed).then_some(()).ok_or_else(no_room)?;
+            return Ok((State::Ending(end), Some(RepairStep::Wait(DISK_PAUSE))));
+        }
+        relay.progress.insert(source, CopyProgress::Complete);
+        relay.failing_since.remove(&source);
+        let known = self.sources.entry(source).or_default();
+        (known.completed_at, known.copied_bytes) = (Some(now), 0);
+        self.round.pop_front();
+        Ok((State::Idle, None))
+    }
+}
+
+/// Puts a batch at the end of the log, or keeps it until there is room.
+fn append<D: Disk>(
+    fetch: &mut Fetch<D>,
+    batch: Batch,
+    stored_at: Time,
+    (source, log): (NodeId, &impl LogHandle<Disk = D>),
+    now: Time,
+) -> io::Result<()> {
+    // The table of runs needs each chunk's link, so compute those before the stream is locked.
+    batch.chunks().for_each(|chunk| _ = chunk.link());
+    let mut relay = log.lock();
+    relay.takes_copies_from(source).then_some(()).ok_or_else(no_room)?;
+    match relay.append_copy(batch, stored_at, now) {
+        Appended::Taken => {}
+        Appended::NoRoom(batch) => fetch.waiting = Some((batch, stored_at)),
+        Appended::Overtaken => fetch.is_overtaken = true,
+    }
+    Ok(())
+}
+
+fn malformed() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "it sent something that is not part of a log")
+}
+
+fn no_room() -> io::Error {
+    io::Error::other("this relay's log cannot take copies now; its disk may be nearly full")
+}

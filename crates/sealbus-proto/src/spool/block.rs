@@ -1,0 +1,125 @@
+//! The blocks of a spool's files. Each is encrypted, and holds the spool's whole state as well as some of its entries.
+
+use bytes::Bytes;
+use sealbus_crypto::batch::Payload;
+use sealbus_crypto::exchange::Envelope;
+use sealbus_model::{Event, RunId};
+use serde::{Deserialize, Serialize};
+
+use crate::wire;
+
+/// The first bytes of a block, which end in the format version. A reader looks for them after damage.
+const MAGIC: &[u8; 8] = b"SBUSspl\x01";
+
+/// Something that a spool has to deliver. Each takes up as many indexes as it will take sequence numbers in a run.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Entry {
+    Event(Event),
+    /// This many events were dropped.
+    Dropped(u32),
+    /// The process was killed here, and may have lost what it had last been given.
+    Interrupted,
+}
+
+/// What a spool must remember besides its entries.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Marks {
+    /// Every entry before this index has been acknowledged.
+    pub(super) done: u64,
+    /// The run that may have been given later entries.
+    pub(super) run: Option<RunMark>,
+    /// Whether the process took nothing more after this.
+    pub(super) is_closed: bool,
+}
+
+/// A run, and the indexes `first..end` of the entries that it may have been given.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct RunMark {
+    pub(super) run: RunId,
+    pub(super) first: u64,
+    pub(super) end: u64,
+}
+
+/// A block: the spool's marks, and its entries from the index `first` on.
+#[derive(Debug)]
+pub(super) struct Block {
+    pub(super) marks: Marks,
+    pub(super) first: u64,
+    pub(super) entries: Vec<Entry>,
+}
+
+/// Entries in a row, as they are stored.
+#[derive(Serialize, Deserialize)]
+enum Part {
+    Events { count: u32, payload: Bytes },
+    Dropped(u32),
+    Interrupted,
+}
+
+impl Entry {
+    /// How many indexes it takes up.
+    pub fn width(&self) -> u64 {
+        if let Self::Dropped(count) = self { (*count).into() } else { 1 }
+    }
+}
+
+impl Block {
+    /// The index after its last entry.
+    pub(super) fn end(&self) -> u64 {
+        self.first + self.entries.iter().map(Entry::width).sum::<u64>()
+    }
+
+    pub(super) fn encode(&self, key: &Envelope) -> Vec<u8> {
+        let is_event = |entry: &Entry| matches!(entry, Entry::Event(_));
+        let part = |entries: &[Entry]| {
+            let mut payload = Payload::default();
+            for entry in entries {
+                match entry {
+                    Entry::Event(event) => payload.push(event),
+                    Entry::Dropped(count) => return Part::Dropped(*count),
+                    Entry::Interrupted => return Part::Interrupted,
+                }
+            }
+            Part::Events { count: payload.count(), payload: payload.into_bytes().into() }
+        };
+        let parts: Vec<Part> = self.entries.chunk_by(|one, next| is_event(one) && is_event(next)).map(part).collect();
+        let sealed = key.seal(wire::encode(&(self.marks, self.first, parts)), MAGIC);
+        [&MAGIC[..], &(sealed.len() as u32).to_be_bytes(), &sealed].concat()
+    }
+
+    /// The blocks of a file that are whole and authentic.
+    pub(super) fn decode_all(mut file: &[u8], key: &Envelope) -> Vec<Self> {
+        let mut blocks = Vec::new();
+        while let Some(at) = file.windows(MAGIC.len()).position(|window| window == MAGIC) {
+            file = &file[at + MAGIC.len()..];
+            let split = file
+                .split_first_chunk()
+                .and_then(|(length, rest)| rest.split_at_checked(u32::from_be_bytes(*length) as usize));
+            if let Some((block, rest)) = split.and_then(|(sealed, rest)| Some((Self::open(sealed, key)?, rest))) {
+                blocks.push(block);
+                file = rest;
+            }
+        }
+        blocks
+    }
+
+    /// Whether a file begins with a block of a later format. One that is only damaged there has others that open.
+    pub(super) fn is_newer(file: &[u8]) -> bool {
+        file.strip_prefix(&MAGIC[..7]).and_then(<[u8]>::first).is_some_and(|version| *version > MAGIC[7])
+    }
+
+    fn open(sealed: &[u8], key: &Envelope) -> Option<Self> {
+        let (marks, first, parts): (Marks, u64, Vec<Part>) = wire::decode(&key.open(sealed, MAGIC).ok()?).ok()?;
+        let mut entries = Vec::new();
+        for part in parts {
+            match part {
+                Part::Events { count, payload } => {
+                    entries.extend(Payload::decode(payload, count)?.into_iter().map(Entry::Event))
+                }
+                Part::Dropped(count) => entries.push(Entry::Dropped(count)),
+                Part::Interrupted => entries.push(Entry::Interrupted),
+            }
+        }
+        Some(Self { marks, first, entries })
+    }
+}

@@ -1,0 +1,232 @@
+//! The spool's state machine: events wait on a publisher's disk until some run has had them acknowledged.
+//!
+//! Events are kept as they were given, so each is sealed under the policy in force when it is sent. Every entry has an
+//! index, and a run numbers them in the same order. So a relay's proof of how far a run came says where to go on.
+//!
+//! Events stay in memory for a moment first. Those that are acknowledged within it are never written.
+//!
+//! A driver passes events to [`Spool::push`], and runs each job from [`Spool::poll_write`]. Meanwhile it:
+//!
+//! 1. Asks every relay about [`Spool::unsettled_run`], and passes the answers to [`Spool::handle_proof`], until
+//!    [`Spool::settle`] succeeds.
+//! 2. Starts a run, and names it to [`Spool::begin_run`].
+//! 3. Gives the run all of [`Spool::next_entries`], with the jobs of [`Spool::poll_read`], and passes on its
+//!    acknowledgements. If the run cannot go on, it calls [`Spool::abandon_run`] and begins again.
+
+mod block;
+mod delivery;
+mod files;
+mod writes;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+
+use block::Marks;
+use files::{Folder, SpoolFile};
+use sealbus_crypto::SigningKeys;
+use sealbus_model::event::sealed_size;
+use sealbus_model::{Event, NodeId, StreamId, Time};
+
+use crate::log::Disk;
+
+pub use block::Entry;
+pub use files::{SpoolEntries, SpoolRead, SpoolWrite, SpoolWritten};
+pub use writes::WRITE_INTERVAL;
+
+/// The most that waits in memory.
+const MEMORY_BYTES: u64 = 16 << 20;
+/// What an event is counted as beyond its content.
+const EVENT_OVERHEAD_BYTES: u64 = 32;
+
+/// The events that one publisher has taken for one stream, and has yet to get acknowledged.
+pub struct Spool<D> {
+    folder: Folder<D>,
+    limit_bytes: u64,
+    files: VecDeque<SpoolFile>,
+    disk_bytes: u64,
+    /// Whether the next block needs a new file, since the last may end in part of one.
+    needs_file: bool,
+    /// The entries that are neither written nor acknowledged. The first has the index `safe_to`.
+    recent: VecDeque<Recent>,
+    recent_bytes: u64,
+    safe_to: u64,
+    end: u64,
+    marks: Marks,
+    /// The marks that are on disk, and when a write last began.
+    saved: Marks,
+    written_at: Time,
+    /// The index after the entries that are being written, if a job is under way.
+    writing_to: Option<u64>,
+    has_failed: bool,
+    /// The index before which a caller waits for entries to be safe.
+    urgent_to: u64,
+    delivery: Delivery,
+    /// How many events have been dropped for lack of room since it was opened, and how many found damaged.
+    dropped: u64,
+    damaged: u64,
+}
+
+/// An entry in memory, with its index and when it came.
+struct Recent {
+    entry: Entry,
+    index: u64,
+    at: Time,
+}
+
+/// The stage that delivery has reached.
+enum Delivery {
+    /// An earlier run may have stored entries. These relays have said how many, the first of them at this time.
+    Unsettled(BTreeMap<NodeId, u64>, Option<Time>),
+    AwaitingRun,
+    /// A run is being given the entries from the index `next` on. `loaded` has the first, if they are not in memory.
+    Running {
+        next: u64,
+        loaded: VecDeque<Entry>,
+        is_connected: bool,
+    },
+}
+
+/// The error for an event for which the spool had no room. It has been counted, and subscribers will get a gap.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Overflow;
+
+impl<D: Disk> Spool<D> {
+    /// Opens a spool, or makes one, and records on disk that it is in use.
+    pub fn open(disk: D, keys: &SigningKeys, stream: StreamId, limit_bytes: u64, now: Time) -> io::Result<Self> {
+        let folder = Folder { disk, key: keys.spool_key(stream).into() };
+        let mut files: Vec<SpoolFile> = folder.disk.list()?.into_iter().filter_map(SpoolFile::parse).collect();
+        files.sort_unstable();
+        let (mut marks, mut end) = (Marks { is_closed: true, ..Marks::default() }, 0);
+        for (later, file) in files.iter().rev().enumerate() {
+            (marks.is_closed, end) = (false, end.max(file.first));
+            if let Some(last) = folder.read(file)?.pop() {
+                (marks, end) =
+                    (Marks { is_closed: last.marks.is_closed && later == 0, ..last.marks }, end.max(last.end()));
+                break;
+            }
+        }
+        let mut spool = Self {
+            folder,
+            limit_bytes,
+            files: files.into(),
+            disk_bytes: 0,
+            needs_file: true,
+            recent: VecDeque::new(),
+            recent_bytes: 0,
+            safe_to: end.max(marks.done),
+            end: end.max(marks.done),
+            marks: Marks { is_closed: false, ..marks },
+            saved: Marks { is_closed: true, ..marks },
+            written_at: now,
+            writing_to: None,
+            has_failed: false,
+            urgent_to: 0,
+            delivery: Delivery::AwaitingRun,
+            dropped: 0,
+            damaged: 0,
+        };
+        spool.abandon_run();
+        // The run may have had entries that were never written, whose indexes are now given to others.
+        spool.marks.run.iter_mut().for_each(|run| run.end = run.end.min(spool.end));
+        if !marks.is_closed {
+            spool.add(Entry::Interrupted, now);
+        }
+        let job = spool.write(now, true);
+        spool.handle_written(job.run()).map(|()| spool)
+    }
+
+    /// Whether `push` may be called. A full spool makes its publisher wait only while a run is emptying it.
+    pub fn is_ready(&self) -> bool {
+        let is_writing_out = self.recent_bytes >= MEMORY_BYTES && !self.has_failed;
+        !self.is_full() || !(is_writing_out || self.is_connected() || self.has_spent_files())
+    }
+
+    /// Takes an event, which must have its time. If the spool is full, it counts the event and drops it.
+    pub fn push(&mut self, event: Event, now: Time) -> Result<(), Overflow> {
+        if !self.is_full() {
+            self.add(Entry::Event(event), now);
+            return Ok(());
+        }
+        let sent_to = if let Delivery::Running { next, .. } = self.delivery { next } else { 0 };
+        let is_open = sent_to.max(self.writing_to.unwrap_or(0)) < self.end;
+        match self.recent.back_mut() {
+            Some(Recent { entry: Entry::Dropped(count), .. }) if is_open && *count < u32::MAX => {
+                (*count, self.end) = (*count + 1, self.end + 1)
+            }
+            _ => self.add(Entry::Dropped(1), now),
+        }
+        self.dropped += 1;
+        Err(Overflow)
+    }
+
+    /// Has all that was pushed written without delay. It is safe once [`Self::safe_to`] reaches the index returned.
+    pub fn hurry(&mut self) -> u64 {
+        self.urgent_to = self.end;
+        self.end
+    }
+
+    /// Notes that nothing more will be pushed. It is on disk once [`Self::is_closed`].
+    pub fn close(&mut self) {
+        (self.marks.is_closed, self.urgent_to) = (true, self.end);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.saved == self.marks && self.saved.is_closed && self.writing_to.is_none()
+    }
+
+    /// Removes the files of a closed spool, if all in it has been delivered.
+    pub fn remove_if_empty(&mut self) -> io::Result<()> {
+        if self.pending() == 0 && self.is_closed() { self.folder.disk.remove_all() } else { Ok(()) }
+    }
+
+    /// The index before which every entry is on disk or acknowledged.
+    pub fn safe_to(&self) -> u64 {
+        self.safe_to
+    }
+
+    /// The index before which every entry is acknowledged.
+    pub fn done(&self) -> u64 {
+        self.marks.done
+    }
+
+    /// The index of the next entry to be pushed.
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    /// How many entries have yet to be acknowledged.
+    pub fn pending(&self) -> u64 {
+        self.end - self.marks.done
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped
+    }
+
+    pub fn damaged(&self) -> u64 {
+        self.damaged
+    }
+
+    fn is_full(&self) -> bool {
+        self.recent_bytes >= MEMORY_BYTES
+            || (self.disk_bytes + self.recent_bytes >= self.limit_bytes && self.pending() > 0)
+    }
+
+    fn add(&mut self, entry: Entry, now: Time) {
+        let index = self.end;
+        (self.recent_bytes, self.end) = (self.recent_bytes + weight(&entry), index + entry.width());
+        self.recent.push_back(Recent { entry, index, at: now });
+    }
+
+    /// Drops the entries before this index from memory, since they are written or acknowledged.
+    fn forget_before(&mut self, index: u64) {
+        while let Some(safe) = self.recent.pop_front_if(|one| one.index + one.entry.width() <= index) {
+            self.recent_bytes -= weight(&safe.entry);
+        }
+        self.safe_to = self.recent.front().map_or(self.end, |one| one.index);
+    }
+}
+
+fn weight(entry: &Entry) -> u64 {
+    if let Entry::Event(event) = entry { sealed_size(event) as u64 + EVENT_OVERHEAD_BYTES } else { 0 }
+}

@@ -1,0 +1,177 @@
+//! The task that gives a spool's entries to runs.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use sealbus_model::RunId;
+use sealbus_net::blocking;
+use sealbus_proto::spool::Entry;
+use sealbus_proto::wire::snapshot::Path;
+
+use super::state::{SpoolState, Stage};
+use crate::error::{Detail, Error};
+use crate::publisher::relayed::RelayPublisher;
+use crate::transport::Connector;
+
+/// The pause before delivery is tried again.
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// The most entries that are taken from the spool at a time.
+const MAX_ENTRIES: usize = 512;
+
+impl SpoolState {
+    /// Delivers until the spool is ending and empty, or its member may no longer publish.
+    pub(super) async fn keep_delivering(self: Arc<Self>) {
+        let mut warned = None;
+        let failure = loop {
+            let Err(error) = self.deliver().await else { break None };
+            {
+                let mut shared = self.shared.lock();
+                shared.spool.abandon_run();
+                (std::mem::replace(&mut shared.stage, Stage::Offline) == Stage::Connected).then(|| warned = None);
+            }
+            // A run also ends with an error of revocation when its policy goes back, and another can then begin.
+            let (snapshot, now) = (self.handle.agent.snapshot(), self.handle.agent.clock().now());
+            let rights = snapshot.stream(self.handle.stream).and_then(|access| access.publish.as_ref());
+            let has_expired = |until| now >= until && self.handle.agent.check_link().is_ok();
+            if rights.is_none_or(|rights| rights.until.is_some_and(has_expired)) {
+                break Some(self.revoked());
+            } else if self.handle.is_mesh() || matches!(error, Error::FeatureDisabled { .. } | Error::Storage(_)) {
+                break Some(error);
+            }
+            if warned.replace(std::mem::discriminant(&error)) != Some(std::mem::discriminant(&error)) {
+                tracing::warn!("{error}; events wait in the spool");
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        };
+        let mut shared = self.shared.lock();
+        (shared.stage, shared.failure) = (Stage::Ended, failure);
+        self.changed.notify_waiters();
+    }
+
+    /// Makes one run, and gives it entries for as long as it can go on.
+    async fn deliver(&self) -> Result<(), Error> {
+        let earlier = self.shared.lock().spool.unsettled_run();
+        if let Some(run) = earlier {
+            self.settle(run).await?;
+        }
+        self.handle.check_may_begin()?;
+        let run = RelayPublisher::start(self.handle.clone()).await?;
+        let first = {
+            let mut shared = self.shared.lock();
+            let id = *shared.run.insert(run.progress().run);
+            shared.spool.begin_run(id);
+            (shared.lost, shared.spool.done())
+        };
+        self.has_writes.notify_one();
+        let views = tokio::select! {
+            Err(error) = self.follow(&run, first) => Err(error),
+            fed = async { self.feed(&run).await.map(|()| outlast_outages(|| run.finish())) ?.await } => fed,
+        };
+        self.note_progress(&run, first);
+        self.shared.lock().views = views?.views;
+        self.shared.lock().spool.abandon_run();
+        // Telling the authority lets subscribers notice a relay that hides this run.
+        let _ = self.handle.agent.refresh().await;
+        Ok(())
+    }
+
+    /// Asks every relay how far an earlier run came.
+    async fn settle(&self, run: RunId) -> Result<(), Error> {
+        let (handle, connector) = (&self.handle, Connector::new(&self.handle));
+        let paths =
+            handle.agent.snapshot().stream(handle.stream).map(|access| access.paths.clone()).unwrap_or_default();
+        let ask = async |path: &Path| {
+            let proved = connector.connection(path.clone()).events_proved(run).await?;
+            self.shared.lock().spool.handle_proof(path.relay(), proved.unwrap_or(0), handle.agent.clock().now());
+            Ok(())
+        };
+        let answers: Result<(), Error> = join_all(paths.iter().map(ask)).await.into_iter().collect();
+        let relays: Vec<_> = paths.iter().map(Path::relay).collect();
+        match self.shared.lock().spool.settle(&relays, handle.agent.clock().now()) {
+            true => Ok(()),
+            false => answers.and(Err(handle.no_relay_error())),
+        }
+    }
+
+    /// Gives the run every entry, until the spool is ending and has no more.
+    async fn feed(&self, run: &RelayPublisher) -> Result<(), Error> {
+        loop {
+            let (entries, read, is_over) = {
+                let mut shared = self.shared.lock();
+                let entries = shared.spool.next_entries(MAX_ENTRIES);
+                shared.is_awaiting_entries = entries.is_empty();
+                (entries, shared.spool.poll_read(), shared.is_ending && shared.spool.has_given_all())
+            };
+            let was_idle = entries.is_empty();
+            for entry in entries {
+                self.give(run, entry).await?;
+            }
+            match read {
+                Some(read) => {
+                    let unreadable = |error| Error::Storage(Detail::from(format!("cannot read the spool: {error}")));
+                    let entries = blocking(|| read.run()).await.map_err(unreadable)?;
+                    self.shared.lock().spool.handle_read(entries);
+                }
+                None if is_over => return Ok(()),
+                None if was_idle => self.has_entries.notified().await,
+                None => tokio::task::coop::consume_budget().await,
+            }
+        }
+    }
+
+    async fn give(&self, run: &RelayPublisher, entry: Entry) -> Result<(), Error> {
+        let dropped = match entry {
+            Entry::Event(event) => match outlast_outages(|| run.publish(event.clone())).await {
+                Err(refusal @ (Error::OutsideGrant { .. } | Error::Invalid(_))) => {
+                    let mut shared = self.shared.lock();
+                    if shared.refusal.replace(refusal.clone()).is_none() {
+                        tracing::warn!(
+                            "{refusal}; the policy has changed since it was spooled, so subscribers get a gap"
+                        );
+                    }
+                    shared.refused += 1;
+                    Some(1)
+                }
+                published => return published,
+            },
+            Entry::Dropped(count) => Some(count),
+            Entry::Interrupted => None,
+        };
+        outlast_outages(|| run.skip(dropped)).await
+    }
+
+    /// Passes the run's progress to the spool, until the run cannot go on.
+    async fn follow(&self, run: &RelayPublisher, first: (u64, u64)) -> Result<Infallible, Error> {
+        loop {
+            let changed = self.handle.connections_changed.notified();
+            self.note_progress(run, first);
+            run.check_stopped()?;
+            let _ = tokio::time::timeout(RETRY_PAUSE, changed).await;
+        }
+    }
+
+    /// `lost_before` is how many events earlier runs lost, and `first` the index of this one's first entry.
+    fn note_progress(&self, run: &RelayPublisher, (lost_before, first): (u64, u64)) {
+        let (progress, is_connected, refusal) = (run.progress(), run.is_connected(), run.refusal());
+        let mut shared = self.shared.lock();
+        shared.spool.handle_acknowledged(progress.acknowledged);
+        shared.spool.set_connected(is_connected);
+        shared.stage = if is_connected { Stage::Connected } else { Stage::Offline };
+        shared.lost = lost_before + progress.lost;
+        shared.first_loss = shared.first_loss.or(progress.first_loss.map(|count| first + count));
+        shared.refusal = shared.refusal.take().or(refusal);
+        self.changed.notify_waiters();
+    }
+}
+
+/// Repeats a call on a run for as long as it fails only for an outage.
+async fn outlast_outages<T, F: Future<Output = Result<T, Error>>>(call: impl Fn() -> F) -> Result<T, Error> {
+    loop {
+        match call().await {
+            Err(Error::Unreachable(_) | Error::LeaseEnded { .. }) => tokio::time::sleep(RETRY_PAUSE).await,
+            outcome => return outcome,
+        }
+    }
+}

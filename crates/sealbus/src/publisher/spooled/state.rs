@@ -1,0 +1,128 @@
+//! What a spool's publisher and its tasks share, and the task that writes it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sealbus_model::RunId;
+use sealbus_net::files::Lock;
+use sealbus_net::{FileDisk, blocking};
+use sealbus_proto::publish::ViewCount;
+use sealbus_proto::spool::{Spool, WRITE_INTERVAL};
+use sealbus_proto::wire::snapshot::Expiry;
+use tokio::sync::Notify;
+
+use crate::error::Error;
+use crate::handle::StreamHandle;
+
+/// A spool, with the signals that wake those who use it.
+pub(super) struct SpoolState {
+    pub(super) shared: Mutex<Shared>,
+    pub(super) handle: StreamHandle,
+    /// Wakes the task that delivers, the task that writes, and callers that wait.
+    pub(super) has_entries: Notify,
+    pub(super) has_writes: Notify,
+    pub(super) changed: Notify,
+    /// The lock that keeps other processes out of the spool. `None` once it is closed.
+    lock: Mutex<Option<Lock>>,
+}
+
+/// The spool's state machine, and what its tasks have found.
+pub(super) struct Shared {
+    pub(super) spool: Spool<FileDisk>,
+    pub(super) stage: Stage,
+    pub(super) is_ending: bool,
+    /// Whether the task that delivers has run out of entries.
+    pub(super) is_awaiting_entries: bool,
+    /// The latest run, and once that has finished the counts of its views.
+    pub(super) run: Option<RunId>,
+    pub(super) views: Vec<ViewCount>,
+    /// How many events a later policy refused when their turn came.
+    pub(super) refused: u64,
+    /// How many the runs lost after taking them, and the index of the first.
+    pub(super) lost: u64,
+    pub(super) first_loss: Option<u64>,
+    /// Why an event was refused, if one was.
+    pub(super) refusal: Option<Error>,
+    /// Why the last write failed, if it did.
+    pub(super) write_error: Option<String>,
+    /// Why nothing more can be delivered, if that is so.
+    pub(super) failure: Option<Error>,
+}
+
+/// The stage of delivery.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Offline,
+    Connected,
+    /// All has been delivered and the run has finished, or nothing more can be.
+    Ended,
+}
+
+impl Shared {
+    /// Fails if the spool takes no more events.
+    pub(super) fn check_open(&self, handle: &StreamHandle) -> Result<(), Error> {
+        self.failure.clone().or_else(|| self.is_ending.then(|| handle.usage.finished())).map_or(Ok(()), Err)
+    }
+}
+
+impl SpoolState {
+    pub(super) fn new(spool: Spool<FileDisk>, lock: Lock, handle: StreamHandle) -> Self {
+        let (is_ending, is_awaiting_entries, run, views, refused, lost, first_loss, refusal, write_error, failure) =
+            Default::default();
+        let stage = Stage::Offline;
+        let shared = Shared {
+            spool,
+            stage,
+            is_ending,
+            is_awaiting_entries,
+            run,
+            views,
+            refused,
+            lost,
+            first_loss,
+            refusal,
+            write_error,
+            failure,
+        };
+        let (has_entries, has_writes, changed) = Default::default();
+        Self { shared: Mutex::new(shared), handle, has_entries, has_writes, changed, lock: Mutex::new(Some(lock)) }
+    }
+
+    pub(super) fn revoked(&self) -> Error {
+        self.handle.usage.expired(Expiry::Revoked)
+    }
+
+    /// Lets go of a closed spool, and removes it if it is empty. It may block.
+    pub(super) fn release(&self) {
+        if let Some(_lock) = self.lock.lock().take()
+            && let Err(error) = self.shared.lock().spool.remove_if_empty()
+        {
+            tracing::debug!("cannot remove an empty spool: {error}");
+        }
+    }
+
+    /// Runs the spool's writes, one after another.
+    pub(super) async fn keep_written(self: Arc<Self>) {
+        loop {
+            let job = self.shared.lock().spool.poll_write(self.handle.agent.clock().now());
+            let Some(job) = job else {
+                let _ = tokio::time::timeout(WRITE_INTERVAL, self.has_writes.notified()).await;
+                continue;
+            };
+            // The spool stays locked for as long as the job runs, even if this task is stopped.
+            let this = self.clone();
+            let written = blocking(move || (job.run(), this).0).await;
+            let mut shared = self.shared.lock();
+            let error = shared.spool.handle_written(written).err().map(|error| error.to_string());
+            if let Some(error) = error.as_ref().filter(|_| shared.write_error.is_none()) {
+                tracing::error!(
+                    "cannot write the spool of {}: {error}; events wait in memory",
+                    self.handle.usage.stream
+                );
+            }
+            shared.write_error = error;
+            self.has_entries.notify_one();
+            self.changed.notify_waiters();
+        }
+    }
+}
