@@ -174,6 +174,14 @@ impl World {
         }
     }
 
+    /// Like `change`, for one that may be refused. That then changes nothing.
+    pub(crate) fn try_change(&mut self, decide: impl Fn(&mut Draft<'_>, &StreamName) -> Result<(), PolicyError>) {
+        let (state, now) = (self.state().clone(), self.now());
+        if decide(&mut Draft::new(&state, now, &mut self.env), &self.stream.1).is_ok() {
+            self.change(decide);
+        }
+    }
+
     /// Adds a grant, and enrols the member if it is new. `adjust` can add history, an end or replacement to it.
     pub fn grant_with(&mut self, member: &str, action: Action, scope: Scope, adjust: impl FnOnce(&mut GrantRequest)) {
         if !self.members.contains_key(member) {

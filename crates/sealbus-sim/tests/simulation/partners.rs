@@ -80,6 +80,8 @@ impl FakePeer {
             (
                 relay,
                 RelayAssignment {
+                    bridge: None,
+                    copying: Default::default(),
                     stream,
                     publishers: Vec::new(),
                     policies: Default::default(),
@@ -122,6 +124,7 @@ fn a_peer_speaks_only_for_its_own_names_and_ids() {
     );
 
     let relay = |id, name: &str| SharedRelay {
+        successor: None,
         id,
         name: name.parse().unwrap(),
         listens: true,

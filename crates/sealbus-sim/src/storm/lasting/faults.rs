@@ -56,7 +56,8 @@ impl LastingStorm<'_> {
             }
             17 => {
                 // It is refused if too few relays would be left.
-                self.world.change(|draft, _| Ok(drop(draft.drain(&name(relay), coin.then(|| name(other)).as_ref()))));
+                self.world
+                    .try_change(|draft, _| draft.drain(&name(relay), coin.then(|| name(other)).as_ref()).map(drop));
                 "drained relay"
             }
             18 => {
@@ -85,12 +86,7 @@ impl LastingStorm<'_> {
 
     fn change_stream(&mut self, options: StreamOptions, kind: &'static str) -> &'static str {
         // More copies are refused if too few relays are left.
-        let is_possible = options.copies.is_none_or(|copies| {
-            let state = self.world.state();
-            RELAYS.iter().filter(|relay| state.successor_of(self.world.relays[**relay].id()).is_none()).count()
-                >= copies.into()
-        });
-        is_possible.then(|| self.world.change(|draft, stream| draft.set_stream(stream, &options).map(drop)));
+        self.world.try_change(|draft, stream| draft.set_stream(stream, &options).map(drop));
         kind
     }
 

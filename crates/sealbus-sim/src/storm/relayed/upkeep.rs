@@ -85,7 +85,7 @@ impl RelayStorm<'_> {
             idlers.into_iter().for_each(|publisher| self.world.exit(publisher));
             self.weaken_to(self.weakest);
             // A relay that joined after a backup is lost with it, and copies may then be refused.
-            self.world.change(|draft, stream| Ok(drop(draft.set_stream(stream, options))));
+            self.world.try_change(|draft, stream| draft.set_stream(stream, options).map(drop));
             self.note(kind, (options.copies, &options.relay));
         }
     }
