@@ -26,6 +26,18 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} stops serving {{ $labels.stream }} within 4 hours, unless its authority returns."
+      - alert: SealbusRetentionCut
+        expr: increase(sealbus_relay_evicted_bytes_total[1h]) > 0
+        for: 0m
+        labels: { severity: warning }
+        annotations:
+          summary: "The size cap of {{ $labels.stream }} removes events before their time."
+      - alert: SealbusDiskFilling
+        expr: sealbus_relay_disk_full_seconds < 2 * 86400
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The disk of {{ $labels.instance }} will be full within two days."
       - alert: SealbusNotAttested
         expr: sealbus_attestation_end_timestamp_seconds < time()
         for: 2m

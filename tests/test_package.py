@@ -237,6 +237,25 @@ def test_a_forked_child_cannot_use_its_parents_run(admin):
         assert publisher.finish().events == 1
 
 
+def test_a_spool_takes_events_offline_and_counts_what_overflows(domain):
+    domain.admin("stream add weather")
+    home = domain.enrol("alice", "publish weather", "subscribe weather")
+    Client.open(home).close()
+    domain.authority.terminate()
+    with Client.open(home, spool=64 << 10, connect_timeout=0.1) as alice:
+        publisher, taken = alice.publisher("weather"), 0
+        with pytest.raises(sealbus.SpoolFull):
+            for taken in range(1000):
+                publisher.publish({"n": taken, "fill": "x" * 1000})
+        assert publisher.finish().spooled == taken + 1
+    domain.start("admin", "serve")
+    with Client.open(home, spool=64 << 10) as alice:
+        assert alice.publisher("weather").finish().spooled == 0
+        *events, gap = alice.subscribe("weather", start="start", follow=False)
+    assert [event.json()["n"] for event in events] == list(range(taken))
+    assert isinstance(gap, sealbus.Gap)
+
+
 @pytest.mark.parametrize("program", [RESUMING, RESUMING_WITH_ASYNCIO], ids=["blocking", "asyncio"])
 def test_a_killed_publisher_resumes_with_nothing_lost_or_doubled(domain, program):
     domain.admin("stream add weather")

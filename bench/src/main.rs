@@ -8,6 +8,7 @@ mod fleet;
 mod growth;
 mod hop;
 mod load;
+mod logs;
 mod mesh;
 mod modules;
 mod mqtt;
@@ -85,6 +86,9 @@ enum Part {
     Crowd,
     Growth,
     Carrier,
+    Repair,
+    Narrow,
+    Spool,
     Modules,
     Routes,
     Runs,
@@ -146,6 +150,9 @@ async fn compare(part: Part, arguments: &Arguments) -> Result<Vec<Row>> {
         Part::Crowd => vec![comparison.crowd().await?],
         Part::Growth => comparison.growth().await?,
         Part::Carrier => vec![comparison.carrier().await?],
+        Part::Repair => comparison.repair().await?,
+        Part::Narrow => vec![comparison.narrow().await?],
+        Part::Spool => vec![comparison.spool().await?],
         _ => bail!("{part:?} has no rows"),
     })
 }

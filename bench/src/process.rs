@@ -49,6 +49,17 @@ impl Server {
         Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
     }
 
+    /// The bytes that it has read from files, whether or not they were cached.
+    pub fn bytes_read(&self) -> Result<u64> {
+        let counts = std::fs::read_to_string(format!("/proc/{}/io", self.0.id()))?;
+        let read = counts.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok());
+        read.context("the kernel does not report reads")
+    }
+
+    pub fn stop(&mut self) -> Result<()> {
+        Ok(self.0.kill().and_then(|()| self.0.wait()).map(drop)?)
+    }
+
     /// The most memory that was ever resident, as the kernel counts it.
     pub fn peak_memory_mib(&self) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
@@ -61,8 +72,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        let _ = self.stop();
     }
 }
 

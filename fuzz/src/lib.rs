@@ -4,13 +4,15 @@ use std::sync::LazyLock;
 
 use bytes::Bytes;
 use sealbus_authority::State;
+use sealbus_crypto::batch::Batch;
 use sealbus_crypto::mesh::{Master, Parameters};
 use sealbus_crypto::{Entropy, Secret, SigningKeys};
 use sealbus_model::{Event, FixedBytes, NodeId, Rate, StreamId, Time};
 use sealbus_proto::relay::{Requester, StreamRelay};
 use sealbus_proto::subscribe::{Delivery, PollResult, Position, RouteAction, Selection, SubscriberState};
+use sealbus_proto::wire::copy::{CopyFrame, CopyRequest};
 use sealbus_proto::wire::data::{RelayFrame, SubscribeRequest};
-use sealbus_proto::wire::snapshot::Snapshot;
+use sealbus_proto::wire::snapshot::{CopySource, Copying, Snapshot};
 use sealbus_sim::{MemoryDisk, samples};
 
 /// The state of the sample domain, with real snapshots, keys and batches for the targets to use.
@@ -27,7 +29,11 @@ pub struct Fixture {
 pub static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     let world = samples::world();
     let (state, now, reader) = (world.state().clone(), world.now(), world.snapshot("reader").clone());
-    let relay = state.snapshot(state.relays().next().unwrap().id, now).unwrap();
+    let (id, name) = state.relays().next().map(|relay| (relay.id, relay.name.clone())).unwrap();
+    let mut relay = state.snapshot(id, now).unwrap();
+    // The relay stands for another copy of its own log.
+    let sources = vec![CopySource { id, name, path: None, is_whole: true, is_moving: false, is_paused: false }];
+    relay.config.carried[0].copying = Copying { sources, copiers: [id].into(), moving_since: None };
     Fixture {
         relay,
         stream: reader.config.streams[0].stream.id,
@@ -86,6 +92,21 @@ impl Fixture {
         let mut relay = StreamRelay::open(disk, FixedBytes([1; _]), self.stream).ok()?;
         relay.update(&self.relay.config.carried[0], &self.relay);
         Some(relay)
+    }
+
+    /// Has the publisher send these batches, and the relay write them.
+    pub fn store<'a>(&self, relay: &mut StreamRelay<MemoryDisk>, batches: impl Iterator<Item = &'a Bytes>) {
+        let mut ingress = relay.accept_publisher(self.node("meter"), self.now).unwrap();
+        for batch in batches {
+            relay.ingest(&mut ingress, Batch::decode(batch.clone()).unwrap(), self.now).unwrap();
+        }
+        self.write(relay, self.now);
+    }
+
+    /// The frames with which the relay answers one that copies from it.
+    pub fn answer(&self, relay: &mut StreamRelay<MemoryDisk>, request: &CopyRequest) -> Vec<CopyFrame> {
+        let Ok(mut job) = relay.serve_copy(self.node("relay"), request, self.now) else { return Vec::new() };
+        std::iter::from_fn(|| job.next_frames().unwrap()).flatten().collect()
     }
 
     /// Does all the work that a relay has for its disk.

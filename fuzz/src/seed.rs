@@ -14,6 +14,7 @@ use sealbus_fuzz::{CountingEntropy, FIXTURE, MESH, SEPARATOR};
 use sealbus_proto::log::Disk;
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
+use sealbus_proto::wire::copy::{CopyFrame, CopyRequest, CopySignal};
 use sealbus_proto::wire::enrol::{Identity, LinkPad, NodeKind};
 use sealbus_proto::wire::management::FromAuthority;
 use sealbus_proto::wire::stored::Stored;
@@ -43,6 +44,7 @@ fn main() -> io::Result<()> {
         ("control", [messages.clone(), snapshots()].concat()),
         ("enrolment", [enrolment(), messages.into_iter().filter(|one| one.len() < 400).collect()].concat()),
         ("log", vec![log()?]),
+        ("copy", copies()),
         ("capsule", capsules()),
         ("filter", FILTERS.map(|text| format!("{text}\n--\n{event}").into()).into()),
         ("c37118", phasors()),
@@ -102,6 +104,20 @@ fn log() -> io::Result<Vec<u8>> {
         files.push(disk.read(name, 0, usize::MAX)?);
     }
     Ok(files.join(&SEPARATOR[..]))
+}
+
+/// Makes the requests of a relay that copies a whole log, and its source's answers.
+fn copies() -> Vec<Vec<u8>> {
+    let mut relay = FIXTURE.relay(MemoryDisk::default()).unwrap();
+    FIXTURE.store(&mut relay, FIXTURE.batches.iter());
+    let list = CopyRequest::List { after: None, is_kept: false };
+    let mut frames = FIXTURE.answer(&mut relay, &list);
+    let Some(CopyFrame::Signal(CopySignal::Spans(spans))) = frames.first().cloned() else { panic!("it has batches") };
+    let requests = [list, CopyRequest::Fetch(spans)];
+    frames.extend(FIXTURE.answer(&mut relay, &requests[1]));
+    let frames: Vec<Vec<u8>> =
+        frames.iter().map(CopyFrame::encode).map(|(head, body)| [&head, &body[..]].concat()).collect();
+    vec![requests.map(|request| wire::encode(&request)).join(&SEPARATOR[..]), frames.join(&SEPARATOR[..])]
 }
 
 fn capsules() -> Vec<Vec<u8>> {

@@ -4,7 +4,6 @@
 
 use bytes::Bytes;
 use sealbus_authority::{Dispatch, Draft};
-use sealbus_crypto::batch::Batch;
 use sealbus_fuzz::{CountingEntropy, FIXTURE, Fixture};
 use sealbus_model::{NodeId, RunId};
 use sealbus_proto::broker::BrokerSubscriber;
@@ -36,10 +35,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     if let Ok(Request::Stream { intent: Intent::Subscribe(start), .. }) = wire::decode(input) {
         let mut relay = fixture.relay(Default::default()).unwrap();
-        let mut ingress = relay.accept_publisher(fixture.node("meter"), fixture.now).unwrap();
-        for batch in &fixture.batches {
-            relay.ingest(&mut ingress, Batch::decode(batch.clone()).unwrap(), fixture.now).unwrap();
-        }
+        fixture.store(&mut relay, fixture.batches.iter());
         fixture.serve(&mut relay, fixture.node("reader"), start);
     }
     if let Ok(frame) = RelayFrame::decode(bytes.clone()) {

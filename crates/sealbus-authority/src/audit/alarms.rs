@@ -17,6 +17,7 @@ impl State {
     pub fn has_alarm(&self, node: NodeId, cause: &AlarmCause) -> bool {
         self.alarms.get(&node).is_some_and(|alarms| alarms.0.iter().any(|alarm| alarm.cause == *cause))
     }
+
     /// Every alarm, with the node that it is about.
     pub fn alarms(&self) -> impl Iterator<Item = (&Node, &Alarm)> {
         let of_nodes = self.alarms.iter().filter_map(|(id, alarms)| Some((self.node(*id)?, alarms)));

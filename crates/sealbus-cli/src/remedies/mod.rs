@@ -12,18 +12,21 @@ use sealbus_model::mesh::InexpressibleFilter;
 use sealbus_model::{Filter, NameError};
 use sealbus_net::ListenError;
 use sealbus_node::{AgentError, HomeError, IN_RECOVERY};
+use sealbus_proto::wire::data::RelayError;
 use sealbus_server::ServerError;
 use sealbus_server::broker::EvidenceError;
 use sealbus_server::store::StoreError;
 
 use crate::failure::{Exit, Failure};
-use crate::report::counted;
-use crate::report::or_dash;
+use crate::report::{counted, or_dash};
 
 const HOW_TO_JOIN: &str =
     "run `sealbus join FILE` with an invite, or `sealbus init DOMAIN`; or name another home with --home";
 pub(crate) const END_THE_RECOVERY: &str =
     "in the authority's home, read `sealbus recover`, and then run `sealbus recover --confirm`";
+const IF_MOVED: &str = "if the authority has a new address, give it with: sealbus locate HOST:PORT";
+const HOW_TO_ADD_RELAYS: &str =
+    "with `sealbus invite NAME --kind relay`, `sealbus join` and `sealbus relay --listen ADDRESS`";
 const COPY_THE_KEY: &str = "for a further server of a domain, copy store.key from its first home to an empty one";
 const OTHER_STACK: &str = "an administrator can replace the module with: sealbus stream set STREAM --stack ...";
 
@@ -45,17 +48,19 @@ impl From<Error> for Failure {
                  revoked or its domain's peering has ended",
             ),
             Error::LeaseEnded { .. } => {
-                failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it")
+                failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it").help(IF_MOVED)
             }
             Error::Unreachable(cause) if cause.contains("refused the credentials") => failure(Exit::Unreachable)
                 .help("an administrator can replace them with: sealbus stream set STREAM --via-credentials FILE"),
             Error::Unreachable(cause) if cause.contains(IN_RECOVERY) => {
                 failure(Exit::Unreachable).help(END_THE_RECOVERY)
             }
+            Error::Unreachable(cause) if cause.contains(&RelayError::DiskLow.to_string()) => failure(Exit::Unreachable)
+ .help("an administrator can enlarge that disk, shorten --retain or move a stream; `sealbus status` shows the logs"),
             Error::Unreachable(_) => failure(Exit::Unreachable).help(
                 "check that `sealbus serve`, its database and the stream's relay, broker or carrier are running and \
                  reachable; `sealbus doctor STREAM` says which is not",
-            ),
+            ).help(IF_MOVED),
             Error::NotAdmitted(_) => {
                 failure(Exit::BadInput).help("`sealbus status` in the authority's home shows the network")
             }
@@ -102,12 +107,13 @@ impl From<PolicyError> for Failure {
             PolicyError::NoSuchRelay(name) => {
                 format!("add it with: sealbus invite {0} --kind relay --out {0}.invite", name.local())
             }
-            PolicyError::TooFewRelays { copies, relays, .. } => format!(
- "add {} with `sealbus invite NAME --kind relay`, and start each with `sealbus relay --listen ADDRESS`; or ask for --copies {}",
- counted((usize::from(copies) - relays) as u64, "more relay"), relays.max(1)),
-PolicyError::NoOtherRelay(_) => "add one with `sealbus invite NAME --kind relay`, and start it with `sealbus relay --listen ADDRESS`".into(),
-PolicyError::CopiesWithoutLog => "give --retain a time; on JetStream, --replicas sets the copies".into(),
-PolicyError::NoSuchBroker(name) => {
+            PolicyError::TooFewRelays { copies, relays, .. } => {
+                let lacking = counted((usize::from(copies) - relays) as u64, "more relay");
+                format!("add {lacking} {HOW_TO_ADD_RELAYS}; or ask for --copies {}", relays.max(1))
+            }
+            PolicyError::NoOtherRelay(_) => format!("add one {HOW_TO_ADD_RELAYS}"),
+            PolicyError::CopiesWithoutLog => "give --retain a time; on JetStream, --replicas sets the copies".into(),
+            PolicyError::NoSuchBroker(name) => {
                 format!("add it with: sealbus invite {0} --kind broker --out {0}.invite", name.local())
             }
             PolicyError::AlreadyJoined(name) => {

@@ -6,7 +6,7 @@ use sealbus_sim::servers::free_port;
 
 use crate::carrier_servers::{JETSTREAM, Server, Tenant};
 use crate::carriers::domain;
-use crate::harness::{Domain, Flow, eventually, numbered};
+use crate::harness::{Domain, Flow, eventually, files_under, numbered};
 
 fn cluster() -> Vec<Server> {
     let host = Domain::empty().host.clone();
@@ -149,4 +149,46 @@ fn a_log_that_is_cut_full_or_gone_is_never_silent() {
     domain.admin(&format!("stream set s --via {}", server.url()));
     domain.run("alice", "pub s more.jsonl", 0);
     assert_eq!(domain.run("bob", "sub s --durable d --no-follow", 5).stdout, numbered(5..10));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_peer_shares_a_stream_on_jetstream_through_one_of_the_owners_relays() {
+    let (server, clinic) = (Server::nats(JETSTREAM), Domain::named("clinic", ""));
+    let mut acme = domain(&format!("--via {} --retain-size 16MiB", server.url()), &["bob"]);
+    acme.add_relays("gate");
+    acme.invite_peer(&clinic, "clinic", "");
+    ["carol", "dave"].iter().for_each(|member| clinic.enrol(member, ""));
+    acme.admin("grant carol@clinic subscribe s --fields n --where `n >= 0`");
+    let subscriber = clinic.start("carol", "sub s@acme");
+    acme.publish("alice", "{\"n\":0,\"name\":\"Lovelace\"}\n{\"n\":-1}\n");
+    subscriber.await_lines(1);
+    acme.relays.remove("gate");
+    acme.admin("rotate s");
+    acme.publish("alice", &numbered(1..100));
+    acme.start_relay("gate", "");
+    subscriber.await_lines(100);
+
+    acme.admin("stream set s --trust-foreign-publishers");
+    acme.admin("grant dave@clinic publish s");
+    clinic.write("rows.jsonl", numbered(100..110));
+    clinic.run("dave", "pub s@acme rows.jsonl", 0);
+    subscriber.await_lines(110);
+    let sorted = |text: String| {
+        let mut lines: Vec<String> = text.lines().map(String::from).collect();
+        lines.sort();
+        lines
+    };
+    assert_eq!(sorted(clinic.run("carol", "sub s@acme --from start --no-follow", 0).stdout), sorted(numbered(0..110)));
+    assert_eq!(acme.history("bob").lines().count(), 111);
+    let address = server.address.as_bytes();
+    let names_server =
+        |file| fs::read(file).is_ok_and(|bytes| bytes.windows(address.len()).any(|part| part == address));
+    assert!(
+        !files_under(&clinic.path("carol")).into_iter().chain(files_under(&clinic.path("admin"))).any(names_server)
+    );
+
+    acme.admin("stream remove s --discard");
+    assert_eq!(subscriber.exits_unprompted(3).stdout, numbered(0..110));
+    assert_eq!(Tenant::of(&server).api("STREAM.NAMES", "")["total"], 0);
 }

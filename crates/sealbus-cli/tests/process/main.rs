@@ -1,7 +1,7 @@
 //! The `sealbus` command and the client library, on real processes and loopback sockets.
 //!
 //! Tests that read real data are ignored by default. They take its folder from `SEALBUS_TEST_DATA`. So are those that
-//! run other programs, and the one that makes network namespaces, which needs root.
+//! run other programs, and those that need root to make network namespaces or small disks.
 
 mod audit;
 mod backups;
@@ -11,6 +11,7 @@ mod bulk;
 mod carrier_servers;
 mod carriers;
 mod concentrators;
+mod copies;
 mod crashes;
 mod defaults;
 mod discards;
@@ -27,6 +28,7 @@ mod jetstream;
 mod leases;
 mod library;
 mod limits;
+mod logs;
 mod mesh;
 mod modules;
 mod monitoring;
@@ -43,12 +45,14 @@ mod policy_file;
 mod postgres;
 mod rates;
 mod real_data;
+mod relocation;
 mod rogue;
 mod roots;
 mod secrecy;
 mod sharing;
 mod soak;
 mod speed;
+mod spools;
 mod stacks;
 mod stolen_link_key;
 mod topics;

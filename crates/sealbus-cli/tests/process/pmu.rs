@@ -1,10 +1,10 @@
 //! A phasor device and a concentrator, on loopback.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ pub(crate) struct Device {
     /// Every command that it was sent.
     pub(crate) commands: Arc<Mutex<Vec<u16>>>,
     config: Arc<Mutex<Vec<u8>>>,
-    queue: Sender<Vec<u8>>,
+    queue: Arc<Mutex<VecDeque<Vec<u8>>>>,
     is_off: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
@@ -49,7 +49,11 @@ impl Device {
 
     /// Queues bytes, which the device sends once it has been started.
     pub(crate) fn send(&self, bytes: impl Into<Vec<u8>>) {
-        self.queue.send(bytes.into()).unwrap();
+        self.queue.lock().push_back(bytes.into());
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.queue.lock().is_empty()
     }
 
     /// Changes the configuration. The device sends the new one only when asked for it.
@@ -58,10 +62,11 @@ impl Device {
     }
 
     fn on(address: SocketAddr, mut port: Port, config: &[u8]) -> Self {
-        let ((queue, queued), config) = (mpsc::channel::<Vec<u8>>(), Arc::new(Mutex::new(config.to_vec())));
+        let (queue, config) = (Arc::default(), Arc::new(Mutex::new(config.to_vec())));
         let mut device =
             Self { address, commands: Arc::default(), config, queue, is_off: Arc::default(), thread: None };
         let (commands, config, is_off) = (device.commands.clone(), device.config.clone(), device.is_off.clone());
+        let queued = device.queue.clone();
         device.thread = Some(thread::spawn(move || {
             let mut is_started = false;
             while !is_off.load(SeqCst) {
@@ -77,7 +82,7 @@ impl Device {
                 }
                 is_started &= !matches!(port, Port::Tcp(_, None));
                 if is_started {
-                    queued.try_iter().take(20).for_each(|bytes| port.send(&bytes));
+                    std::iter::from_fn(|| queued.lock().pop_front()).take(20).for_each(|bytes| port.send(&bytes));
                 }
             }
         }));

@@ -38,12 +38,9 @@ impl<D: Disk> Spool<D> {
             true => waited >= MARK_INTERVAL,
             false => is_urgent || is_late || (self.marks != self.saved && waited >= MARK_INTERVAL),
         };
-        (is_due && self.writing_to.is_none()).then(|| {
-            self.write(
-                now,
-                is_late || self.has_failed || self.safe_to < self.urgent_to || self.recent_bytes >= MEMORY_BYTES,
-            )
-        })
+        let takes_entries =
+            is_late || self.has_failed || self.safe_to < self.urgent_to || self.recent_bytes >= MEMORY_BYTES;
+        (is_due && self.writing_to.is_none()).then(|| self.write(now, takes_entries))
     }
 
     /// Takes the result of a write. After an error the entries stay in memory, and the write is tried again.

@@ -3,7 +3,6 @@
 use std::sync::Weak;
 use std::time::Duration;
 
-use sealbus_model::describe_duration;
 use sealbus_proto::wire::management::{CopyProgress, DiskSpace, LogReport, StorageReport};
 
 use super::service::Service;
@@ -54,11 +53,7 @@ impl Service {
                 tracing::warn!("{damaged} bytes of the log of {name} are damaged, and are passed over; {remedy}");
             }
             if log.evicted_bytes > 0 && before.is_none_or(|before| before.evicted_bytes == 0) {
-                let age = log.oldest.map_or(0, |oldest| self.agent.clock().now().since(oldest).as_secs());
-                let kept = describe_duration(Duration::from_secs(age));
-                tracing::warn!(
-                    "the size cap of {name} is evicting events before their time; its log reaches back {kept}"
-                );
+                tracing::warn!("the size cap of {name} is evicting events before their time");
             }
             let is_copying =
                 |log: &LogReport| log.sources.values().any(|one| matches!(one, CopyProgress::Copying { .. }));

@@ -54,6 +54,7 @@ impl AlarmCause {
     pub fn ends_by_itself(&self) -> bool {
         matches!(self, Self::DiskLow | Self::FewCopies { .. } | Self::FewRelays { .. })
     }
+
     /// A name for programs to match on.
     pub fn kind(&self) -> &'static str {
         match self {
