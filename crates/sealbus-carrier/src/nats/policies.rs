@@ -69,6 +69,6 @@ impl Log {
     }
 }
 
-fn policy_stream(context: &StreamContext) -> String {
+pub(super) fn policy_stream(context: &StreamContext) -> String {
     format!("{}-policy", name_of(context.stream))
 }

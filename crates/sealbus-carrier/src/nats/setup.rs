@@ -12,6 +12,7 @@ use sealbus_proto::wire::snapshot::Retention;
 
 use super::connection::connect;
 use super::log::name_of;
+use super::policies::policy_stream;
 use crate::context::StreamContext;
 use crate::health::{Health, failure};
 
@@ -57,20 +58,19 @@ pub(crate) async fn provision_log(context: &StreamContext, retention: &Retention
     health.guard(setting_up).await
 }
 
-/// Deletes the stream from JetStream, if it is there.
+/// Deletes the stream's log and its publishers' policies from JetStream, if they are there.
 pub(crate) async fn delete_log(context: &StreamContext) -> io::Result<()> {
     let health = Health::default();
     let connection = connect(&context.via, &health).await?;
     let jetstream = jetstream::new(connection.clone());
+    let is_absent = |kind| matches!(kind, GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND);
     let deleting = async {
-        match jetstream.delete_stream(name_of(context.stream)).await.map_err(|error| (error.kind(), error)) {
-            Err((GetStreamErrorKind::JetStream(cause), _)) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => {
-                Ok(())
+        for name in [name_of(context.stream), policy_stream(context)] {
+            if let Some(error) = jetstream.delete_stream(name).await.err().filter(|error| !is_absent(error.kind())) {
+                return Err(failure(format!("JetStream would not delete the stream: {error}")));
             }
-            deleted => deleted
-                .map(drop)
-                .map_err(|(_, error)| failure(format!("JetStream would not delete the stream: {error}"))),
         }
+        Ok(())
     };
     health.guard(deleting).await
 }

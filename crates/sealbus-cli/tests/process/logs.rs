@@ -108,7 +108,7 @@ fn a_disk_that_is_nearly_full_refuses_its_largest_publisher_and_loses_nothing() 
     domain.relay = Some(domain.start("relay", &format!("relay --listen {}:0", domain.host)));
     let domain = domain.with_stream("", &["bob"]);
     domain.write("rows.jsonl", large(0..50_000));
-    let mut publisher = domain.start("alice", "pub s rows.jsonl");
+    let mut publisher = domain.spawn("alice", "pub s rows.jsonl");
     publisher.await_words("disk is nearly full");
     eventually(|| domain.alarms(), || domain.alarms().contains("disk-low"));
     domain.admin("stream add small");

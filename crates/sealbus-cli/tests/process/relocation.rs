@@ -36,7 +36,7 @@ fn nodes_that_heard_the_new_address_first_follow_the_authority_by_themselves() {
 fn locate_tells_a_stranded_node_where_its_authority_is() {
     let (mut domain, other) = (Domain::new("", &["bob"]), Domain::named("acme", ""));
     let address = relocate(&mut domain);
-    domain.run("alice", "pub s", 4).says("sealbus locate");
+    assert!(domain.run("alice", "doctor", 4).stdout.contains("sealbus locate"));
     domain
         .run("alice", &format!("locate {}", listening_address(other.authority.as_ref().unwrap())), 4)
         .says("nothing was changed");
@@ -58,7 +58,7 @@ fn locate_tells_a_peer_too() {
     clinic.admin(&format!("locate {address} --of acme"));
     ["alice", "relay"].iter().for_each(|home| _ = acme.run(home, &format!("locate {address}"), 0));
     acme.admin("grant carol@clinic subscribe s");
-    eventually(|| "the grant to reach clinic".into(), || clinic.run("carol", "streams", 0).stdout.contains("s@acme"));
+    eventually(|| "the grant to reach clinic".into(), || clinic.run("carol", "status", 0).stdout.contains("s@acme"));
     let subscriber = clinic.start("carol", "sub s@acme");
     acme.publish("alice", &numbered(0..3));
     subscriber.assert_got_all(3);

@@ -24,6 +24,8 @@ fn with_one_honest_path_no_lie_costs_an_event_or_a_notice_of_loss() {
         let mut world = populated(seed, &StreamOptions::default());
         READERS.iter().for_each(|reader| world.subscribe_with(reader, Position::from_start(), Selection::default(), 2));
         world.turn_relay_hostile(attack(&world));
+        // A forger's keys are good only until the first change.
+        publish_bursts(&mut world, &PUBLISHERS, 30);
         for round in 0..6 {
             publish_bursts(&mut world, &PUBLISHERS, 6);
             change_the_moving_grant(&mut world);

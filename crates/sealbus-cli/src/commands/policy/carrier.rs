@@ -99,10 +99,11 @@ pub(super) async fn prepare(
 pub(super) async fn delete_log(stream: &Stream) -> Result<(), Failure> {
     let Some(via) = stream.via() else { return Ok(()) };
     let url = via.carrier.url.clone();
-    sealbus_carrier::delete_log(&CarrierSession::new(stream.id, via.into(), Arc::default())).await.map_err(|error| {
+    let deleted = sealbus_carrier::delete_log(&CarrierSession::new(stream.id, via.into(), Arc::default())).await;
+    deleted.map_err(|error| {
         Failure::new(Exit::Unreachable, format!("cannot delete the stream's log from {url}: {error}"))
-   .note("the stream was not removed")
-   .help("if that server is gone for good, first name one that runs with: sealbus stream set NAME --via URL --discard")
+            .note("the stream was not removed")
+            .help("if that server is gone for good, first name one that runs: stream set NAME --via URL --discard")
     })
 }
 

@@ -103,13 +103,14 @@ async fn remove(home: &Home, authority: &Authority, name: &StreamName, discard: 
     let (guard, state, mut entropy) = (DiscardGuard::new(home, discard)?, authority.state().await?, SystemEntropy);
     guard.check(&mut Draft::new(&state, system_time(), &mut entropy), |draft| draft.remove_stream(name))?;
     // Once the stream is gone, nothing remembers how to reach its carrier.
-    if let Some(stream) = state.stream_named(name) {
-        carrier::delete_log(stream).await?;
-    }
+    let stream = state.stream_named(name).expect("its removal has been tried");
+    carrier::delete_log(stream).await?;
     let committed = guard.change(authority, |draft| draft.remove_stream(name)).await?;
     say!("removed {} with {}", name.local(), counted(committed.outcome.len() as u64, "grant"));
     await_effect(authority, &committed).await?;
-    let holders = state.stream_named(name).and_then(|stream| state.routing(stream.id)).map(|routing| routing.origins());
+    // The running authority may have posted the policies again meanwhile. They hold no event.
+    let _ = carrier::delete_log(stream).await;
+    let holders = state.routing(stream.id).map(|routing| routing.origins());
     let away = holders.into_iter().flatten().filter_map(|id| state.node(id)).filter(|relay| relay.health.is_away);
     away.for_each(|relay| {
         say!("note: {} is away, and deletes its log when it next reaches the authority", relay.name.local())
