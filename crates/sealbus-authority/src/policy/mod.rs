@@ -9,6 +9,7 @@ mod grants;
 mod modules;
 mod placement;
 mod reconcile;
+mod removal;
 mod restore;
 mod rights;
 mod runs;
@@ -25,12 +26,11 @@ pub(crate) use grants::{expire_grants, require_grantee, revoke_grants};
 pub(crate) use modules::{follow_approver, module_piece, parcel_for, set_ban, store_module};
 pub(crate) use placement::{assign_brokers, assign_relays, place_publishers, set_successor};
 pub(crate) use reconcile::reconcile_streams;
+pub(crate) use removal::{MAX_REMOVED_STREAMS, forget_stream};
 pub(crate) use restore::{postpone_cutoffs, restore_grant, restore_stream, skip_all_numbers, skip_grant_numbers_to};
 pub(crate) use rights::{publish_rights, read_rights};
 pub(crate) use runs::apply_stream_report;
-pub(crate) use streams::{
-    MAX_LEASE, MAX_REMOVED_STREAMS, MAX_RETENTION, MIN_LEASE, forget_stream, own_stream, upgrade_streams,
-};
+pub(crate) use streams::{MAX_LEASE, MAX_RETENTION, MIN_LEASE, own_stream, upgrade_streams};
 pub use streams::{StreamOptions, stream_id};
 pub use upkeep::MAX_SCHEDULED_KEYS;
 pub(crate) use upkeep::{maintain_streams, policy_deadlines};

@@ -14,9 +14,8 @@ use sealbus_proto::wire::snapshot::{Overflow, Retention};
 use super::capacity::require_fit_for_pairwise;
 use super::copies::require_room_for_copies;
 use super::disclosure::require_no_new_disclosure;
-use super::grants::revoke_grants;
 use super::placement::set_successor;
-use super::tables::{OWNER, RemovedStream, Stream, StreamSettings};
+use super::tables::{OWNER, Stream, StreamSettings};
 use crate::identity::tables::Node;
 use crate::modes::{
     BrokerOptions, CARRIER_IS_FOR_ONE_DOMAIN, CarrierOptions, MeshOptions, apply_broker_options, apply_carrier_options,
@@ -27,9 +26,6 @@ use crate::state::{Change, Draft, PolicyError, State, require};
 pub(crate) const MIN_LEASE: Duration = Duration::from_secs(1);
 pub(crate) const MAX_LEASE: Duration = Duration::from_secs(366 * 86_400);
 pub(crate) const MAX_RETENTION: Duration = Duration::from_secs(100 * 366 * 86_400);
-
-/// The most removed streams that are remembered. A relay that was away for more keeps such a log until it expires.
-pub(crate) const MAX_REMOVED_STREAMS: usize = 1024;
 
 /// Changes to a stream's settings. Those left out stay as they are.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -210,37 +206,12 @@ impl Draft<'_> {
         require_no_new_disclosure(self, name).map(|()| id)
     }
 
-    /// Removes a stream with its grants, and returns those. Its relays then delete its logs.
-    pub fn remove_stream(&mut self, name: &StreamName) -> Result<Vec<Grant>, PolicyError> {
-        self.state.require_recovered()?;
-        let stream = own_stream(self, name)?;
-        let origins = self.state.routing(stream.id).map(|routing| routing.origins()).unwrap_or_default();
-        let domains = origins.into_iter().filter_map(|id| Some(self.state.relay_name(id)?.domain().clone()));
-        let partners = domains.filter(|domain| domain != self.state.domain()).collect();
-        Ok(forget_stream(self, RemovedStream { id: stream.id, name: name.clone(), partners }))
-    }
-
     /// Gives every view of the stream a new key.
     pub fn rotate(&mut self, name: &StreamName) -> Result<(), PolicyError> {
         self.streams_to_rotate.insert(own_stream(self, name)?.id);
         self.changes.push(Change::Rotated { stream: name.clone() });
         Ok(())
     }
-}
-
-/// Records a stream as removed, and drops it if it is there. Returns the grants that went with it.
-pub(crate) fn forget_stream(draft: &mut Draft<'_>, removed: RemovedStream) -> Vec<Grant> {
-    let (id, name, all) = (removed.id, removed.name.clone(), draft.state.settings.edit_removed_streams(OWNER));
-    all.retain(|earlier| earlier.id != id);
-    all.push(removed);
-    all.drain(..all.len().saturating_sub(MAX_REMOVED_STREAMS));
-    if draft.state.streams.edit(OWNER).remove(&id).is_none() {
-        return Vec::new();
-    }
-    draft.state.runs.edit(OWNER).remove(&id);
-    let ended = revoke_grants(draft, |grant| grant.stream == name);
-    draft.changes.push(Change::StreamRemoved { name });
-    ended
 }
 
 /// A stream's id: the first six of `bytes`, and a hash that ties them to the name. The hash stops a domain from
