@@ -247,7 +247,7 @@ def test_a_spool_takes_events_offline_and_counts_what_overflows(domain):
         with pytest.raises(sealbus.SpoolFull):
             for taken in range(1000):
                 publisher.publish({"n": taken, "fill": "x" * 1000})
-        assert publisher.finish().spooled == taken + 1
+        assert publisher.finish().spooled == taken
     domain.start("admin", "serve")
     with Client.open(home, spool=64 << 10) as alice:
         assert alice.publisher("weather").finish().spooled == 0

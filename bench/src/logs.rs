@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use sealbus::{Client, ClientOptions, Delivery, Event, StartAt, SubscribeOptions};
-use tokio::task::{JoinHandle, block_in_place};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::task::block_in_place;
 
 use crate::compare::{Comparison, ONE_TO_ONE};
 use crate::drive::{self, EventReceiver, EventSender, Workload};
@@ -19,8 +21,7 @@ use crate::sealed::{Deployment, STREAM};
 const PAST: &str = "past";
 const PAST_EVENTS: u64 = 5_000_000;
 const NARROW_EVENTS: u64 = 100;
-/// The live stream, which runs in rounds of this length for as long as a repair does.
-const LIVE: Workload = Workload { events: 1000, per_second: Some(1000), ..ONE_TO_ONE };
+const LIVE_INTERVAL: Duration = Duration::from_millis(1);
 const SPOOL_EVENTS: u64 = 3_000_000;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const SECOND_RELAY: &str = "second";
@@ -44,18 +45,20 @@ impl Comparison<'_> {
 
         let [mut replays, mut repairs, mut quiet, mut busy]: [Vec<f64>; 4] = Default::default();
         for _ in 0..self.rounds {
-            let replaying = tokio::spawn(replay(homes.open("subscriber").await?));
-            replays.push(megabytes / beside_live(&sealbus, replaying).await?.0);
-            let resting = tokio::spawn(async {
+            let replaying = replay(homes.open("subscriber").await?);
+            replays.push(megabytes / beside_live(&sealbus, Instant::now(), replaying).await?.0);
+            let resting = async {
                 tokio::time::sleep(Duration::from_secs(3)).await;
                 Ok(())
-            });
-            quiet.push(beside_live(&sealbus, resting).await?.1);
+            };
+            quiet.push(beside_live(&sealbus, Instant::now(), resting).await?.1);
 
             second.stop()?;
             fs::remove_dir_all(&folder)?;
             second = block_in_place(|| homes.start(SECOND_RELAY, "relay"))?;
-            let (seconds, p99) = beside_live(&sealbus, tokio::spawn(refilled(folder.clone(), bytes))).await?;
+            // The repair has begun, so the time until the live stream does counts too.
+            let (began, refilling) = (Instant::now(), refilled(folder.clone(), bytes));
+            let (seconds, p99) = beside_live(&sealbus, began, refilling).await?;
             repairs.push(megabytes / seconds);
             busy.push(p99);
         }
@@ -154,16 +157,39 @@ async fn refilled(folder: PathBuf, bytes: u64) -> Result<()> {
     Ok(())
 }
 
-/// Runs the live stream until `work` is done. Returns the seconds that the work took, and the highest 99th percentile of
-/// any round.
-async fn beside_live(sealbus: &Deployment, work: JoinHandle<Result<()>>) -> Result<(f64, f64)> {
-    let (start, mut p99) = (Instant::now(), 0.0);
-    let timed = tokio::spawn(async move { work.await?.map(|()| start.elapsed().as_secs_f64()) });
-    while !timed.is_finished() {
-        ensure!(start.elapsed() < drive::ROUND_LIMIT, "a round did not finish");
-        p99 = sealbus.round(LIVE).await?.p99_micros.max(p99);
-    }
-    Ok((timed.await??, p99))
+/// Runs the live stream until `work` is done. Returns the seconds from `began` until then, and the stream's 99th percentile in
+/// microseconds. As in any paced round, an event's delay counts from when it was due.
+async fn beside_live(
+    sealbus: &Deployment,
+    began: Instant,
+    work: impl Future<Output = Result<()>> + Send + 'static,
+) -> Result<(f64, f64)> {
+    let (mut subscription, mut publisher) = (sealbus.subscribe("subscriber").await?, sealbus.publisher().await?);
+    let start = Instant::now();
+    let due = move |number: u64| start + LIVE_INTERVAL * number as u32;
+    let timed = tokio::spawn(async move { work.await.map(|()| began.elapsed().as_secs_f64()) });
+    let (sent, mut to_receive) = mpsc::unbounded_channel();
+    let sending = async move {
+        for number in (0..).take_while(|_| !timed.is_finished()) {
+            ensure!(start.elapsed() < drive::ROUND_LIMIT, "a round did not finish");
+            std::thread::sleep(due(number).saturating_duration_since(Instant::now()));
+            sent.send(number)?;
+            publisher.send(load::event(number, EVENT_BYTES)).await?;
+        }
+        publisher.finish().await?;
+        timed.await?
+    };
+    let sending = tokio::task::spawn_blocking(|| Handle::current().block_on(sending));
+    let receiving = tokio::spawn(async move {
+        let mut delays = Vec::new();
+        while let Some(number) = to_receive.recv().await {
+            subscription.receive(|received| load::check(number, EVENT_BYTES, received)).await?;
+            delays.push(due(number).elapsed());
+        }
+        delays.sort_unstable();
+        anyhow::Ok(delays[delays.len() * 99 / 100].as_secs_f64() * 1e6)
+    });
+    Ok((sending.await??, receiving.await??))
 }
 
 /// The folder of the largest log in a relay's home, with its size.

@@ -10,6 +10,7 @@ use tokio::sync::watch;
 const GRACE: Duration = Duration::from_secs(5);
 
 /// A listener for the signal to stop. After a second signal, or `GRACE` after the first, it ends the process.
+#[derive(Clone)]
 pub(crate) struct StopSignal(watch::Receiver<bool>);
 
 impl StopSignal {

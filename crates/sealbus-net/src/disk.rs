@@ -12,6 +12,8 @@ use sealbus_proto::wire::management::DiskSpace;
 use crate::files;
 use crate::sys::{self, Errno};
 
+const MAX_OPEN_FILES: usize = 4;
+
 /// A folder that holds one stream's log. The folder is made when the first file is.
 #[derive(Debug, Clone)]
 pub struct FileDisk(Arc<LogFolder>);
@@ -20,22 +22,34 @@ pub struct FileDisk(Arc<LogFolder>);
 #[derive(Debug)]
 struct LogFolder {
     path: PathBuf,
-    /// The file that was last appended to, and its name. Keeping it open saves a system call on each append, and only a
-    /// descriptor that was open at the time is sure to report a failed write-back.
-    appending: Mutex<Option<(String, Arc<File>)>>,
+    /// The files that are being appended to. Keeping one open saves a system call on each append, and only a descriptor
+    /// that was open at the time is sure to report a failed write-back.
+    appending: Mutex<Vec<OpenFile>>,
+}
+
+/// A file that is open for appending.
+#[derive(Debug)]
+struct OpenFile {
+    name: String,
+    file: Arc<File>,
+    is_synced: bool,
 }
 
 impl FileDisk {
     pub fn new(path: PathBuf) -> Self {
-        Self(Arc::new(LogFolder { path, appending: Mutex::new(None) }))
+        Self(Arc::new(LogFolder { path, appending: Mutex::default() }))
     }
 
-    fn open_file(&self, name: &str) -> Option<Arc<File>> {
-        self.0.appending.lock().as_ref().filter(|(open, _)| open == name).map(|(_, file)| file.clone())
+    /// The file, if it is open. It then counts as synced, or not.
+    fn open_file(&self, name: &str, is_synced: bool) -> Option<Arc<File>> {
+        let mut all = self.0.appending.lock();
+        let open = all.iter_mut().find(|open| open.name == name)?;
+        open.is_synced = is_synced;
+        Some(open.file.clone())
     }
 
     fn close_file(&self, name: &str) {
-        self.0.appending.lock().take_if(|(open, _)| open == name);
+        self.0.appending.lock().retain(|open| open.name != name);
     }
 }
 
@@ -63,11 +77,15 @@ impl Disk for FileDisk {
     }
 
     fn append(&self, name: &str, parts: &[&[u8]]) -> io::Result<()> {
-        let file = match self.open_file(name) {
+        let file = match self.open_file(name, false) {
             Some(file) => file,
             None => {
                 let file = Arc::new(files::private().append(true).open(self.0.path.join(name))?);
-                *self.0.appending.lock() = Some((name.to_owned(), file.clone()));
+                let mut all = self.0.appending.lock();
+                all.retain(|open| !open.is_synced);
+                // A file whose write failed may never be synced.
+                (all.len() >= MAX_OPEN_FILES).then(|| all.remove(0));
+                all.push(OpenFile { name: name.into(), file: file.clone(), is_synced: false });
                 file
             }
         };
@@ -83,10 +101,14 @@ impl Disk for FileDisk {
     }
 
     fn sync(&self, name: &str) -> io::Result<()> {
-        match self.open_file(name) {
+        match self.open_file(name, true) {
             Some(file) => file.sync_data(),
             None => File::open(self.0.path.join(name))?.sync_data(),
         }
+    }
+
+    fn write_back(&self, name: &str) {
+        self.open_file(name, false).inspect(|file| sys::write_back(file));
     }
 
     fn replace(&self, name: &str, data: &[u8]) -> io::Result<()> {
@@ -101,7 +123,7 @@ impl Disk for FileDisk {
     }
 
     fn remove_all(&self) -> io::Result<()> {
-        *self.0.appending.lock() = None;
+        self.0.appending.lock().clear();
         match fs::remove_dir_all(&self.0.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed,

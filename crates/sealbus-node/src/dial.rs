@@ -30,10 +30,17 @@ impl Agent {
     /// Opens a data link along `path`, with this node's certificate.
     pub fn connect<'a>(&'a self, path: &'a Path) -> BoxFuture<'a, io::Result<(Reader, Writer)>> {
         Box::pin(async move {
-            let stream = socket::connect(&self.relay_addresses(path)).await?;
-            let snapshot = self.snapshot();
-            let credentials = Credentials::of_node(self.identity(), &snapshot.config, self.clock());
-            socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.certified())).await.map(split)
+            let (addresses, snapshot) = (self.relay_addresses(path), self.snapshot());
+            let (credentials, mut untried) =
+                (Credentials::of_node(self.identity(), &snapshot.config, self.clock()), &addresses[..]);
+            loop {
+                let stream = socket::connect(untried).await?;
+                match socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.certified())).await {
+                    // Something else may listen where the authority once was.
+                    Err(_) if untried.len() > 1 => untried = &untried[1..],
+                    connected => return connected.map(split),
+                }
+            }
         })
     }
 }

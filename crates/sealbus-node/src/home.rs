@@ -186,19 +186,17 @@ impl Home {
         FileDisk::new(self.0.join("logs").join(stream.to_string()))
     }
 
-    /// Locks one of the stream's spools, and returns its name and folder. Several processes may each have one. It prefers
-    /// one that an earlier process has left events in.
-    pub fn take_spool(&self, stream: StreamId) -> Result<(String, FileDisk, Lock), HomeError> {
-        let name = |slot: u32| format!("spools/{stream}/{slot}");
+    /// Locks every spool of the stream that no process is using, or else a new one. Returns their names and folders.
+    pub fn take_spools(&self, stream: StreamId) -> Result<Vec<(String, FileDisk, Lock)>, HomeError> {
+        let take = |slot: u32| {
+            let name = format!("spools/{stream}/{slot}");
+            let locked = self.try_lock(&name).transpose()?;
+            Some(locked.map(|lock| (name.clone(), FileDisk::new(self.0.join(name)), lock)))
+        };
         let entries = fs::read_dir(self.0.join(format!("spools/{stream}"))).into_iter().flatten().flatten();
         let left: BTreeSet<u32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-        let mut slots = left.into_iter().chain(0..).map(name);
-        loop {
-            let name = slots.next().expect("the numbers do not end");
-            if let Some(lock) = self.try_lock(&name)? {
-                return Ok((name.clone(), FileDisk::new(self.0.join(name)), lock));
-            }
-        }
+        let taken: Vec<_> = left.into_iter().filter_map(take).collect::<Result<_, _>>()?;
+        if taken.is_empty() { (0..).filter_map(take).take(1).collect() } else { Ok(taken) }
     }
 
     /// The address at which the node has been told to look for its authority first, if it has been.

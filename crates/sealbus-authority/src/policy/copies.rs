@@ -39,6 +39,8 @@ pub(crate) fn assign_copy_relays(draft: &mut Draft<'_>) {
         }
         stream.is_relay_fixed |= !chosen.is_empty();
         for left in earlier.iter().filter(|id| !chosen.contains(id)) {
+            // The stream's own relay keeps its log, and must stay on the routes even if no publisher sends to it.
+            stream.former_relays.insert(*left, draft.now);
             (stream.relay != Some(*left)).then(|| stream.begin_move(*left, draft.now));
         }
         // A new copy lacks the past until its relay says otherwise.

@@ -31,7 +31,8 @@ impl StorageWatch {
         }
         let earlier = self.0.replace((report.clone(), now)).map(|(earlier, _)| earlier.logs).unwrap_or_default();
         let is_low = report.disk.is_some_and(DiskSpace::is_low) || report.logs.iter().any(|log| log.is_failing);
-        let mut conditions = Vec::from_iter((is_low || report.disk.is_some()).then_some((AlarmCause::DiskLow, is_low)));
+        let is_known = is_low || report.disk.is_some() || report.logs.is_empty();
+        let mut conditions = Vec::from_iter(is_known.then_some((AlarmCause::DiskLow, is_low)));
         let mut all = Vec::new();
         for log in &report.logs {
             let Some(stream) = name_of(state, log.stream) else { continue };
@@ -64,11 +65,11 @@ fn lacks_copy(state: &State, relay: NodeId, log: &LogReport) -> Option<bool> {
     state.node(relay).filter(|node| !node.health.is_away)?;
     let network = state.network();
     let lacks = |(source, _): (NodeId, bool)| match log.sources.get(&source)? {
-        CopyProgress::Copying { .. } => Some(true),
+        CopyProgress::Copying { .. } | CopyProgress::Failed => Some(true),
         CopyProgress::Complete => Some(false),
         // A source that is away has an alarm of its own, or has no publishers.
-        CopyProgress::Failed if network.relays.get(&source)?.is_up => Some(true),
-        CopyProgress::Failed | CopyProgress::Checking => None,
+        CopyProgress::Unreachable => network.relays.get(&source)?.is_up.then_some(true),
+        CopyProgress::Checking => None,
     };
     let each: Vec<Option<bool>> = state.copy_sources(stream, relay).into_iter().map(lacks).collect();
     if log.is_failing || each.contains(&Some(true)) { Some(true) } else { (!each.contains(&None)).then_some(false) }

@@ -20,7 +20,11 @@ impl Draft<'_> {
     ) {
         let settings = self.state.settings.edit(OWNER);
         self.changes.push(Change::ServerConfigured { listen: listen.clone(), advertise: advertise.clone(), has_relay });
+        let former = settings.address().to_owned();
         *settings = Settings { listen, advertise, has_relay, certificate_lifetime, ..settings.clone() };
+        if settings.address() != former && !former.ends_with(":0") {
+            settings.former_address = Some(former);
+        }
     }
 
     /// Adds a further server to those that nodes are told of.

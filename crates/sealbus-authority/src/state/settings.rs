@@ -32,6 +32,9 @@ pub struct Settings {
     pub listen: String,
     /// The address that nodes are given for that server. `None` gives them `listen`.
     pub advertise: Option<String>,
+    /// The address that they were given before, at which it may still be while it moves.
+    #[serde(default)]
+    pub(crate) former_address: Option<String>,
     /// The addresses of the authority's further servers, on a store that they share.
     pub other_servers: BTreeSet<String>,
     /// Whether `serve` runs the built-in relay.
@@ -95,6 +98,7 @@ impl Settings {
         let mut all: Vec<String> = self.addresses().map(str::to_owned).collect();
         let first = usize::from(node.as_bytes()[0]) % all.len();
         all.rotate_left(first);
+        all.extend(self.former_address.clone().filter(|former| !all.contains(former)));
         all
     }
 }

@@ -66,6 +66,7 @@ impl<'a> Draft<'a> {
             domain,
             listen,
             advertise,
+            former_address: None,
             other_servers: BTreeSet::new(),
             has_relay: true,
             certificate_lifetime: None,

@@ -47,7 +47,6 @@ pub fn discards(before: &State, after: &State, up_since: Option<Time>) -> Vec<Di
     let mut all = Vec::new();
     for old in before.streams().filter(|old| !old.settings.retention.time.is_zero()) {
         let log_holders = log_holders_of(before, old);
-
         if !old.has_had_runs && !may_have_unreported_runs(before, old, &log_holders, up_since) {
             continue;
         }
@@ -56,13 +55,13 @@ pub fn discards(before: &State, after: &State, up_since: Option<Time>) -> Vec<Di
             all.push(discard(Discarded::Removed));
             continue;
         };
-        // A copy relay with no alarm has all that the others had a moment ago.
-        let lacking = AlarmCause::FewCopies { stream: old.name.clone() };
-        let has_whole_copy =
-            old.copy_relays.iter().any(|id| relays.contains_key(id) && !before.has_alarm(*id, &lacking));
+        let is_kept_elsewhere = |lost: NodeId| {
+            let mut left = old.copy_relays.iter().filter(|id| relays.contains_key(id));
+            up_since.is_some() && !before.is_recovering() && left.any(|copy| has_all_of(before, old, *copy, lost))
+        };
         let is_gone = |id: &&NodeId| match new.settings.broker {
             Some(_) => new.relay != Some(**id) || after.brokers().all(|broker| broker.id != **id),
-            None => !relays.contains_key(id) && !has_whole_copy,
+            None => !relays.contains_key(id) && !is_kept_elsewhere(**id),
         };
         let lost = match whole_loss(&old.settings, &new.settings) {
             Some(whole) => vec![whole],
@@ -75,6 +74,15 @@ pub fn discards(before: &State, after: &State, up_since: Option<Time>) -> Vec<Di
     }
     all.sort_by(|one, other| one.stream.cmp(&other.stream));
     all
+}
+
+/// Whether a copy has all that another holds: it is complete, and is sent all that the other is. Only a running authority
+/// knows of alarms.
+fn has_all_of(state: &State, stream: &Stream, copy: NodeId, other: NodeId) -> bool {
+    let mut origins = stream.publishers.values().map(|publisher| &publisher.origins);
+    stream.copy_relays.contains(&other)
+        && !state.has_alarm(copy, &AlarmCause::FewCopies { stream: stream.name.clone() })
+        && origins.all(|origins| origins.contains(&copy) || !origins.contains(&other))
 }
 
 /// The relays, or the broker, that may hold a log of the stream.

@@ -117,6 +117,18 @@ fn a_copy_that_is_added_later_gets_the_past() {
 }
 
 #[test]
+fn a_relay_that_may_hold_the_only_copy_of_something_needs_discard() {
+    let mut domain = domain("east west", "--copies 2");
+    domain.add_relays("far");
+    domain.admin("attach alice --at far");
+    domain.publish("alice", &numbered(0..10));
+    await_logs(&domain, &["east ok", "far ok", "west ok"]);
+    domain.run("admin", "revoke far", 2).says("--discard");
+    domain.authority = None;
+    domain.run("admin", "revoke west", 2).says("--discard");
+}
+
+#[test]
 fn more_copies_than_relays_are_refused_with_the_remedy() {
     let domain = domain("east west", "");
     domain.run("admin", "stream set s --copies 3", 2).says("add 1 more relay").says("--copies 2");

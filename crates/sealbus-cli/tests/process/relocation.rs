@@ -19,15 +19,17 @@ fn relocate(domain: &mut Domain) -> String {
 fn nodes_that_heard_the_new_address_first_follow_the_authority_by_themselves() {
     let mut domain = Domain::new("", &["bob"]);
     let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::at(200, &domain, "alice"));
-    let new = format!("{}:{}", domain.host, free_port(&domain.host));
-    domain.authority.take().unwrap().terminate();
-    domain.authority = Some(domain.start("admin", &format!("serve --no-relay --advertise {new}")));
-    ["alice", "bob", "relay"].iter().for_each(|name| domain.await_status("processes", name, "/connected", true));
-    domain.admin("rotate s");
-    domain.authority.take().unwrap().terminate();
-    domain.authority = Some(domain.start("admin", &format!("serve --no-relay --listen {new}")));
-    ["alice", "bob", "relay"].iter().for_each(|name| domain.await_status("processes", name, "/connected", true));
-    domain.admin("rotate s");
+    for _ in 0..2 {
+        let new = format!("{}:{}", domain.host, free_port(&domain.host));
+        for flag in ["--advertise", "--listen"] {
+            domain.authority.take().unwrap().terminate();
+            domain.authority = Some(domain.start("admin", &format!("serve --no-relay {flag} {new}")));
+            ["alice", "bob", "relay"]
+                .iter()
+                .for_each(|name| domain.await_status("processes", name, "/connected", true));
+            domain.admin("rotate s");
+        }
+    }
     subscriber.await_progress();
     subscriber.assert_got_all(flow.finish());
 }

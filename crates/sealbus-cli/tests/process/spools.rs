@@ -65,6 +65,43 @@ fn a_full_spool_stops_a_file_and_counts_what_a_pipe_loses_as_a_gap() {
 }
 
 #[test]
+fn a_small_spool_waits_for_a_relay_that_works() {
+    let domain = Domain::new("", &["bob"]);
+    domain.write("rows.jsonl", large(0..1000) + "bad\n");
+    for _ in 0..2 {
+        domain.run("alice", "pub s rows.jsonl --spool 64KiB --skip-bad", 0).says("published 1000 events");
+    }
+    assert!(domain.history("bob") == large(0..1000).repeat(2));
+}
+
+#[test]
+fn one_process_delivers_what_several_have_left() {
+    let mut domain = Domain::new("", &["bob"]);
+    cut_off(&mut domain);
+    let mut publishers = [0, 1].map(|_| domain.start("alice", "pub s --spool 1MiB"));
+    publishers.iter_mut().for_each(|publisher| publisher.feed(&numbered(0..1)));
+    publishers.into_iter().for_each(|publisher| _ = publisher.terminate());
+    reconnect(&mut domain);
+    domain.run("alice", "pub s --spool 1MiB", 0);
+    assert_eq!(domain.history("bob"), numbered(0..1).repeat(2));
+}
+
+#[test]
+fn spooled_events_that_a_narrower_grant_refuses_are_one_gap() {
+    let mut domain = Domain::new("", &["bob"]);
+    cut_off(&mut domain);
+    domain.write("rows.jsonl", numbered(0..100));
+    domain.run("alice", "pub s rows.jsonl --spool 1MiB", 0);
+    domain.admin("grant alice publish s --replace --where `n < 10 OR n >= 90`");
+    reconnect(&mut domain);
+    domain.run("alice", "pub s --spool 1MiB", 3).says("80 spooled events were refused");
+    assert_eq!(
+        domain.run("bob", "sub s --from start --no-follow", 5).says("80 events").stdout,
+        numbered(0..10) + &numbered(90..100)
+    );
+}
+
+#[test]
 #[ignore = "needs root, to mount a small disk"]
 fn a_spool_on_a_full_disk_says_so_and_goes_on_once_there_is_room() {
     let mut domain = Domain::new("", &["bob"]);
@@ -75,6 +112,20 @@ fn a_spool_on_a_full_disk_says_so_and_goes_on_once_there_is_room() {
     publisher.await_words("No space left");
     disk.resize("10m");
     publisher.exits(0).says("has 1000 to deliver");
+    reconnect(&mut domain);
+    domain.run("alice", "pub s --spool 100MiB", 0);
+    assert!(domain.history("bob") == large(0..1000));
+}
+
+#[test]
+#[ignore = "needs root, to mount a small disk"]
+fn a_spool_is_delivered_from_a_disk_that_stays_full() {
+    let mut domain = Domain::new("", &["bob"]);
+    cut_off(&mut domain);
+    let _disk = SmallDisk::at(domain.path("alice/spools"), "2m");
+    domain.write("rows.jsonl", large(0..1000));
+    domain.run("alice", "pub s rows.jsonl --spool 100MiB", 0);
+    fs::write(domain.path("alice/spools/filler"), vec![0; 2 << 20]).unwrap_err();
     reconnect(&mut domain);
     domain.run("alice", "pub s --spool 100MiB", 0);
     assert!(domain.history("bob") == large(0..1000));

@@ -23,6 +23,8 @@ use crate::error::{GatewayError, concerns_one_event, retry_while_unreachable};
 use crate::throttle::Throttle;
 use crate::timeouts::DRAIN_TIMEOUT;
 
+/// How much longer a gateway with a spool gets to stop. One with no relay gives up by itself within that.
+const SPOOL_GRACE: Duration = Duration::from_secs(1);
 /// The weight of frames that may wait for the publisher, as in an outage. Past it, devices are not read.
 const QUEUE_BYTES: usize = 256 << 20;
 /// What a waiting frame costs beyond its data.
@@ -48,8 +50,8 @@ pub struct Collector {
 #[derive(Debug, Default, Clone)]
 pub struct CollectorStats {
     pub published: u64,
-    /// How many frames were left in the spool.
-    pub spooled: u64,
+    /// Whether frames that were not delivered are safe in the spool.
+    pub is_spooled: bool,
     pub damaged_parts: u64,
     pub damaged_bytes: u64,
     pub refused: u64,
@@ -98,17 +100,16 @@ impl Collector {
 
             // In a task of its own, a frame gets from its reader to the publisher without waking another thread.
             let mut publishing = JoinSet::new();
-            publishing.spawn(publish(publisher, topic, pause, frames, context.clone()));
+            publishing.spawn(publish((publisher, has_spool), topic, pause, frames, context.clone()));
             let deadline = async {
                 stop.await;
                 stopping.send_replace(true);
                 tokio::time::sleep(DRAIN_TIMEOUT).await;
-                // A spool that cannot deliver gives up by itself, and keeps the frames.
-                tokio::time::sleep(if has_spool { 2 * DRAIN_TIMEOUT } else { Duration::ZERO }).await;
+                tokio::time::sleep(if has_spool { SPOOL_GRACE } else { Duration::ZERO }).await;
             };
             let outcome = tokio::select! {
                 Some(outcome) = publishing.join_next() => outcome.expect("publishing does not panic").map_err(GatewayError::from),
-                () = deadline => Err(GatewayError::NotDrained),
+                () = deadline => if context.stats.lock().is_spooled { Ok(()) } else { Err(GatewayError::NotDrained) },
             };
             (context.stats.lock().clone(), outcome)
         })
@@ -116,7 +117,7 @@ impl Collector {
 }
 
 async fn publish(
-    publisher: Publisher,
+    (publisher, has_spool): (Publisher, bool),
     topic: Option<String>,
     pause: Option<Duration>,
     mut queue: mpsc::UnboundedReceiver<(Frame, usize)>,
@@ -148,10 +149,18 @@ async fn publish(
         expiry = publisher.lapsed() => Err(expiry),
     };
     context.stats.lock().published = publisher.acknowledged();
+    if has_spool {
+        let flushed = publisher.flush().await;
+        context.stats.lock().is_spooled = flushed.is_ok();
+        let finished = publisher.clone().finish().await;
+        let mut stats = context.stats.lock();
+        stats.published = publisher.acknowledged();
+        stats.is_spooled &= !finished.as_ref().is_ok_and(|summary| summary.spooled == 0);
+        return outcome.and(flushed).and(finished.map(drop));
+    }
     outcome?;
     let summary = publisher.finish().await?;
-    let mut stats = context.stats.lock();
-    (stats.published, stats.spooled) = (summary.events.saturating_sub(summary.spooled), summary.spooled);
+    context.stats.lock().published = summary.events;
     Ok(())
 }
 

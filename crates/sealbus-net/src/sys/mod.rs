@@ -18,7 +18,7 @@ pub(crate) use permissions::{private_file, private_folder};
 pub(crate) use priority::yield_to_other_threads;
 pub use rustix::io::Errno;
 pub use signals::StopSignals;
-pub(crate) use space::disk_space;
+pub(crate) use space::{disk_space, write_back};
 pub use stdout::{StdoutKind, reader_gone};
 pub(crate) use uptime::uptime;
 pub use waker::{Descriptor, PollableWaker};

@@ -1,5 +1,6 @@
-//! The room on a disk.
+//! The room on a disk, and in its cache.
 
+use std::fs::File;
 use std::io;
 use std::path::Path;
 
@@ -12,4 +13,9 @@ pub(crate) fn disk_space(path: &Path) -> io::Result<DiskSpace> {
         free: stats.f_bavail.saturating_mul(stats.f_frsize),
         total: stats.f_blocks.saturating_mul(stats.f_frsize),
     })
+}
+
+/// Begins to write a file's new data to the disk, and drops from the cache what has been written. It is only advice.
+pub(crate) fn write_back(file: &File) {
+    let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
 }

@@ -13,6 +13,8 @@ pub trait Disk: Clone {
     /// Appends to a file. Any part of the data may be lost in a power cut, until `sync`.
     fn append(&self, name: &str, parts: &[&[u8]]) -> io::Result<()>;
     fn sync(&self, name: &str) -> io::Result<()>;
+    /// Begins to write out what has been appended, which need not be cached. A later `sync` then has less to wait for.
+    fn write_back(&self, _name: &str) {}
     /// Creates or replaces a file, atomically and durably.
     fn replace(&self, name: &str, data: &[u8]) -> io::Result<()>;
     fn remove(&self, name: &str) -> io::Result<()>;

@@ -53,6 +53,10 @@ impl<D: Disk> SegmentWriter<D> {
         self.disk.sync(&self.segment.file())
     }
 
+    pub(crate) fn write_back(&self) {
+        self.disk.write_back(&self.segment.file());
+    }
+
     /// Writes the index of a segment that gets no more records.
     pub(crate) fn write_index(&self) -> io::Result<()> {
         let stored = {

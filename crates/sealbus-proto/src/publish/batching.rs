@@ -46,7 +46,7 @@ impl PublisherRun {
     }
 
     /// Fails if the present policy refuses the event.
-    fn check_event(&self, event: &Event) -> Result<(), PublishError> {
+    pub fn check_event(&self, event: &Event) -> Result<(), PublishError> {
         if sealed_size(event) > self.max_content_bytes {
             return Err(PublishError::TooLarge { limit: self.max_content_bytes });
         }

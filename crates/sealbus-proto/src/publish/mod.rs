@@ -45,4 +45,4 @@ pub use ledger::RunLedger;
 pub use limits::HEARTBEAT_INTERVAL;
 pub use policy::StalePolicy;
 pub use run::PublisherRun;
-pub use sealer::SigningContext;
+pub use sealer::{SigningContext, max_event_bytes};

@@ -12,7 +12,7 @@ use super::batching::check_event;
 use super::error::PublishError;
 use super::limits::FULL_BATCH_BYTES;
 use super::run::PublisherRun;
-use super::sealer::{Sealer, SigningContext};
+use super::sealer::{Sealer, SigningContext, content_limit};
 use super::starting::Starting;
 use super::view_writer::ViewWriter;
 use super::window::SendWindow;
@@ -179,7 +179,7 @@ impl PublisherRun {
         filters: Vec<Filters>,
         now: Time,
     ) {
-        let (stream, max_bytes) = (&access.stream, max_content_bytes(&sealer, access));
+        let (stream, max_bytes) = (&access.stream, content_limit(&sealer.transforms, access));
         let can_move = self
             .unsealed
             .iter()
@@ -210,7 +210,7 @@ impl PublisherRun {
         if access.stream.policy == self.next.policy {
             self.takes_shares = access.stream.broker.is_some();
         }
-        self.max_content_bytes = max_content_bytes(&self.sealer, access);
+        self.max_content_bytes = content_limit(&self.sealer.transforms, access);
         // A full batch is a quarter of a second of the bandwidth, so that a publisher which is being slowed still flows
         // evenly.
         let even = access.stream.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth.0 / 32);
@@ -241,8 +241,4 @@ impl PublisherRun {
         self.ended_views.extend(old.iter().filter(|_| self.starting.is_none()).map(ViewWriter::count));
         old.into_iter().map(ViewWriter::into_last_mark).collect()
     }
-}
-
-fn max_content_bytes(sealer: &Sealer, access: &StreamAccess) -> usize {
-    access.via.as_ref().map_or(sealer.max_content_bytes, |via| sealer.max_content_within(via.carrier.max_batch_bytes()))
 }

@@ -56,11 +56,12 @@ impl PublisherRun {
     /// counts as that many accepted events, or as one.
     pub fn skip(&mut self, dropped: Option<u32>, now: Time) {
         self.seal_events(now);
+        // A gap has no tick, so a reader at a lower rate needs the ticks before it and after it.
+        self.rate.is_some().then(|| self.sign_marks(BatchKind::Heartbeat, Vec::new(), now));
         (self.sealed, self.next.sealed_at) = (self.accepted, now);
         self.accepted += u64::from(dropped.unwrap_or(1));
         let gaps = self.writers.iter_mut().filter_map(|writer| writer.seal_gap(&self.next, dropped)).collect();
         self.sign(BatchKind::Events, gaps, Some(self.accepted));
-        // A reader at a lower rate needs the ticks again.
         self.rate.is_some().then(|| self.sign_marks(BatchKind::Heartbeat, Vec::new(), now));
     }
 

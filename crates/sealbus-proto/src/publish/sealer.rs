@@ -9,7 +9,7 @@ use sealbus_model::StreamId;
 
 use super::limits::{EVENT_OVERHEAD_BYTES, max_content_bytes};
 use crate::wire::management::ToAuthority;
-use crate::wire::snapshot::{PublishRights, Snapshot};
+use crate::wire::snapshot::{PublishRights, Snapshot, StreamAccess};
 
 /// The room for the header, the proofs and the hashes of other views, in one view's copy of a batch.
 const COPY_OVERHEAD_BYTES: usize = 8 << 10;
@@ -32,7 +32,6 @@ pub(super) struct Sealer {
     pub(super) stack: Stack,
     pub(super) transforms: Transforms,
     pub(super) signers: Signers,
-    pub(super) max_content_bytes: usize,
 }
 
 impl SigningContext {
@@ -113,18 +112,22 @@ impl SigningContext {
     fn load(&self, modules: &Modules, stream: StreamId, stack: &Stack) -> Result<Sealer, Unusable> {
         let (_, transforms) = (modules.filters(stack)?, modules.transforms(stack)?);
         let signers = modules.authenticators(stack)?.signers(&self.keys, stream)?;
-        Ok(Sealer { stack: stack.clone(), max_content_bytes: max_content_bytes(&transforms), transforms, signers })
+        Ok(Sealer { stack: stack.clone(), transforms, signers })
     }
 }
 
-impl Sealer {
-    /// How much content one batch may hold, if one view's copy of it must fit in `batch_bytes`.
-    pub(super) fn max_content_within(&self, batch_bytes: usize) -> usize {
-        let fits = |content: &usize| {
-            self.transforms.max_output(EVENT_OVERHEAD_BYTES + content) + COPY_OVERHEAD_BYTES <= batch_bytes
-        };
-        (0..=self.max_content_bytes).rev().step_by(1 << 10).find(fits).unwrap_or(0)
-    }
+/// How much content one batch may hold. On a carrier, one view's copy of it must fit in a message.
+pub(super) fn content_limit(transforms: &Transforms, access: &StreamAccess) -> usize {
+    let most = max_content_bytes(transforms);
+    let Some(batch_bytes) = access.via.as_ref().map(|via| via.carrier.max_batch_bytes()) else { return most };
+    let fits =
+        |content: &usize| transforms.max_output(EVENT_OVERHEAD_BYTES + content) + COPY_OVERHEAD_BYTES <= batch_bytes;
+    (0..=most).rev().step_by(1 << 10).find(fits).unwrap_or(0)
+}
+
+/// The largest event that a run would take. `None` if only a run can tell, since the stack has an added module.
+pub fn max_event_bytes(access: &StreamAccess) -> Option<usize> {
+    Some(content_limit(&Modules::default().transforms(&access.publish.as_ref()?.stack).ok()?, access))
 }
 
 fn with_added_modules(snapshot: &Snapshot, stream: StreamId) -> Option<&PublishRights> {

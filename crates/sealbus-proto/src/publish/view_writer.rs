@@ -132,7 +132,9 @@ impl ViewWriter {
         let (count, ticks) = (dropped.filter(|_| self.id() == ViewId::FULL), self.next.ticks);
         let header = ChunkHeader { count: count.unwrap_or(1), ticks: None, ..self.next };
         let chunk = self.advance(batch, Chunk::dropped(header, count.is_some()));
-        (self.next.ticks, self.skipped) = (ticks, self.skipped + u64::from(header.count));
+        // No later chunk may excuse a relay that leaves this one out.
+        self.next.ticks = ticks.map(|ticks| Ticks { rising_from: header.end() - 1, ..ticks });
+        self.skipped += u64::from(header.count);
         Some(chunk)
     }
 

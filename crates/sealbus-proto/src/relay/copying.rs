@@ -15,6 +15,8 @@ use crate::wire::management::{CopyProgress, DiskSpace};
 
 /// How long after a run's last batch came from its publisher more are expected that way.
 const ARRIVAL_TIME: Duration = Duration::from_secs(1);
+/// How long a copier's word that it keeps the log is believed. It repeats that each second, unless it has lost its disk.
+const CLAIM_LIFETIME: Duration = Duration::from_secs(5);
 
 /// The outcome of offering a copied batch for the end of the log.
 pub(super) enum Appended {
@@ -40,7 +42,7 @@ impl<D: Disk> StreamRelay<D> {
             CopyRequest::List { after, is_kept } => {
                 let after = after.filter(|mark| mark.opening == self.opening).unwrap_or(self.first_mark());
                 match is_kept {
-                    true => self.kept_by.insert(copier, after),
+                    true => self.kept_by.insert(copier, (after, now)),
                     false => self.kept_by.remove(&copier),
                 };
                 Ok(CopyJob::list(log, after))
@@ -56,7 +58,8 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// Closes a log that is being moved, once it has no publisher and all of it has been copied.
-    pub(super) fn close_if_moved(&mut self) {
+    pub(super) fn close_if_moved(&mut self, now: Time) {
+        self.kept_by.retain(|_, (_, at)| now.distance(*at) < CLAIM_LIFETIME);
         let has_publisher = Arc::strong_count(&self.publishers_connected) > 1;
         if self.copying.moving_since.is_some()
             && self.store.closed_for.is_none()
@@ -69,7 +72,7 @@ impl<D: Disk> StreamRelay<D> {
 
     pub(super) fn is_copied_by_all(&self) -> bool {
         let Some(log) = self.store.readable_log().filter(|_| self.store.unwritten.is_empty()) else { return false };
-        let has_all = |copier| self.kept_by.get(copier).is_some_and(|mark| bytes_after(log, *mark) == 0);
+        let has_all = |copier| self.kept_by.get(copier).is_some_and(|(mark, _)| bytes_after(log, *mark) == 0);
         !self.copying.copiers.is_empty() && self.copying.copiers.iter().all(has_all)
     }
 

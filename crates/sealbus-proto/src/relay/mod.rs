@@ -120,8 +120,8 @@ pub struct StreamRelay<D> {
     copying: Copying,
     /// A random value that is new each time that the log is opened.
     opening: LogId,
-    /// How much of the log each copying relay has said that it keeps.
-    kept_by: BTreeMap<NodeId, CopyMark>,
+    /// How much of the log each copying relay has lately said that it keeps, and when it did.
+    kept_by: BTreeMap<NodeId, (CopyMark, Time)>,
     /// How far the repair is with each source.
     progress: BTreeMap<NodeId, CopyProgress>,
     /// How many rounds of passes the repair has begun.
@@ -150,7 +150,6 @@ pub enum Ingested {
 pub enum IngestError {
     #[error(transparent)]
     Refused(#[from] RelayError),
-
     /// The connection must be closed. A publisher that is still alive connects again.
     #[error("the run's last batches have been shown since this connection began")]
     Superseded,
@@ -206,7 +205,7 @@ impl<D: Disk> StreamRelay<D> {
         // A copier that had only some publishers' batches may now have to have all.
         self.kept_by.retain(|id, _| copying.copiers.contains(id) && copying.moving_since == self.copying.moving_since);
         (self.access, self.copying) = (access, copying.clone());
-        self.progress.retain(|id, _| copying.sources.iter().any(|source| source.id == *id));
+        self.progress.retain(|id, _| copying.sources.iter().any(|source| source.id == *id && !source.is_paused));
 
         // A revoked subscriber that has stopped reading must not hold up a stream that blocks.
         self.cursors.retain(|_, (reader, _)| self.access.may_read_log(*reader));

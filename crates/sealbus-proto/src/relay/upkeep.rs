@@ -19,6 +19,8 @@ use crate::wire::snapshot::Retention;
 const RUN_MEMORY: Duration = Duration::from_secs(30 * 86_400);
 /// How often the disk's free space is measured, and a failed write is tried again.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// How long after its last write a log gets a checkpoint. Without that, damage to the write would look like a power cut.
+const IDLE_TIME: Duration = Duration::from_secs(10);
 /// The time over which a log's rate is taken: about the first, and never less than the second.
 const RATE_WINDOW: [Duration; 2] = [Duration::from_secs(3600), Duration::from_secs(60)];
 
@@ -35,7 +37,8 @@ impl<D: Disk> StreamRelay<D> {
             self.store.copied_runs.forget_before(horizon);
             self.writing.upkeep_at = now;
         }
-        self.close_if_moved();
+        self.store.is_checkpoint_due |= self.writing.appended_at.take_if(|at| now.distance(*at) >= IDLE_TIME).is_some();
+        self.close_if_moved(now);
     }
 
     /// Returns the next job for the disk, if there is work and no job is under way.
@@ -70,6 +73,7 @@ impl<D: Disk> StreamRelay<D> {
         let mut checkpoint = is_saved.then(|| store.checkpoint());
         checkpoint.iter_mut().filter(|_| !self.is_repairing).for_each(|checkpoint| checkpoint.layout.publish());
         (self.writing.job_end, self.writing.is_rolling) = (Some(store.end), rolls);
+        self.writing.appended_at = (!store.unwritten.is_empty()).then_some(now).or(self.writing.appended_at);
         Some(WriteJob {
             disk: store.disk.clone(),
             log: store.log.clone(),
@@ -92,10 +96,9 @@ impl<D: Disk> StreamRelay<D> {
         }
         let (store, writing) = (&mut self.store, &mut self.writing);
         (writing.job_end, writing.is_rolling, writing.has_failed) = (None, false, error.is_some());
-
         writing.is_refusing = store.is_logged && secured.is_none() && error.is_some();
         writing.is_upkeep_due |= checkpoint.is_some() && error.is_none();
-        (store.log, writing.space) = (log, space.or(writing.space));
+        (store.log, writing.space) = (log, space.or(writing.space).filter(|_| store.is_logged));
         store.secured = store.secured.max(secured.unwrap_or(0));
         store.unwritten.retain(|record| record.end() > store.secured);
         store.is_checkpoint_due |= has_checkpoint_failed;

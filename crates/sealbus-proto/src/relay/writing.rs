@@ -19,6 +19,8 @@ pub(super) struct Writing {
     pub(super) is_refusing: bool,
     pub(super) is_upkeep_due: bool,
     pub(super) upkeep_at: Time,
+    /// When records were last written. `None` once the log has been idle since.
+    pub(super) appended_at: Option<Time>,
     pub(super) space: Option<DiskSpace>,
     /// While the disk is low: how much each publisher has stored, and the most that any has on any stream.
     pub(super) usage: BTreeMap<NodeId, u64>,
@@ -38,6 +40,7 @@ impl Writing {
             is_refusing: false,
             is_upkeep_due: true,
             upkeep_at: Time::MIN,
+            appended_at: None,
             space: None,
             usage: BTreeMap::new(),
             largest_at_relay: 0,

@@ -1,5 +1,7 @@
 //! The blocks of a spool's files. Each is encrypted, and holds the spool's whole state as well as some of its entries.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use sealbus_crypto::batch::Payload;
 use sealbus_crypto::exchange::Envelope;
@@ -44,6 +46,8 @@ pub(super) struct RunMark {
 #[derive(Debug)]
 pub(super) struct Block {
     pub(super) marks: Marks,
+    /// The indexes of the pending entries that are not events.
+    pub(super) gaps: Vec<Range<u64>>,
     pub(super) first: u64,
     pub(super) entries: Vec<Entry>,
 }
@@ -83,7 +87,7 @@ impl Block {
             Part::Events { count: payload.count(), payload: payload.into_bytes().into() }
         };
         let parts: Vec<Part> = self.entries.chunk_by(|one, next| is_event(one) && is_event(next)).map(part).collect();
-        let sealed = key.seal(wire::encode(&(self.marks, self.first, parts)), MAGIC);
+        let sealed = key.seal(wire::encode(&(self.marks, &self.gaps, self.first, parts)), MAGIC);
         [&MAGIC[..], &(sealed.len() as u32).to_be_bytes(), &sealed].concat()
     }
 
@@ -109,7 +113,8 @@ impl Block {
     }
 
     fn open(sealed: &[u8], key: &Envelope) -> Option<Self> {
-        let (marks, first, parts): (Marks, u64, Vec<Part>) = wire::decode(&key.open(sealed, MAGIC).ok()?).ok()?;
+        let (marks, gaps, first, parts): (Marks, _, u64, Vec<Part>) =
+            wire::decode(&key.open(sealed, MAGIC).ok()?).ok()?;
         let mut entries = Vec::new();
         for part in parts {
             match part {
@@ -120,6 +125,6 @@ impl Block {
                 Part::Interrupted => entries.push(Entry::Interrupted),
             }
         }
-        Some(Self { marks, first, entries })
+        Some(Self { marks, gaps, first, entries })
     }
 }

@@ -35,16 +35,17 @@ impl<D: Disk> Spool<D> {
         let is_settled = first_at.is_some_and(|at| has_all || now.distance(at) >= PROOF_WAIT);
         if is_settled {
             self.handle_acknowledged(proofs.values().copied().max().unwrap_or(0));
-            (self.marks.run, self.delivery) = (None, Delivery::AwaitingRun);
+            (self.marks.run, self.delivery, self.is_offline) = (None, Delivery::AwaitingRun, false);
         }
         is_settled
     }
 
-    /// Takes a run that has started, and has had no event. It gets none until its id is on disk.
+    /// Takes a run that has started, and has had no event. It gets none until its id is on disk, or that write has
+    /// failed: only delivery can then free a full disk.
     pub fn begin_run(&mut self, run: RunId) {
         let first = self.marks.done;
         self.marks.run = Some(RunMark { run, first, end: u64::MAX });
-        self.delivery = Delivery::Running { next: first, loaded: VecDeque::new(), is_connected: true };
+        (self.delivery, self.is_offline) = (Delivery::Running { next: first, loaded: VecDeque::new() }, false);
     }
 
     /// Notes that the run gets no more entries. Its relays must be asked how far it came, unless it had none that are
@@ -55,11 +56,14 @@ impl<D: Disk> Spool<D> {
         self.delivery = self.marks.run.map_or(Delivery::AwaitingRun, |_| Delivery::Unsettled(BTreeMap::new(), None));
     }
 
-    /// Notes whether the run has a relay that works, and the right to use it.
+    /// Notes whether the run has a relay that works, and the right to use it. Pass `false` after any failed attempt too.
     pub fn set_connected(&mut self, has_relay: bool) {
-        if let Delivery::Running { is_connected, .. } = &mut self.delivery {
-            *is_connected = has_relay;
-        }
+        self.is_offline = !has_relay;
+    }
+
+    /// Whether entries are being delivered, or may be in a moment: no attempt has failed, or a relay has answered.
+    pub fn is_draining(&self) -> bool {
+        !self.is_offline || matches!(self.delivery, Delivery::Unsettled(_, Some(_)))
     }
 
     /// Takes the run's count of acknowledged events.
@@ -71,8 +75,8 @@ impl<D: Disk> Spool<D> {
 
     /// Up to `limit` entries for the run, which must be given them all, in order.
     pub fn next_entries(&mut self, limit: usize) -> Vec<Entry> {
-        let is_on_record = self.saved.run == self.marks.run;
-        let (Delivery::Running { next, loaded, .. }, true) = (&mut self.delivery, is_on_record) else {
+        let may_give = self.saved.run == self.marks.run || self.has_failed;
+        let (Delivery::Running { next, loaded, .. }, true) = (&mut self.delivery, may_give) else {
             return Vec::new();
         };
         let entries: Vec<Entry> = match loaded.is_empty() && *next >= self.safe_to {
@@ -83,6 +87,7 @@ impl<D: Disk> Spool<D> {
             false => loaded.drain(..limit.min(loaded.len())).collect(),
         };
         *next += entries.iter().map(Entry::width).sum::<u64>();
+        self.given_to = self.given_to.max(*next);
         entries
     }
 
@@ -107,9 +112,5 @@ impl<D: Disk> Spool<D> {
         {
             (*loaded, self.damaged) = (read.entries.into(), self.damaged + read.damaged);
         }
-    }
-
-    pub(super) fn is_connected(&self) -> bool {
-        matches!(self.delivery, Delivery::Running { is_connected: true, .. })
     }
 }

@@ -20,6 +20,7 @@ mod writes;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::ops::Range;
 
 use block::Marks;
 use files::{Folder, SpoolFile};
@@ -35,6 +36,8 @@ pub use writes::WRITE_INTERVAL;
 
 /// The most that waits in memory.
 const MEMORY_BYTES: u64 = 16 << 20;
+/// The most gaps that are left out of the count of pending events.
+const MAX_GAPS: usize = 256;
 /// What an event is counted as beyond its content.
 const EVENT_OVERHEAD_BYTES: u64 = 32;
 
@@ -51,7 +54,15 @@ pub struct Spool<D> {
     recent_bytes: u64,
     safe_to: u64,
     end: u64,
+    /// The indexes of the pending entries that are not events.
+    gaps: Vec<Range<u64>>,
+    /// The index after all that any run has been given.
+    given_to: u64,
+    /// Whether the last attempt to deliver failed, or the run has no relay.
+    is_offline: bool,
     marks: Marks,
+    /// Whether the closing of the spool has yet to be written.
+    is_closing: bool,
     /// The marks that are on disk, and when a write last began.
     saved: Marks,
     written_at: Time,
@@ -82,7 +93,6 @@ enum Delivery {
     Running {
         next: u64,
         loaded: VecDeque<Entry>,
-        is_connected: bool,
     },
 }
 
@@ -96,12 +106,13 @@ impl<D: Disk> Spool<D> {
         let folder = Folder { disk, key: keys.spool_key(stream).into() };
         let mut files: Vec<SpoolFile> = folder.disk.list()?.into_iter().filter_map(SpoolFile::parse).collect();
         files.sort_unstable();
-        let (mut marks, mut end) = (Marks { is_closed: true, ..Marks::default() }, 0);
+        let (mut marks, mut end, mut gaps) = (Marks { is_closed: true, ..Marks::default() }, 0, Vec::new());
         for (later, file) in files.iter().rev().enumerate() {
             (marks.is_closed, end) = (false, end.max(file.first));
             if let Some(last) = folder.read(file)?.pop() {
                 (marks, end) =
                     (Marks { is_closed: last.marks.is_closed && later == 0, ..last.marks }, end.max(last.end()));
+                gaps = last.gaps;
                 break;
             }
         }
@@ -115,7 +126,11 @@ impl<D: Disk> Spool<D> {
             recent_bytes: 0,
             safe_to: end.max(marks.done),
             end: end.max(marks.done),
+            gaps,
+            given_to: 0,
+            is_offline: false,
             marks: Marks { is_closed: false, ..marks },
+            is_closing: false,
             saved: Marks { is_closed: true, ..marks },
             written_at: now,
             writing_to: None,
@@ -132,13 +147,15 @@ impl<D: Disk> Spool<D> {
             spool.add(Entry::Interrupted, now);
         }
         let job = spool.write(now, true);
-        spool.handle_written(job.run()).map(|()| spool)
+        let name = job.file.name();
+        // A full disk may still take an empty file, which shows as well that the spool was not closed.
+        spool.handle_written(job.run()).or_else(|_| spool.folder.disk.replace(&name, &[])).map(|()| spool)
     }
 
-    /// Whether `push` may be called. A full spool makes its publisher wait only while a run is emptying it.
+    /// Whether `push` may be called. A full spool makes its publisher wait only while it [`Self::is_draining`].
     pub fn is_ready(&self) -> bool {
         let is_writing_out = self.recent_bytes >= MEMORY_BYTES && !self.has_failed;
-        !self.is_full() || !(is_writing_out || self.is_connected() || self.has_spent_files())
+        !self.is_full() || !(is_writing_out || self.is_draining() || self.has_spent_files())
     }
 
     /// Takes an event, which must have its time. If the spool is full, it counts the event and drops it.
@@ -147,11 +164,12 @@ impl<D: Disk> Spool<D> {
             self.add(Entry::Event(event), now);
             return Ok(());
         }
-        let sent_to = if let Delivery::Running { next, .. } = self.delivery { next } else { 0 };
-        let is_open = sent_to.max(self.writing_to.unwrap_or(0)) < self.end;
+        let is_open = self.given_to.max(self.writing_to.unwrap_or(0)) < self.end;
         match self.recent.back_mut() {
             Some(Recent { entry: Entry::Dropped(count), .. }) if is_open && *count < u32::MAX => {
-                (*count, self.end) = (*count + 1, self.end + 1)
+                *count += 1;
+                self.add_gap(self.end..self.end + 1);
+                self.end += 1;
             }
             _ => self.add(Entry::Dropped(1), now),
         }
@@ -167,16 +185,20 @@ impl<D: Disk> Spool<D> {
 
     /// Notes that nothing more will be pushed. It is on disk once [`Self::is_closed`].
     pub fn close(&mut self) {
-        (self.marks.is_closed, self.urgent_to) = (true, self.end);
+        (self.marks.is_closed, self.is_closing, self.urgent_to) = (true, true, self.end);
     }
 
     pub fn is_closed(&self) -> bool {
         self.saved == self.marks && self.saved.is_closed && self.writing_to.is_none()
     }
 
-    /// Removes the files of a closed spool, if all in it has been delivered.
+    /// Removes the files of a spool that takes no more, if all in it has been delivered.
     pub fn remove_if_empty(&mut self) -> io::Result<()> {
-        if self.pending() == 0 && self.is_closed() { self.folder.disk.remove_all() } else { Ok(()) }
+        if self.pending() == 0 && self.marks.is_closed && self.writing_to.is_none() {
+            self.folder.disk.remove_all()
+        } else {
+            Ok(())
+        }
     }
 
     /// The index before which every entry is on disk or acknowledged.
@@ -199,6 +221,13 @@ impl<D: Disk> Spool<D> {
         self.end - self.marks.done
     }
 
+    /// How many events from this index on have yet to be acknowledged.
+    pub fn pending_events(&self, from: u64) -> u64 {
+        let from = from.max(self.marks.done);
+        let gaps = self.gaps.iter().map(|gap| gap.end.saturating_sub(gap.start.max(from)));
+        gaps.fold(self.end.saturating_sub(from), u64::saturating_sub)
+    }
+
     pub fn dropped(&self) -> u64 {
         self.dropped
     }
@@ -214,8 +243,15 @@ impl<D: Disk> Spool<D> {
 
     fn add(&mut self, entry: Entry, now: Time) {
         let index = self.end;
+        (!matches!(entry, Entry::Event(_))).then(|| self.add_gap(index..index + entry.width()));
         (self.recent_bytes, self.end) = (self.recent_bytes + weight(&entry), index + entry.width());
         self.recent.push_back(Recent { entry, index, at: now });
+    }
+
+    fn add_gap(&mut self, indexes: Range<u64>) {
+        self.gaps.retain(|gap| gap.end > self.marks.done);
+        let start = self.gaps.pop_if(|last| last.end == indexes.start).map_or(indexes.start, |last| last.start);
+        self.gaps.extend((self.gaps.len() < MAX_GAPS).then_some(start..indexes.end));
     }
 
     /// Drops the entries before this index from memory, since they are written or acknowledged.

@@ -29,8 +29,8 @@ impl<D: Disk> Spool<D> {
         };
         let is_urgent = self.safe_to < self.urgent_to
             || Marks { done: self.saved.done, ..self.marks } != self.saved
-            || (self.marks.is_closed && self.marks != self.saved)
-            || (self.recent_bytes >= MEMORY_BYTES && !self.is_connected())
+            || self.is_closing
+            || (self.recent_bytes >= MEMORY_BYTES && !self.is_draining())
             || (self.is_full() && self.has_spent_files());
         let is_late = self.recent.front().is_some_and(is_old)
             && (waited >= WRITE_INTERVAL || self.recent_bytes >= self.file_bytes());
@@ -72,7 +72,11 @@ impl<D: Disk> Spool<D> {
         };
         let entries: Vec<Entry> = self.recent.iter().map(|one| &one.entry).take_while(fits).cloned().collect();
         let marks = Marks { is_closed: self.marks.is_closed && entries.len() == self.recent.len(), ..self.marks };
-        let block = Block { marks, first: self.safe_to, entries };
+        self.is_closing &= !marks.is_closed;
+        let mut block = Block { marks, gaps: Vec::new(), first: self.safe_to, entries };
+        let (done, end) = (marks.done, block.end());
+        block.gaps =
+            self.gaps.iter().map(|gap| gap.start.max(done)..gap.end.min(end)).filter(|gap| !gap.is_empty()).collect();
         let last = self.files.back().copied();
         let new = SpoolFile { number: last.map_or(0, |last| last.number + 1), first: block.first, bytes: 0 };
         let file = last.filter(|_| !self.needs_new_file()).unwrap_or(new);

@@ -29,12 +29,15 @@ impl Service {
 
     /// The present state of the disk and the logs. It also tells each stream of the largest publisher on any.
     pub(super) fn measure_storage(&self) -> StorageReport {
+        let mut logs: Vec<LogReport> = self.unusable.lock().keys().copied().map(LogReport::unusable).collect();
         let (streams, now) = (self.streams.lock(), self.agent.clock().now());
         let machines = || streams.values().map(|(stream, _)| stream.machine.lock());
         let largest = machines().map(|machine| machine.largest_publisher_bytes()).max().unwrap_or(0);
         machines().for_each(|mut machine| machine.set_largest_publisher_bytes(largest));
         let disk = machines().filter_map(|machine| machine.disk_space()).min_by_key(|space| space.free);
-        StorageReport { disk: disk.map(rounded), logs: machines().filter_map(|machine| machine.report(now)).collect() }
+        logs.retain(|log| !streams.contains_key(&log.stream));
+        logs.extend(machines().filter_map(|machine| machine.report(now)));
+        StorageReport { disk: disk.map(rounded), logs }
     }
 
     fn log_changes(&self, old: &StorageReport, new: &StorageReport) {

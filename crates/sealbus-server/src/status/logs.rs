@@ -66,7 +66,7 @@ pub fn logs<'a>(state: &State, presence: &'a [Presence]) -> Vec<LogStatus<'a>> {
                 (is_moving(state, report.stream, relay), "moving"),
                 (repair.is_some(), "copying"),
                 (has(CopyProgress::Checking), "checking"),
-                (has(CopyProgress::Failed), "unchecked"),
+                (has(CopyProgress::Failed) || has(CopyProgress::Unreachable), "unchecked"),
             ];
             let state_name = states.into_iter().find(|(holds, _)| *holds).map_or("ok", |(_, name)| name);
             let (stream, relay) = (stream_name(state, report.stream), name_of(state, relay));

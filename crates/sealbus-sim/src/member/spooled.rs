@@ -72,7 +72,10 @@ impl Spooled {
             self.asking.insert(*relay, (socket, proved));
         }
         let is_settled = self.machine.settle(&relays, now);
-        is_settled.then(|| self.asking.clear());
+        match is_settled {
+            true => self.asking.clear(),
+            false => self.machine.set_connected(false),
+        }
         is_settled
     }
 
@@ -85,6 +88,7 @@ impl Spooled {
             return false;
         }
         if run.stage() == RunStage::Starting {
+            self.machine.set_connected(is_connected);
             return true;
         }
         if self.run.replace(run.report().run).is_none() {

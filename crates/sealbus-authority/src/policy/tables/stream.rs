@@ -98,6 +98,7 @@ impl Stream {
         self.former_relays.entry(from).or_insert(now);
         self.moves.entry(from).or_insert(LogMove { to: BTreeSet::new(), since: now });
     }
+
     /// Whether some reader has lost all or part of what it could read in `earlier`.
     pub(crate) fn is_narrower_than(&self, earlier: &Self) -> bool {
         let present: BTreeMap<NodeId, (ViewId, &View)> =

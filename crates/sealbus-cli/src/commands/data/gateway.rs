@@ -116,10 +116,10 @@ async fn collect_phasors(home: &Home, flags: args::C37118) -> Result<(), Failure
     say!("ready: collecting from {} for {}", counted(devices.len() as u64, "device"), flags.stream);
     let collector = Collector { publisher, has_spool, devices, wants_config3: flags.cfg3, topic: flags.topic };
     let (collected, outcome) = collector.run(Box::pin(stop.requested())).await;
-    let CollectorStats { published, spooled, damaged_parts, damaged_bytes, refused, first_refusal } = collected;
+    let CollectorStats { published, is_spooled, damaged_parts, damaged_bytes, refused, first_refusal } = collected;
     say!("published {} to {}", counted(published, "frame"), flags.stream);
-    if spooled > 0 {
-        say!("left {} in the spool, which the gateway delivers when it next runs", counted(spooled, "frame"));
+    if is_spooled {
+        say!("the rest are in the spool, which the gateway delivers when it next runs");
     }
     if damaged_parts > 0 {
         say!("skipped {}, {} in all", counted(damaged_parts, "damaged part"), counted(damaged_bytes, "byte"));

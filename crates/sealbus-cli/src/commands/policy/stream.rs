@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sealbus::describe_unserved;
-use sealbus_authority::{BrokerOptions, Draft, MAX_SCHEDULED_KEYS, PolicyError, StreamOptions};
+use sealbus_authority::{BrokerOptions, Draft, MAX_SCHEDULED_KEYS, PolicyError, State, StreamOptions};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{Domain, NodeName, StreamName, describe_duration};
 use sealbus_net::system_time;
@@ -96,7 +96,21 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
     if options.relay.is_some() || options.copies.is_some() {
         await_moves(&authority, |stream, _| stream.name == name).await?;
     }
+    if options.relay.is_some() {
+        note_log_left(&committed.before, &*authority.state().await?, &name);
+    }
     Ok(())
+}
+
+/// Says so if the stream's earlier relay still has its log.
+fn note_log_left(before: &State, after: &State, name: &StreamName) -> Option<()> {
+    let (old, stream) = (before.stream_named(name)?.relay?, after.stream_named(name)?);
+    let is_left =
+        stream.relay != Some(old) && !stream.copy_relays.contains(&old) && stream.settings.has_log_on_relays();
+    (is_left && after.routing(stream.id)?.origins().contains(&old)).then_some(())?;
+    let old = after.relay_name(old)?.local();
+    say!("note: {old} keeps its log, since a publisher attaches there; `sealbus drain {old}` moves both");
+    Some(())
 }
 
 async fn remove(home: &Home, authority: &Authority, name: &StreamName, discard: args::Discard) -> Result<(), Failure> {

@@ -27,10 +27,10 @@ pub(crate) async fn await_moves(
         let (state, presence) = (authority.state().await?, authority.presence().await?);
         let each = state.streams().flat_map(|stream| stream.moves.keys().map(move |from| (stream, *from)));
         let moves: Vec<(&Stream, NodeId)> = each.filter(|(stream, from)| is_awaited(stream, *from)).collect();
-        let Some(&(stream, from)) = moves.first() else { break Ok(()) };
+        let Some(&(stream, from)) = moves.first() else { break Ok(state.clone()) };
         if begun.is_empty() {
-            begun = moves.iter().map(|(stream, from)| describe(&state, stream, *from)).collect();
-            begun.iter().for_each(|one| say!("moving {one}"));
+            begun = moves.iter().map(|(stream, from)| (stream.id, *from, describe(&state, stream, *from))).collect();
+            begun.iter().for_each(|(.., one)| say!("moving {one}"));
         }
         let left: Vec<u64> = moves.iter().flat_map(|(stream, from)| bytes_left(&presence, stream, *from)).collect();
         if !left.is_empty() {
@@ -57,7 +57,15 @@ pub(crate) async fn await_moves(
         tokio::time::sleep(POLL_INTERVAL).await;
     };
     bar.finish_and_clear();
-    outcome.map(|()| begun.iter().for_each(|one| say!("moved {one}")))
+    let state = outcome?;
+    for (stream, from, one) in begun {
+        let is_left = state.routing(stream).is_some_and(|routing| !routing.origins().contains(&from));
+        if !is_left || state.node(from).is_some_and(|node| node.revoked_at.is_some()) {
+            return Err(Failure::new(Exit::Other, format!("another change has called off the move of {one}")));
+        }
+        say!("moved {one}");
+    }
+    Ok(())
 }
 
 fn describe(state: &State, stream: &Stream, from: NodeId) -> String {
@@ -78,7 +86,8 @@ fn bytes_left(presence: &[Presence], stream: &Stream, from: NodeId) -> Vec<u64> 
 fn obstacle(state: &State, presence: &[Presence], stream: &Stream, from: NodeId) -> String {
     let (old, targets) = (name_of(state, from), &stream.moves[&from].to);
     let has_failed = |to: &&NodeId| {
-        log_at(presence, stream, **to).is_some_and(|log| log.sources.get(&from) == Some(&CopyProgress::Failed))
+        let progress = log_at(presence, stream, **to).and_then(|log| log.sources.get(&from));
+        matches!(progress, Some(CopyProgress::Failed | CopyProgress::Unreachable))
     };
     let away = [&from].into_iter().chain(targets).find(|id| log_at(presence, stream, **id).is_none());
     match (away, targets.iter().find(has_failed)) {

@@ -65,7 +65,9 @@ impl Inventory {
     /// The parts of another log's span that this one lacks.
     pub(super) fn lacking(&self, span: &Span) -> Vec<Span> {
         let (mut parts, mut from) = (Vec::new(), span.numbers.start);
-        let held = self.spans_of(span.signer, span.run).iter().map(|held| held.numbers.clone());
+        let all = self.spans_of(span.signer, span.run);
+        let later = all[all.partition_point(|held| held.numbers.end <= from)..].iter().map(|held| held.numbers.clone());
+        let held = later.take_while(|held| held.start < span.numbers.end);
         for held in held.chain(std::iter::once(u64::MAX..u64::MAX)) {
             let numbers = from..held.start.min(span.numbers.end);
             parts.extend((!numbers.is_empty()).then(|| Span { numbers, ..span.clone() }));

@@ -137,6 +137,10 @@ impl<D: Disk> Repair<D> {
                 return Ok(RepairStep::Wait(wait));
             }
             self.handle_queued(log, now)?;
+            // While one source holds up the round, nothing is known of the others.
+            if now.distance(self.round_at) >= FOLLOWING_TIME {
+                log.lock().progress.retain(|_, progress| *progress != CopyProgress::Complete);
+            }
             let source = self.round[0].clone();
             let step;
             (self.state, step) = match std::mem::replace(&mut self.state, State::Idle) {
@@ -245,7 +249,9 @@ impl<D: Disk> Repair<D> {
         }
         let mut relay = log.lock();
         relay.end_repair();
-        relay.progress.insert(source.id, CopyProgress::Failed);
+        let was_complete = matches!(relay.progress_of(source.id), CopyProgress::Complete | CopyProgress::Unreachable);
+        let is_unreachable = was_complete && relay.takes_copies_from(source.id);
+        relay.progress.insert(source.id, if is_unreachable { CopyProgress::Unreachable } else { CopyProgress::Failed });
         let round = relay.rounds;
         relay.failing_since.entry(source.id).or_insert(round);
     }
@@ -291,7 +297,9 @@ impl<D: Disk> Repair<D> {
             return Ok((State::Comparing(listing, since), Some(RepairStep::Wait(DISK_PAUSE))));
         }
         let (inventory, _) = self.inventory(log)?;
-        let mut lacking: Vec<Span> = listing.spans.iter().flat_map(|span| inventory.lacking(span)).collect();
+        let mut lacking: Vec<Span> =
+            listing.spans.iter().flat_map(|span| inventory.lacking(span)).take(2 * MAX_LISTED_SPANS).collect();
+        (lacking.len() < 2 * MAX_LISTED_SPANS).then_some(()).ok_or_else(malformed)?;
         let (relay, waited) = (log.lock(), now.distance(since));
         lacking.retain(|span| source.is_whole || relay.access.has_publisher(span.signer));
         let is_expected = |span: &Span| {
@@ -314,10 +322,10 @@ impl<D: Disk> Repair<D> {
     ) -> io::Result<(State<D>, Option<RepairStep>)> {
         let (known, mut relay) = (self.sources.entry(source.id).or_default(), log.lock());
         if listing.spans.is_empty() {
-            known.completed_at.take_if(|_| known.mark != Some(listing.mark));
-            known.mark = Some(listing.mark);
+            let has_moved = known.mark.replace(listing.mark) != Some(listing.mark);
+            known.completed_at.take_if(|_| has_moved);
             if listing.bytes_left > 0 {
-                return Ok((State::Idle, None));
+                return if has_moved { Ok((State::Idle, None)) } else { Err(malformed()) };
             }
             relay.end_repair();
             return Ok((State::Ending(relay.store.end), None));

@@ -11,7 +11,7 @@ use crate::relay::runs::RunTable;
 use crate::relay::staged::StagedCopy;
 
 /// How much is gathered for one write.
-const WRITE_BYTES: u64 = 256 << 10;
+const WRITE_BYTES: u64 = 1 << 20;
 /// The most that a source may send for one request. An honest one sends part of one segment.
 const MAX_BYTES: u64 = 2 * MAX_SEGMENT_BYTES;
 
@@ -42,7 +42,11 @@ impl<D: Disk> Stage<D> {
         self.batches.push(Copied { signer, run, serial, number, stored_at, offsets: offset..record.end() });
         let is_due = record.end() - self.writer.segment.end >= WRITE_BYTES;
         self.unwritten.push(record);
-        if is_due { self.writer.append(&std::mem::take(&mut self.unwritten)) } else { Ok(()) }
+        if is_due {
+            self.writer.append(&std::mem::take(&mut self.unwritten))?;
+            self.writer.write_back();
+        }
+        Ok(())
     }
 
     /// Makes the segment durable, and finds the places of its batches. `None` if it has none.

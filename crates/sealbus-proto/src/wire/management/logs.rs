@@ -55,7 +55,9 @@ pub enum CopyProgress {
     Copying { done: u64, left: u64 },
     /// It had all that the source has, a moment ago.
     Complete,
-    /// It cannot reach the source, or cannot store what it lacks.
+    /// It cannot reach the source, and had all that the source had when it last could.
+    Unreachable,
+    /// It cannot reach the source and may lack some of its log, or cannot store what it lacks.
     Failed,
 }
 
@@ -68,6 +70,26 @@ impl DiskSpace {
     /// Whether less than twice the reserve is free. A relay then begins to refuse events.
     pub fn is_low(self) -> bool {
         self.free < 2 * self.reserve()
+    }
+}
+
+impl LogReport {
+    /// The report of a log that cannot be opened.
+    pub fn unusable(stream: StreamId) -> Self {
+        let (bytes, oldest, bytes_per_second, final_bytes, evicted_bytes, damaged_bytes, sources, moved_to) =
+            Default::default();
+        Self {
+            stream,
+            bytes,
+            oldest,
+            bytes_per_second,
+            final_bytes,
+            evicted_bytes,
+            damaged_bytes,
+            is_failing: true,
+            sources,
+            moved_to,
+        }
     }
 }
 
@@ -101,16 +123,9 @@ mod tests {
     #[test]
     fn a_disk_fills_only_if_retention_does_not_stop_the_logs_first() {
         let log = |bytes_per_second, final_bytes| LogReport {
-            stream: StreamId::from_bytes([0; 16]),
-            bytes: 0,
-            oldest: None,
             bytes_per_second,
             final_bytes,
-            evicted_bytes: 0,
-            damaged_bytes: 0,
-            is_failing: false,
-            sources: BTreeMap::new(),
-            moved_to: BTreeSet::new(),
+            ..LogReport::unusable(StreamId::from_bytes([0; 16]))
         };
         // 900 bytes are free beyond twice the reserve.
         let full_in = |logs| StorageReport { disk: Some(DiskSpace { free: 1000, total: 1000 }), logs }.full_in();

@@ -87,6 +87,11 @@ impl RelayPublisher {
         }
     }
 
+    /// Whether the present policy refuses the event, which must have its time.
+    pub(super) fn refuses(&self, event: &Event) -> bool {
+        self.state.machine.lock().check_event(event).is_err()
+    }
+
     /// Signs a gap for this many events, or with `None` for an unknown number.
     pub(super) async fn skip(&self, dropped: Option<u32>) -> Result<(), Error> {
         let clock = self.state.handle.agent.clock();

@@ -10,7 +10,7 @@ use sealbus_net::blocking;
 use sealbus_proto::spool::Entry;
 use sealbus_proto::wire::snapshot::Path;
 
-use super::state::{SpoolState, Stage};
+use super::state::SpoolState;
 use crate::error::{Detail, Error};
 use crate::publisher::relayed::RelayPublisher;
 use crate::transport::Connector;
@@ -29,7 +29,7 @@ impl SpoolState {
             {
                 let mut shared = self.shared.lock();
                 shared.spool.abandon_run();
-                (std::mem::replace(&mut shared.stage, Stage::Offline) == Stage::Connected).then(|| warned = None);
+                shared.spool.set_connected(false);
             }
             // A run also ends with an error of revocation when its policy goes back, and another can then begin.
             let (snapshot, now) = (self.handle.agent.snapshot(), self.handle.agent.clock().now());
@@ -40,13 +40,14 @@ impl SpoolState {
             } else if self.handle.is_mesh() || matches!(error, Error::FeatureDisabled { .. } | Error::Storage(_)) {
                 break Some(error);
             }
-            if warned.replace(std::mem::discriminant(&error)) != Some(std::mem::discriminant(&error)) {
+            let trouble = (self.shared.lock().run, std::mem::discriminant(&error));
+            if warned.replace(trouble) != Some(trouble) {
                 tracing::warn!("{error}; events wait in the spool");
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         };
         let mut shared = self.shared.lock();
-        (shared.stage, shared.failure) = (Stage::Ended, failure);
+        (shared.has_ended, shared.failure) = (true, failure);
         self.changed.notify_waiters();
     }
 
@@ -67,7 +68,7 @@ impl SpoolState {
         self.has_writes.notify_one();
         let views = tokio::select! {
             Err(error) = self.follow(&run, first) => Err(error),
-            fed = async { self.feed(&run).await.map(|()| outlast_outages(|| run.finish())) ?.await } => fed,
+            fed = async { self.feed(&run, first.1).await.map(|()| outlast_outages(|| run.finish())) ?.await } => fed,
         };
         self.note_progress(&run, first);
         self.shared.lock().views = views?.views;
@@ -95,8 +96,8 @@ impl SpoolState {
         }
     }
 
-    /// Gives the run every entry, until the spool is ending and has no more.
-    async fn feed(&self, run: &RelayPublisher) -> Result<(), Error> {
+    /// Gives the run every entry from the index `first` on, until the spool is ending and has no more.
+    async fn feed(&self, run: &RelayPublisher, first: u64) -> Result<(), Error> {
         loop {
             let (entries, read, is_over) = {
                 let mut shared = self.shared.lock();
@@ -105,9 +106,7 @@ impl SpoolState {
                 (entries, shared.spool.poll_read(), shared.is_ending && shared.spool.has_given_all())
             };
             let was_idle = entries.is_empty();
-            for entry in entries {
-                self.give(run, entry).await?;
-            }
+            self.give(run, first, entries).await?;
             match read {
                 Some(read) => {
                     let unreadable = |error| Error::Storage(Detail::from(format!("cannot read the spool: {error}")));
@@ -121,25 +120,40 @@ impl SpoolState {
         }
     }
 
-    async fn give(&self, run: &RelayPublisher, entry: Entry) -> Result<(), Error> {
-        let dropped = match entry {
-            Entry::Event(event) => match outlast_outages(|| run.publish(event.clone())).await {
-                Err(refusal @ (Error::OutsideGrant { .. } | Error::Invalid(_))) => {
-                    let mut shared = self.shared.lock();
-                    if shared.refusal.replace(refusal.clone()).is_none() {
-                        tracing::warn!(
-                            "{refusal}; the policy has changed since it was spooled, so subscribers get a gap"
-                        );
+    /// Gives the run some entries. Events in a row that its policy refuses become one gap.
+    async fn give(&self, run: &RelayPublisher, first: u64, entries: Vec<Entry>) -> Result<(), Error> {
+        let mut entries = entries.into_iter().peekable();
+        while let Some(entry) = entries.next() {
+            let dropped = match entry {
+                Entry::Event(event) => match outlast_outages(|| run.publish(event.clone())).await {
+                    Err(refusal @ (Error::OutsideGrant { .. } | Error::Invalid(_))) => {
+                        let is_refused = |next: &Entry| matches!(next, Entry::Event(event) if run.refuses(event));
+                        let count = 1 + std::iter::from_fn(|| entries.next_if(is_refused)).count() as u32;
+                        self.note_refusal(refusal, first + run.progress().accepted, count);
+                        Some(count)
                     }
-                    shared.refused += 1;
-                    Some(1)
-                }
-                published => return published,
-            },
-            Entry::Dropped(count) => Some(count),
-            Entry::Interrupted => None,
-        };
-        outlast_outages(|| run.skip(dropped)).await
+                    published => {
+                        published?;
+                        continue;
+                    }
+                },
+                Entry::Dropped(count) => Some(count),
+                Entry::Interrupted => None,
+            };
+            outlast_outages(|| run.skip(dropped)).await?;
+        }
+        Ok(())
+    }
+
+    fn note_refusal(&self, refusal: Error, index: u64, count: u32) {
+        let mut shared = self.shared.lock();
+        if shared.refusal.is_none() {
+            tracing::warn!(
+                "a spooled event cannot be sent under the present policy, so subscribers get a gap: {refusal}"
+            );
+        }
+        (shared.refusal, shared.refused) = (Some(refusal), shared.refused + u64::from(count));
+        shared.first_loss.get_or_insert(index);
     }
 
     /// Passes the run's progress to the spool, until the run cannot go on.
@@ -158,7 +172,7 @@ impl SpoolState {
         let mut shared = self.shared.lock();
         shared.spool.handle_acknowledged(progress.acknowledged);
         shared.spool.set_connected(is_connected);
-        shared.stage = if is_connected { Stage::Connected } else { Stage::Offline };
+
         shared.lost = lost_before + progress.lost;
         shared.first_loss = shared.first_loss.or(progress.first_loss.map(|count| first + count));
         shared.refusal = shared.refusal.take().or(refusal);

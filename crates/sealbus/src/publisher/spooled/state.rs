@@ -1,6 +1,7 @@
 //! What a spool's publisher and its tasks share, and the task that writes it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use sealbus_model::RunId;
@@ -10,9 +11,13 @@ use sealbus_proto::publish::ViewCount;
 use sealbus_proto::spool::{Spool, WRITE_INTERVAL};
 use sealbus_proto::wire::snapshot::Expiry;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use crate::error::Error;
 use crate::handle::StreamHandle;
+
+/// How often a waiting caller looks at what no event marks.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A spool, with the signals that wake those who use it.
 pub(super) struct SpoolState {
@@ -29,8 +34,9 @@ pub(super) struct SpoolState {
 /// The spool's state machine, and what its tasks have found.
 pub(super) struct Shared {
     pub(super) spool: Spool<FileDisk>,
-    pub(super) stage: Stage,
     pub(super) is_ending: bool,
+    /// Whether all has been delivered and the run has finished, or nothing more can be.
+    pub(super) has_ended: bool,
     /// Whether the task that delivers has run out of entries.
     pub(super) is_awaiting_entries: bool,
     /// The latest run, and once that has finished the counts of its views.
@@ -49,15 +55,6 @@ pub(super) struct Shared {
     pub(super) failure: Option<Error>,
 }
 
-/// The stage of delivery.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
-    Offline,
-    Connected,
-    /// All has been delivered and the run has finished, or nothing more can be.
-    Ended,
-}
-
 impl Shared {
     /// Fails if the spool takes no more events.
     pub(super) fn check_open(&self, handle: &StreamHandle) -> Result<(), Error> {
@@ -67,13 +64,12 @@ impl Shared {
 
 impl SpoolState {
     pub(super) fn new(spool: Spool<FileDisk>, lock: Lock, handle: StreamHandle) -> Self {
-        let (is_ending, is_awaiting_entries, run, views, refused, lost, first_loss, refusal, write_error, failure) =
-            Default::default();
-        let stage = Stage::Offline;
+        let (is_ending, has_ended, is_awaiting_entries, run, views, refused, lost, first_loss) = Default::default();
+        let (refusal, write_error, failure, has_entries, has_writes, changed) = Default::default();
         let shared = Shared {
             spool,
-            stage,
             is_ending,
+            has_ended,
             is_awaiting_entries,
             run,
             views,
@@ -84,8 +80,53 @@ impl SpoolState {
             write_error,
             failure,
         };
-        let (has_entries, has_writes, changed) = Default::default();
         Self { shared: Mutex::new(shared), handle, has_entries, has_writes, changed, lock: Mutex::new(Some(lock)) }
+    }
+
+    /// Takes no more events, and has that written at once. A process that is stopped while it delivers then causes no gap.
+    pub(super) fn end(&self) {
+        let mut shared = self.shared.lock();
+        shared.is_ending = true;
+        shared.spool.close();
+        self.has_entries.notify_one();
+        self.has_writes.notify_one();
+    }
+
+    /// Delivers all that it can of a spool that is ending. It gives up on an outage after the connect timeout.
+    pub(super) async fn drain(&self) -> Result<(), Error> {
+        let (patience, mut progressed_at) = (self.handle.options.connect_timeout, Instant::now());
+        self.wait_until(|shared| {
+            (shared.run.is_some() && shared.spool.is_draining()).then(|| progressed_at = Instant::now());
+            shared.has_ended || (!shared.spool.is_draining() && progressed_at.elapsed() >= patience)
+        })
+        .await;
+        self.end();
+        let closed = self.wait_for_disk(Spool::is_closed).await;
+        closed.or_else(|error| if self.shared.lock().spool.pending() == 0 { Ok(()) } else { Err(error) })
+    }
+
+    /// Waits for the spool to have written something, and fails if a write fails while nothing is being delivered.
+    pub(super) async fn wait_for_disk(&self, is_done: impl Fn(&Spool<FileDisk>) -> bool) -> Result<(), Error> {
+        self.has_writes.notify_one();
+        let is_stuck =
+            |shared: &Shared| shared.write_error.is_some() && (shared.has_ended || !shared.spool.is_draining());
+        self.wait_until(|shared| is_done(&shared.spool) || is_stuck(shared)).await;
+        let shared = self.shared.lock();
+        let Some(error) = shared.write_error.as_ref().filter(|_| !is_done(&shared.spool)) else { return Ok(()) };
+        let unsafe_events = shared.spool.pending_events(shared.spool.safe_to());
+        Err(Error::Storage(
+            format!("cannot write the spool, so its last {unsafe_events} events are only in memory: {error}").into(),
+        ))
+    }
+
+    pub(super) async fn wait_until(&self, mut is_done: impl FnMut(&Shared) -> bool) {
+        loop {
+            let changed = self.changed.notified();
+            if is_done(&self.shared.lock()) {
+                return;
+            }
+            let _ = tokio::time::timeout(POLL_INTERVAL, changed).await;
+        }
     }
 
     pub(super) fn revoked(&self) -> Error {

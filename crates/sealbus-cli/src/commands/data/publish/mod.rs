@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use pace::Pacer;
 use rejects::Rejects;
 use resume::ResumeTracker;
-use sealbus::{Client, ClientOptions, Error, Publisher, Time};
+use sealbus::{Client, ClientOptions, Error, PublishSummary, Publisher, Time};
 use sealbus_model::event::sealed_size;
 use sealbus_model::{Diagnosis, ParsedEvent, StreamName};
 use sealbus_node::Home;
@@ -27,7 +27,9 @@ use crate::stop::StopSignal;
 use crate::values::describe_size;
 
 const PROGRESS_BAR_BYTES: u64 = 4 << 20;
-const STILL_SPOOLED: &str = "any event that was taken and not delivered is still in the spool";
+const STILL_SPOOLED: &str = "those that have not been delivered are still in the spool";
+/// How long a spool goes on delivering after a signal. It is less than the process has to stop.
+const STOPPING_TIME: Duration = Duration::from_secs(4);
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
@@ -77,7 +79,7 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         say!("ready: publishing {name} on {}", publish.stream);
     }
 
-    let rejects = publish.input.skip_bad.then(|| Rejects::new(home, publisher.run()));
+    let rejects = publish.input.skip_bad.then(|| Rejects::new(home));
     let (damages, unit) = (DamageCount::default(), if source.is_c37118() { "frame" } else { "line" });
     let mut feed = Feed {
         name,
@@ -94,7 +96,7 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         overflow: None,
         diagnosis,
     };
-    let fed = feed.run(read_ahead::read(source, publish.realtime), stop).await;
+    let fed = feed.run(read_ahead::read(source, publish.realtime), stop.clone()).await;
     let skipped = feed.rejects.map_or(0, Rejects::finish) + feed.damages.finish();
     bar.finish_and_clear();
     diagnosis::warn(&feed.diagnosis, &feed.name);
@@ -106,13 +108,18 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
 
     if publish.spool.is_some() {
         let (taken, overflow) = (feed.taken, feed.overflow);
-        let summary = publisher.finish().await.map_err(|error| Failure::from(error).note(STILL_SPOOLED))?;
-        summary::print(&publish, &summary, skipped, client.internal_agent().clock().now())?;
-        fed.map_err(|failure| failure.note(format!("it took the first {}", counted(taken, "event"))))?;
-        let dropped = |(count, error)| {
-            Failure::from(error).note(format!("{} dropped, and subscribers get a gap", counted(count, "event")))
-        };
-        return overflow.map(dropped).map_or(Ok(()), Err);
+        let finished = finish_spool(publisher, stop).await.and_then(|summary| match summary {
+            Some(summary) => summary::print(&publish, &summary, skipped, client.internal_agent().clock().now()),
+            None => {
+                say!("took {} for {}; {STILL_SPOOLED}", counted(taken, "event"), publish.stream);
+                Ok(())
+            }
+        });
+        let (dropped, overflow) = overflow.map_or((0, Ok(())), |(count, error)| (count, Err(error.into())));
+        return fed.and(finished).and(overflow).map_err(|failure| match dropped {
+            0 => failure.note(format!("it took the first {}", counted(taken, "event"))),
+            _ => failure.note(format!("{} dropped, and subscribers get a gap", counted(dropped, "event"))),
+        });
     }
     let rest = if fed.is_ok() { "the rest was published" } else { "later ones may have been published" };
     // What came before a bad line is still published, and the run still gets its signed end.
@@ -149,6 +156,25 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         }
     })?;
     summary::print(&publish, &summary, skipped, client.internal_agent().clock().now())
+}
+
+/// Delivers what a spool holds, for as long as a relay takes it. `None` if a signal cut that short.
+async fn finish_spool(publisher: Publisher, mut stop: StopSignal) -> Result<Option<PublishSummary>, Failure> {
+    let stopped = async {
+        stop.requested().await;
+        let deadline = tokio::time::sleep(STOPPING_TIME);
+        publisher.flush().await?;
+        deadline.await;
+        Ok(None)
+    };
+    let finished = tokio::select! {
+        summary = publisher.clone().finish() => summary.map(Some),
+        outcome = stopped => outcome,
+    };
+    finished.map_err(|error| match error {
+        Error::Revoked(_) => Failure::from(error).note(STILL_SPOOLED),
+        _ => error.into(),
+    })
 }
 
 /// The loop that hands an input's records to the publisher, and what it keeps count of.

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 
-use sealbus::RunId;
+use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_formats::BadRecord;
 use sealbus_net::files;
 use sealbus_node::Home;
@@ -22,8 +22,9 @@ pub(super) struct Rejects {
 
 impl Rejects {
     /// Names a file in the home, since the input's folder may be read-only or open to others.
-    pub(super) fn new(home: &Home, run: RunId) -> Self {
-        Self { home: home.clone(), name: format!("rejected/{run:.8}.txt"), file: None, count: 0 }
+    pub(super) fn new(home: &Home) -> Self {
+        let name = format!("rejected/{}.txt", hex::encode(&SystemEntropy.id()[..4]));
+        Self { home: home.clone(), name, file: None, count: 0 }
     }
 
     pub(super) fn add(&mut self, source: &str, bad: &BadRecord, heading: &[u8]) -> Result<(), Failure> {
