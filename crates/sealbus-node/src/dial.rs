@@ -15,7 +15,7 @@ impl Agent {
     /// The addresses at which a relay may be found.
     pub fn relay_addresses(&self, path: &Path) -> Vec<String> {
         match path {
-            Path::Relay { address: Some(address), .. } => vec![address.clone()],
+            Path::Relay { address: Some(address), .. } => address.split(',').map(String::from).collect(),
             Path::Relay { address: None, .. } => self.authority_addresses(),
             Path::Carrier { .. } => Vec::new(),
         }

@@ -1,7 +1,8 @@
 //! A node's home folder, and the files in it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::{fs, io};
 
 use bytes::Bytes;
@@ -12,6 +13,7 @@ use sealbus_net::FileDisk;
 use sealbus_net::files::{self, Lock};
 use sealbus_proto::link::Lease;
 use sealbus_proto::publish::RunLedger;
+use sealbus_proto::spool::Spool;
 use sealbus_proto::wire::enrol::{Identity, LinkPad, Location};
 use sealbus_proto::wire::management::MAX_RECOVERY_COPIES;
 use sealbus_proto::wire::policy::PublishPolicy;
@@ -193,8 +195,7 @@ impl Home {
             let locked = self.try_lock(&name).transpose()?;
             Some(locked.map(|lock| (name.clone(), FileDisk::new(self.0.join(name)), lock)))
         };
-        let entries = fs::read_dir(self.0.join(format!("spools/{stream}"))).into_iter().flatten().flatten();
-        let left: BTreeSet<u32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        let left: BTreeSet<u32> = self.names_in(&format!("spools/{stream}")).collect();
         let taken: Vec<_> = left.into_iter().filter_map(take).collect::<Result<_, _>>()?;
         if taken.is_empty() { (0..).filter_map(take).take(1).collect() } else { Ok(taken) }
     }
@@ -210,8 +211,27 @@ impl Home {
 
     /// The streams that have a log in this home.
     pub fn logs(&self) -> Vec<StreamId> {
-        let entries = fs::read_dir(self.0.join("logs")).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+        self.names_in("logs").collect()
+    }
+
+    /// How many events wait in the home's spools, for each stream that has any.
+    pub fn spooled_events(&self) -> Result<BTreeMap<StreamId, u64>, HomeError> {
+        let mut all = BTreeMap::new();
+        for stream in self.names_in("spools") {
+            let keys = self.identity()?.signing_keys;
+            for slot in self.names_in::<u32>(&format!("spools/{stream}")) {
+                let count = |path: &Path| Spool::count_pending(FileDisk::new(path.into()), &keys, stream);
+                *all.entry(stream).or_default() += self.with_file(&format!("spools/{stream}/{slot}"), count)?;
+            }
+        }
+        all.retain(|_, events| *events > 0);
+        Ok(all)
+    }
+
+    /// The names in a folder that can be parsed as a `T`.
+    fn names_in<T: FromStr>(&self, folder: &str) -> impl Iterator<Item = T> + use<T> {
+        let entries = fs::read_dir(self.0.join(folder)).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
     }
 
     /// Reads and decodes a file. `None` if it does not exist.

@@ -92,7 +92,7 @@ fn shared_relays(state: &State, partner: &Partner) -> Vec<SharedRelay> {
     let share = |node: &Node| {
         let is_open = is_open_to(state, partner, node.id);
         let address =
-            node.address.clone().or_else(|| node.is_built_in_relay().then(|| state.settings.address().into()));
+            node.address.clone().or_else(|| node.is_built_in_relay().then(|| state.settings.relay_addresses()));
         SharedRelay {
             id: node.id,
             name: node.name.clone(),

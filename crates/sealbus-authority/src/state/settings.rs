@@ -7,6 +7,7 @@ use sealbus_crypto::Secret;
 use sealbus_crypto::certificate::Root;
 use sealbus_crypto::module::{Approver, ModuleId, Succession};
 use sealbus_model::{Domain, NodeId};
+use sealbus_proto::wire::is_address;
 use sealbus_proto::wire::routing::Link;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
@@ -84,6 +85,12 @@ impl Settings {
     /// Where other nodes are told to find the authority's first server, which has the built-in relay.
     pub fn address(&self) -> &str {
         self.advertise.as_deref().unwrap_or(&self.listen)
+    }
+
+    /// Where another domain may find the built-in relay, with commas between.
+    pub(crate) fn relay_addresses(&self) -> String {
+        let both = self.former_address.as_ref().map(|former| format!("{},{former}", self.address()));
+        both.filter(|both| is_address(both)).unwrap_or_else(|| self.address().into())
     }
 
     /// The addresses of all the authority's servers, the first server's first.

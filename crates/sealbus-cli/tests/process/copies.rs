@@ -86,6 +86,38 @@ fn a_relay_that_was_away_catches_up_with_the_authority_down() {
 }
 
 #[test]
+fn a_read_of_a_copy_that_may_be_behind_says_so() {
+    let mut domain = domain("east west", "--copies 2");
+    domain.publish("alice", &numbered(0..10));
+    assert_eq!(domain.history("bob"), numbered(0..10));
+    domain.authority = None;
+    domain.relays.remove("east");
+    domain.publish("alice", &numbered(10..20));
+    domain.relays.remove("west");
+    domain.start_relay("east", "");
+    assert_eq!(domain.run("bob", "sub s --from start --no-follow", 5).stdout, numbered(0..10));
+    domain.serve_again();
+    eventually(|| format!("{:?}", logs(&domain)), || logs(&domain) == ["east unchecked", "west away"]);
+    domain.run("admin", "revoke west", 2).says("--discard");
+    domain.run("admin", "stream set s --copies 1 --relay west", 4).says("not running").says("nothing was changed");
+}
+
+#[test]
+fn a_spool_that_is_killed_with_one_copy_goes_on_with_the_other() {
+    let mut domain = domain("east west", "--copies 2");
+    let (subscriber, mut publisher) = (domain.start("bob", "sub s"), domain.start("alice", "pub s --spool 1MiB"));
+    publisher.feed(&numbered(0..10));
+    subscriber.await_lines(10);
+    await_logs(&domain, &["east ok", "west ok"]);
+    publisher.kill();
+    domain.relays.remove("west");
+    domain.write("rest.jsonl", numbered(10..20));
+    domain.run("alice", "pub s rest.jsonl --spool 1MiB", 0).says("published 10 events");
+    subscriber.await_lines(20);
+    assert_eq!(subscriber.kill(), numbered(0..20));
+}
+
+#[test]
 fn another_copy_mends_damage() {
     let mut domain = domain("east west", "--copies 2");
     (0..5).for_each(|run| domain.publish("alice", &numbered(1000 * run..1000 * (run + 1))));

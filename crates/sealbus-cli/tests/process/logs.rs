@@ -85,6 +85,20 @@ fn a_stream_has_no_size_cap_until_one_is_set_and_then_its_cuts_are_an_alarm() {
 }
 
 #[test]
+#[ignore = "needs faketime"]
+fn a_relay_that_starts_with_a_fast_clock_and_no_authority_deletes_nothing() {
+    let mut domain = Domain::new("--retain 1h", &["bob"]);
+    domain.publish("alice", &numbered(0..10));
+    assert_eq!(domain.history("bob"), numbered(0..10));
+    (domain.authority, domain.relay) = (None, None);
+    domain.set_clock("relay", "+2h");
+    domain.start_relay("relay", "");
+    // Retention is applied once a second.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    assert_eq!(domain.history("bob"), numbered(0..10));
+}
+
+#[test]
 fn a_bad_length_costs_one_batch_and_is_reported() {
     let mut domain = Domain::new("", &["bob"]);
     (0..5).for_each(|run| domain.publish("alice", &numbered(run..run + 1)));

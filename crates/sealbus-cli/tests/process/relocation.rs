@@ -65,3 +65,21 @@ fn locate_tells_a_peer_too() {
     acme.publish("alice", &numbered(0..3));
     subscriber.assert_got_all(3);
 }
+
+#[test]
+fn a_peer_keeps_its_link_to_the_built_in_relay_while_the_new_address_is_announced() {
+    let (mut acme, clinic) = (Domain::named("acme", "").with_publisher(), Domain::named("clinic", ""));
+    acme.invite_peer(&clinic, "clinic", "");
+    clinic.enrol("carol", "");
+    acme.admin("grant carol@clinic subscribe s");
+    let subscriber = clinic.start("carol", "sub s@acme");
+    acme.authority.take().unwrap().terminate();
+    acme.authority = Some(acme.start("admin", &format!("serve --advertise {}:{}", acme.host, free_port(&acme.host))));
+    acme.admin("rotate s");
+    acme.publish("alice", &numbered(0..3));
+    subscriber.await_lines(3);
+    acme.authority.take().unwrap().terminate();
+    acme.authority = Some(acme.start("admin", "serve"));
+    acme.publish("alice", &numbered(3..6));
+    subscriber.assert_got_all(6);
+}

@@ -7,7 +7,7 @@ use std::time::Duration;
 use sealbus_sim::phasors::Pmu;
 
 use crate::harness::{Domain, eventually, files_under, numbered};
-use crate::logs::{SmallDisk, large};
+use crate::logs::{SmallDisk, flip_bit, large};
 use crate::pmu::{Device, data_frames};
 use crate::real_data::data;
 
@@ -61,7 +61,14 @@ fn a_full_spool_stops_a_file_and_counts_what_a_pipe_loses_as_a_gap() {
 
     cut_off(&mut domain);
     domain.write("rows.jsonl", large(0..500));
-    domain.run("alice", "pub s rows.jsonl --spool 100KiB", 5).says("is full").says("it took the first");
+    domain.run("alice", "pub s rows.jsonl --spool 100KiB", 5).says("is full").says("add --resume");
+    assert_eq!(domain.run("alice", "status --json", 0).json()["spools"][0]["events"], kept);
+    reconnect(&mut domain);
+    domain.run("alice", "pub s", 0).says("this overtakes");
+    let subscriber = domain.start("bob", "sub s");
+    domain.run("alice", "pub s rows.jsonl --spool 100KiB --resume", 0);
+    subscriber.await_lines(500);
+    assert!(subscriber.terminate().stdout == large(0..500));
 }
 
 #[test]
@@ -72,6 +79,20 @@ fn a_small_spool_waits_for_a_relay_that_works() {
         domain.run("alice", "pub s rows.jsonl --spool 64KiB --skip-bad", 0).says("published 1000 events");
     }
     assert!(domain.history("bob") == large(0..1000).repeat(2));
+}
+
+#[test]
+fn damage_to_a_spool_costs_only_a_few_events() {
+    let mut domain = Domain::new("", &["bob"]);
+    cut_off(&mut domain);
+    domain.write("rows.jsonl", large(0..1000));
+    domain.run("alice", "pub s rows.jsonl --spool 100MiB", 0);
+    let largest =
+        files_under(&domain.path("alice/spools")).into_iter().max_by_key(|file| file.metadata().unwrap().len());
+    flip_bit(&largest.unwrap(), |length| length / 2);
+    reconnect(&mut domain);
+    domain.run("alice", "pub s --spool 100MiB", 1).says("16 events were lost to damage");
+    assert_eq!(domain.run("bob", "sub s --from start --no-follow", 5).says("16 events").stdout.lines().count(), 984);
 }
 
 #[test]
@@ -94,7 +115,7 @@ fn spooled_events_that_a_narrower_grant_refuses_are_one_gap() {
     domain.run("alice", "pub s rows.jsonl --spool 1MiB", 0);
     domain.admin("grant alice publish s --replace --where `n < 10 OR n >= 90`");
     reconnect(&mut domain);
-    domain.run("alice", "pub s --spool 1MiB", 3).says("80 spooled events were refused");
+    domain.run("alice", "pub s --spool 1MiB", 5).says("80 spooled events were refused");
     assert_eq!(
         domain.run("bob", "sub s --from start --no-follow", 5).says("80 events").stdout,
         numbered(0..10) + &numbered(90..100)

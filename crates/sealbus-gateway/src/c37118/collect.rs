@@ -150,7 +150,7 @@ async fn publish(
     };
     context.stats.lock().published = publisher.acknowledged();
     if has_spool {
-        let flushed = publisher.flush().await;
+        let flushed = publisher.internal_flush().await;
         context.stats.lock().is_spooled = flushed.is_ok();
         let finished = publisher.clone().finish().await;
         let mut stats = context.stats.lock();

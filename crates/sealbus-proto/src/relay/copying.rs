@@ -85,6 +85,12 @@ impl<D: Disk> StreamRelay<D> {
         self.progress.get(&source).copied().unwrap_or(CopyProgress::Checking)
     }
 
+    /// Whether the log has yet to be found to have all that its sources have.
+    pub(super) fn is_unchecked(&self) -> bool {
+        let is_checked = |id| matches!(self.progress_of(id), CopyProgress::Complete | CopyProgress::Unreachable);
+        !self.copying.sources.iter().all(|source| is_checked(source.id))
+    }
+
     /// Whether copies from this source may be stored now. They never take the disk's last room from publishers.
     pub(super) fn takes_copies_from(&self, source: NodeId) -> bool {
         self.copying.sources.iter().any(|one| one.id == source && !one.is_paused)

@@ -90,7 +90,9 @@ pub(super) enum ReadSource<D> {
     /// The cursor has come back to its bookmark, which is this one in the present revision.
     Rejoined(Bookmark),
     /// The cursor has reached the end of what was stored when it began.
-    CaughtUp,
+    CaughtUp {
+        is_unchecked: bool,
+    },
 }
 
 impl<D> PendingRead<D> {
@@ -174,10 +176,15 @@ impl Cursor {
                     has_earlier: false,
                 })]);
             }
-            ReadSource::CaughtUp => {
+            ReadSource::CaughtUp { is_unchecked } => {
                 self.is_caught_up = true;
                 let resume = Some(self.position.min(self.backlog_end).min(secured));
-                return Ok(vec![RelayFrame::Signal(Signal::Idle { resume }), RelayFrame::Signal(Signal::CaughtUp)]);
+                let warning = (is_unchecked && !self.start.follow).then_some(Signal::Unchecked);
+                return Ok(warning
+                    .into_iter()
+                    .chain([Signal::Idle { resume }, Signal::CaughtUp])
+                    .map(RelayFrame::Signal)
+                    .collect());
             }
         };
         self.position += next.min(offsets.end) - offsets.start;
@@ -222,14 +229,15 @@ impl Cursor {
     /// Asks the segment's index which of these offsets are worth reading. Without an index, all are.
     fn select<D: Disk>(&self, reader: &SegmentReader<D>, offsets: Range<u64>) -> Selection {
         let (demand, since) = (self.requester.demand().clone(), self.wanted_since(offsets.start, self.position));
+        let base = reader.segment.base;
         let is_wanted = |span: &Span| {
             let is_had = self.have.get(&(span.signer, span.run)).is_some_and(|had| span.numbers.end <= *had);
             let finished = self.finished.get(&span.signer);
-            span.sealed_at.max(reader.segment.last_stored_at) >= since
+            (self.goes_on(base, span.signer, span.run) || span.sealed_at.max(reader.segment.last_stored_at) >= since)
                 && !is_had
                 && finished.is_none_or(|(serials, at)| !serials.contains(&span.serial) || span.sealed_at > *at)
         };
-        let selected = match reader.segment.last_sealed_at < since {
+        let selected = match reader.segment.last_sealed_at < since && base < COPIES_START {
             true => Vec::new(),
             false => reader.with_index(|index| index.select(&demand, is_wanted)).unwrap_or(vec![offsets.clone()]),
         };
@@ -251,10 +259,18 @@ impl Cursor {
         if is_sought { self.start.since } else { Time::MIN }
     }
 
+    /// Whether the record at this offset is a copy, of a run that the subscriber has begun to read. It is then wanted
+    /// however old it is, or the run would have a hole.
+    fn goes_on(&self, offset: u64, signer: NodeId, run: RunId) -> bool {
+        offset >= COPIES_START && self.have.contains_key(&(signer, run))
+    }
+
     /// The frame for a record, if any of it is wanted. `first` is the offset at the cursor's position.
     fn frame(&self, record: &Record, first: u64, secured: u64) -> Option<RelayFrame> {
         let (position, end) = (self.position + (record.offset - first), self.position + (record.end() - first));
-        let is_wanted = record.time() >= self.wanted_since(record.offset, position)
+        let header = record.batch.header();
+        let is_wanted = (self.goes_on(record.offset, header.signer, header.run)
+            || record.time() >= self.wanted_since(record.offset, position))
             && (position < self.backlog_end || self.start.follow);
         let batch = is_wanted.then(|| self.prune(&record.batch, record.stored_at))??;
         // What a power cut could still undo must be read again after one, since other records may take its place.

@@ -108,7 +108,7 @@ impl Forwarding {
                 self.note_sent(frame);
             }
             RelayFrame::Signal(Signal::CaughtUp) => return Ok(std::mem::take(&mut self.is_catching_up)),
-            RelayFrame::Signal(Signal::Idle { .. } | Signal::Expired) => {}
+            RelayFrame::Signal(Signal::Idle { .. } | Signal::Expired | Signal::Unchecked) => {}
             RelayFrame::Signal(Signal::Refused(refusal)) => return Err(refusal),
             RelayFrame::Signal(_) | RelayFrame::Policy(_) | RelayFrame::Cell(_) => return Err(RelayError::Malformed),
         }

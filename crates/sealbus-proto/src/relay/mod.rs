@@ -102,6 +102,9 @@ pub struct StreamRelay<D> {
     ticked_at: Option<Time>,
     /// After the clock has jumped forward: by how much, and until when retention ignores that.
     clock_jump: Option<(Duration, Time)>,
+    /// When the first snapshot was issued, and how far ahead of that the clock was. Retention ignores that much until
+    /// the authority has been heard from.
+    first_lead: Option<(Time, Duration)>,
     /// The end of the log when the clock was last set back, and by how much.
     set_back: (u64, Duration),
     /// When the authority issued the assignment.
@@ -168,6 +171,7 @@ impl<D: Disk> StreamRelay<D> {
             head: None,
             ticked_at: None,
             clock_jump: None,
+            first_lead: None,
             set_back: (0, Duration::ZERO),
             issued_at: Time::MIN,
             writing: Writing::new(store.closed_for),
@@ -220,10 +224,10 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// Ends every right, for a stream that this relay does not carry. Its log goes on expiring. The next write deletes
-    /// it if it is empty, if it has been moved, or if the stream `is_removed`.
-    pub fn withdraw(&mut self, is_removed: bool) {
-        (self.access.lease_end, self.copying) = (Time::MIN, Copying::default());
-        if is_removed || self.store.closed_for.is_some() || self.store.is_empty() {
+    /// it if it is empty, if it has been moved, or if the stream has been removed.
+    pub fn withdraw(&mut self, snapshot: &Snapshot) {
+        (self.access.lease_end, self.copying, self.issued_at) = (Time::MIN, Copying::default(), snapshot.issued_at);
+        if snapshot.config.removed.contains(&self.stream) || self.store.closed_for.is_some() || self.store.is_empty() {
             self.store.set_logged(false);
         }
     }
@@ -264,12 +268,18 @@ impl<D: Disk> StreamRelay<D> {
         self.store.retention.unwrap_or(KEEP_ALL)
     }
 
-    /// The retention to apply. It is longer for a while after the clock has jumped forward, so that a wrong clock
-    /// deletes nothing early.
+    /// The retention to apply. It is longer while the clock is in doubt, so that a wrong clock deletes nothing early.
     fn retention_at(&mut self, now: Time) -> Retention {
         self.read_clock(now);
-        let retention = self.retention();
-        self.clock_jump.map_or(retention, |(by, _)| Retention { time: retention.time + by, ..retention })
+        let (retention, issued_at) = (self.retention(), self.issued_at);
+        let lead = match issued_at {
+            Time::MIN => KEEP_ALL.time,
+            _ => Some(*self.first_lead.get_or_insert((issued_at, now.since(issued_at))))
+                .filter(|(first, _)| *first == issued_at)
+                .map_or(Duration::ZERO, |(_, lead)| lead),
+        };
+        let doubt = lead + self.clock_jump.map_or(Duration::ZERO, |(by, _)| by);
+        Retention { time: retention.time + doubt, ..retention }
     }
 
     /// What to tell a publisher when it connects, and when [`Self::policy`] has changed.

@@ -71,7 +71,7 @@ impl<D: Disk> StreamRelay<D> {
         let (source, offsets) = if cursor.behind.is_some_and(|behind| cursor.position >= behind.position) {
             (ReadSource::Rejoined(self.store.bookmark(cursor.position.min(secured))), offsets)
         } else if cursor.position >= cursor.backlog_end && !cursor.is_caught_up {
-            (ReadSource::CaughtUp, offsets)
+            (ReadSource::CaughtUp { is_unchecked: self.is_unchecked() }, offsets)
         } else if cursor.is_finished() || offsets.is_empty() {
             return Ok(None);
         } else {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use sealbus_crypto::batch::Payload;
 use sealbus_crypto::exchange::Envelope;
+use sealbus_model::event::sealed_size;
 use sealbus_model::{Event, RunId};
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,10 @@ use crate::wire;
 
 /// The first bytes of a block, which end in the format version. A reader looks for them after damage.
 const MAGIC: &[u8; 8] = b"SBUSspl\x01";
+/// The size from which a block takes no further entry.
+const PIECE_BYTES: u64 = 16 << 10;
+/// What an event is counted as beyond its content.
+const EVENT_OVERHEAD_BYTES: u64 = 32;
 
 /// Something that a spool has to deliver. Each takes up as many indexes as it will take sequence numbers in a run.
 #[derive(Debug, Clone, PartialEq)]
@@ -38,6 +43,8 @@ pub(super) struct Marks {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct RunMark {
     pub(super) run: RunId,
+    /// A hash of the relays to which it first sent.
+    pub(super) relays: u128,
     pub(super) first: u64,
     pub(super) end: u64,
 }
@@ -65,6 +72,30 @@ impl Entry {
     pub fn width(&self) -> u64 {
         if let Self::Dropped(count) = self { (*count).into() } else { 1 }
     }
+
+    pub(super) fn is_event(&self) -> bool {
+        matches!(self, Self::Event(_))
+    }
+
+    /// The bytes that it counts as.
+    pub(super) fn weight(&self) -> u64 {
+        if let Self::Event(event) = self { sealed_size(event) as u64 + EVENT_OVERHEAD_BYTES } else { 0 }
+    }
+}
+
+impl Part {
+    /// Makes the part for some events, or for one other entry.
+    fn of(entries: &[Entry]) -> Self {
+        let mut payload = Payload::default();
+        for entry in entries {
+            match entry {
+                Entry::Event(event) => payload.push(event),
+                Entry::Dropped(count) => return Self::Dropped(*count),
+                Entry::Interrupted => return Self::Interrupted,
+            }
+        }
+        Self::Events { count: payload.count(), payload: payload.into_bytes().into() }
+    }
 }
 
 impl Block {
@@ -73,22 +104,22 @@ impl Block {
         self.first + self.entries.iter().map(Entry::width).sum::<u64>()
     }
 
+    /// Encodes it as several small blocks, so that damage to one costs little.
     pub(super) fn encode(&self, key: &Envelope) -> Vec<u8> {
-        let is_event = |entry: &Entry| matches!(entry, Entry::Event(_));
-        let part = |entries: &[Entry]| {
-            let mut payload = Payload::default();
-            for entry in entries {
-                match entry {
-                    Entry::Event(event) => payload.push(event),
-                    Entry::Dropped(count) => return Part::Dropped(*count),
-                    Entry::Interrupted => return Part::Interrupted,
-                }
+        let (mut encoded, mut rest, mut first) = (Vec::new(), &self.entries[..], self.first);
+        loop {
+            let piece;
+            (piece, rest) = rest.split_at(count_within(rest, PIECE_BYTES));
+            let marks = Marks { is_closed: self.marks.is_closed && rest.is_empty(), ..self.marks };
+            let parts: Vec<Part> =
+                piece.chunk_by(|one, next| one.is_event() && next.is_event()).map(Part::of).collect();
+            let sealed = key.seal(wire::encode(&(marks, &self.gaps, first, parts)), MAGIC);
+            encoded.extend([&MAGIC[..], &(sealed.len() as u32).to_be_bytes(), &sealed].concat());
+            first += piece.iter().map(Entry::width).sum::<u64>();
+            if rest.is_empty() {
+                return encoded;
             }
-            Part::Events { count: payload.count(), payload: payload.into_bytes().into() }
-        };
-        let parts: Vec<Part> = self.entries.chunk_by(|one, next| is_event(one) && is_event(next)).map(part).collect();
-        let sealed = key.seal(wire::encode(&(self.marks, &self.gaps, self.first, parts)), MAGIC);
-        [&MAGIC[..], &(sealed.len() as u32).to_be_bytes(), &sealed].concat()
+        }
     }
 
     /// The blocks of a file that are whole and authentic.
@@ -127,4 +158,14 @@ impl Block {
         }
         Some(Self { marks, gaps, first, entries })
     }
+}
+
+/// How many of the first entries it takes to fill this many bytes.
+pub(super) fn count_within<'a>(entries: impl IntoIterator<Item = &'a Entry>, mut bytes: u64) -> usize {
+    let fits = |entry: &&Entry| {
+        let had_room = bytes > 0;
+        bytes = bytes.saturating_sub(entry.weight());
+        had_room
+    };
+    entries.into_iter().take_while(fits).count()
 }

@@ -22,16 +22,18 @@ impl<D: Disk> Spool<D> {
     /// Takes a relay's proof of how many sequence numbers that run has there.
     pub fn handle_proof(&mut self, relay: NodeId, count: u64, now: Time) {
         if let Delivery::Unsettled(proofs, first_at) = &mut self.delivery {
-            proofs.insert(relay, count);
+            let known = proofs.entry(relay).or_default();
+            *known = count.max(*known);
             first_at.get_or_insert(now);
         }
     }
 
     /// Passes over what the earlier run has stored, once all these relays have answered or the rest are late. Returns
-    /// whether a run may begin.
+    /// whether a run may begin. Until then, keep asking: if the run had other relays, its end may still be on its way.
     pub fn settle(&mut self, relays: &[NodeId], now: Time) -> bool {
         let Delivery::Unsettled(proofs, first_at) = &self.delivery else { return true };
-        let has_all = relays.iter().all(|relay| proofs.contains_key(relay));
+        let has_all = relays.iter().all(|relay| proofs.contains_key(relay))
+            && self.marks.run.is_some_and(|run| run.relays == hash_of(relays));
         let is_settled = first_at.is_some_and(|at| has_all || now.distance(at) >= PROOF_WAIT);
         if is_settled {
             self.handle_acknowledged(proofs.values().copied().max().unwrap_or(0));
@@ -42,15 +44,18 @@ impl<D: Disk> Spool<D> {
 
     /// Takes a run that has started, and has had no event. It gets none until its id is on disk, or that write has
     /// failed: only delivery can then free a full disk.
-    pub fn begin_run(&mut self, run: RunId) {
+    pub fn begin_run(&mut self, run: RunId, relays: &[NodeId]) {
         let first = self.marks.done;
-        self.marks.run = Some(RunMark { run, first, end: u64::MAX });
+        self.marks.run = Some(RunMark { run, relays: hash_of(relays), first, end: u64::MAX });
         (self.delivery, self.is_offline) = (Delivery::Running { next: first, loaded: VecDeque::new() }, false);
     }
 
     /// Notes that the run gets no more entries. Its relays must be asked how far it came, unless it had none that are
     /// unacknowledged.
     pub fn abandon_run(&mut self) {
+        if matches!(self.delivery, Delivery::Unsettled(..)) {
+            return;
+        }
         let is_settled = matches!(self.delivery, Delivery::Running { next, .. } if next == self.marks.done);
         self.marks.run.take_if(|_| is_settled);
         self.delivery = self.marks.run.map_or(Delivery::AwaitingRun, |_| Delivery::Unsettled(BTreeMap::new(), None));
@@ -113,4 +118,9 @@ impl<D: Disk> Spool<D> {
             (*loaded, self.damaged) = (read.entries.into(), self.damaged + read.damaged);
         }
     }
+}
+
+/// Ids are random, so their sum tells one set of them from another.
+fn hash_of(relays: &[NodeId]) -> u128 {
+    relays.iter().fold(0, |sum, relay| sum.wrapping_add(u128::from_be_bytes(*relay.as_bytes())))
 }

@@ -25,7 +25,6 @@ use std::ops::Range;
 use block::Marks;
 use files::{Folder, SpoolFile};
 use sealbus_crypto::SigningKeys;
-use sealbus_model::event::sealed_size;
 use sealbus_model::{Event, NodeId, StreamId, Time};
 
 use crate::log::Disk;
@@ -38,8 +37,6 @@ pub use writes::WRITE_INTERVAL;
 const MEMORY_BYTES: u64 = 16 << 20;
 /// The most gaps that are left out of the count of pending events.
 const MAX_GAPS: usize = 256;
-/// What an event is counted as beyond its content.
-const EVENT_OVERHEAD_BYTES: u64 = 32;
 
 /// The events that one publisher has taken for one stream, and has yet to get acknowledged.
 pub struct Spool<D> {
@@ -103,6 +100,19 @@ pub struct Overflow;
 impl<D: Disk> Spool<D> {
     /// Opens a spool, or makes one, and records on disk that it is in use.
     pub fn open(disk: D, keys: &SigningKeys, stream: StreamId, limit_bytes: u64, now: Time) -> io::Result<Self> {
+        let mut spool = Self::load(disk, keys, stream, limit_bytes, now)?;
+        let job = spool.write(now, true);
+        let name = job.file.name();
+        // A full disk may still take an empty file, which shows as well that the spool was not closed.
+        spool.handle_written(job.run()).or_else(|_| spool.folder.disk.replace(&name, &[])).map(|()| spool)
+    }
+
+    /// How many events a spool's files have yet to deliver. It changes nothing, so another process may be using them.
+    pub fn count_pending(disk: D, keys: &SigningKeys, stream: StreamId) -> io::Result<u64> {
+        Self::load(disk, keys, stream, 0, Time::MIN).map(|spool| spool.pending_events(0))
+    }
+
+    fn load(disk: D, keys: &SigningKeys, stream: StreamId, limit_bytes: u64, now: Time) -> io::Result<Self> {
         let folder = Folder { disk, key: keys.spool_key(stream).into() };
         let mut files: Vec<SpoolFile> = folder.disk.list()?.into_iter().filter_map(SpoolFile::parse).collect();
         files.sort_unstable();
@@ -112,7 +122,7 @@ impl<D: Disk> Spool<D> {
             if let Some(last) = folder.read(file)?.pop() {
                 (marks, end) =
                     (Marks { is_closed: last.marks.is_closed && later == 0, ..last.marks }, end.max(last.end()));
-                gaps = last.gaps;
+                gaps = last.gaps.iter().map(|gap| gap.start..gap.end.min(end)).filter(|gap| !gap.is_empty()).collect();
                 break;
             }
         }
@@ -146,10 +156,7 @@ impl<D: Disk> Spool<D> {
         if !marks.is_closed {
             spool.add(Entry::Interrupted, now);
         }
-        let job = spool.write(now, true);
-        let name = job.file.name();
-        // A full disk may still take an empty file, which shows as well that the spool was not closed.
-        spool.handle_written(job.run()).or_else(|_| spool.folder.disk.replace(&name, &[])).map(|()| spool)
+        Ok(spool)
     }
 
     /// Whether `push` may be called. A full spool makes its publisher wait only while it [`Self::is_draining`].
@@ -236,15 +243,16 @@ impl<D: Disk> Spool<D> {
         self.damaged
     }
 
-    fn is_full(&self) -> bool {
+    /// Whether `push` would drop an event.
+    pub fn is_full(&self) -> bool {
         self.recent_bytes >= MEMORY_BYTES
             || (self.disk_bytes + self.recent_bytes >= self.limit_bytes && self.pending() > 0)
     }
 
     fn add(&mut self, entry: Entry, now: Time) {
         let index = self.end;
-        (!matches!(entry, Entry::Event(_))).then(|| self.add_gap(index..index + entry.width()));
-        (self.recent_bytes, self.end) = (self.recent_bytes + weight(&entry), index + entry.width());
+        (!entry.is_event()).then(|| self.add_gap(index..index + entry.width()));
+        (self.recent_bytes, self.end) = (self.recent_bytes + entry.weight(), index + entry.width());
         self.recent.push_back(Recent { entry, index, at: now });
     }
 
@@ -257,12 +265,8 @@ impl<D: Disk> Spool<D> {
     /// Drops the entries before this index from memory, since they are written or acknowledged.
     fn forget_before(&mut self, index: u64) {
         while let Some(safe) = self.recent.pop_front_if(|one| one.index + one.entry.width() <= index) {
-            self.recent_bytes -= weight(&safe.entry);
+            self.recent_bytes -= safe.entry.weight();
         }
         self.safe_to = self.recent.front().map_or(self.end, |one| one.index);
     }
-}
-
-fn weight(entry: &Entry) -> u64 {
-    if let Entry::Event(event) = entry { sealed_size(event) as u64 + EVENT_OVERHEAD_BYTES } else { 0 }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use sealbus_model::Time;
 
-use super::block::{Block, Entry, Marks};
+use super::block::{Block, Entry, Marks, count_within};
 use super::files::{SpoolFile, SpoolWrite, SpoolWritten};
-use super::{MEMORY_BYTES, Recent, Spool, weight};
+use super::{MEMORY_BYTES, Recent, Spool};
 use crate::log::Disk;
 
 /// How long an event waits in memory for its acknowledgement, before it is written.
@@ -16,7 +16,7 @@ const WRITE_DELAY: Duration = Duration::from_millis(250);
 pub const WRITE_INTERVAL: Duration = Duration::from_millis(100);
 /// How often the marks are written if nothing else is, and a failed write is tried again.
 const MARK_INTERVAL: Duration = Duration::from_secs(1);
-/// The size of a file, and of a block, unless the spool is small.
+/// The size of a file, and of a write, unless the spool is small.
 const FILE_BYTES: u64 = 2 << 20;
 
 impl<D: Disk> Spool<D> {
@@ -64,19 +64,13 @@ impl<D: Disk> Spool<D> {
 
     /// Makes the job that writes the marks, and with `takes_entries` the oldest entries in memory.
     pub(super) fn write(&mut self, now: Time, takes_entries: bool) -> SpoolWrite<D> {
-        let mut room = self.file_bytes();
-        let fits = |entry: &&Entry| {
-            let had_room = room > 0;
-            room = room.saturating_sub(weight(entry));
-            had_room && takes_entries
-        };
-        let entries: Vec<Entry> = self.recent.iter().map(|one| &one.entry).take_while(fits).cloned().collect();
+        let waiting = || self.recent.iter().map(|one| &one.entry);
+        let count = count_within(waiting(), if takes_entries { self.file_bytes() } else { 0 });
+        let entries: Vec<Entry> = waiting().take(count).cloned().collect();
         let marks = Marks { is_closed: self.marks.is_closed && entries.len() == self.recent.len(), ..self.marks };
         self.is_closing &= !marks.is_closed;
-        let mut block = Block { marks, gaps: Vec::new(), first: self.safe_to, entries };
-        let (done, end) = (marks.done, block.end());
-        block.gaps =
-            self.gaps.iter().map(|gap| gap.start.max(done)..gap.end.min(end)).filter(|gap| !gap.is_empty()).collect();
+        self.gaps.retain(|gap| gap.end > marks.done);
+        let block = Block { marks, gaps: self.gaps.clone(), first: self.safe_to, entries };
         let last = self.files.back().copied();
         let new = SpoolFile { number: last.map_or(0, |last| last.number + 1), first: block.first, bytes: 0 };
         let file = last.filter(|_| !self.needs_new_file()).unwrap_or(new);

@@ -82,8 +82,9 @@ impl SubscriberState {
             },
             RelayFrame::Signal(Signal::Subscribed { start, .. }) => {
                 self.position.bookmarks.insert(reader.route.origin(), start);
-                reader.state = RouteState::CatchingUp;
+                (reader.state, reader.is_unchecked) = (RouteState::CatchingUp, false);
             }
+            RelayFrame::Signal(Signal::Unchecked) => reader.is_unchecked = true,
             RelayFrame::Signal(Signal::CaughtUp) => {
                 // This origin may have been away for the end of a run, or for the whole of one.
                 if reader.route.duty != RouteRole::Spare && reader.state == RouteState::CatchingUp {

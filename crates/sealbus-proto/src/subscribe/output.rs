@@ -48,7 +48,11 @@ impl SubscriberState {
         self.review_routes(now);
         self.review_start(now);
         match self.ends_as_of {
-            Some(_) if !self.has_ended && self.has_read_all(now) => self.handle_end(),
+            Some(_) if !self.has_ended && self.has_read_all(now) => {
+                let may_lack = self.readers.may_lack_events();
+                self.notices.extend(may_lack.then_some(Notice::Gap { publisher: None, run: None, missing: None }));
+                self.handle_end();
+            }
             _ if self.quiet_for(now) >= QUIET && !self.has_ended && self.is_placed() => self.handle_waiting(now),
             _ => {}
         }

@@ -45,6 +45,8 @@ pub(super) struct RouteReader {
     pub(super) has_whole_log: bool,
     /// Whether the route has said that part of its log expired unread.
     pub(super) has_expired: bool,
+    /// Whether it has said that its log may lack some of what another copy has.
+    pub(super) is_unchecked: bool,
     pub(super) has_caught_up: bool,
     /// Whether it is read past the end of its log.
     pub(super) follows: bool,
@@ -191,6 +193,7 @@ impl RouteReaders {
                 is_faulty: false,
                 has_whole_log: false,
                 has_expired: false,
+                is_unchecked: false,
                 has_caught_up: false,
                 follows,
                 asked_at,
@@ -315,6 +318,14 @@ impl RouteReaders {
             Some(_) => active().all(|reader| reader.route.sources.first().is_none_or(is_served)),
             None => self.all.values().any(&is_good),
         }
+    }
+
+    /// Whether a copy that is out of reach may have events that those which were read lack.
+    pub(super) fn may_lack_events(&self) -> bool {
+        let is_whole = |reader: &RouteReader| reader.has_caught_up && !reader.is_unchecked;
+        self.all.values().any(|reader| reader.is_unchecked)
+            && self.all.values().any(|reader| !reader.has_caught_up)
+            && !self.each_source(is_whole)
     }
 
     /// Whether some route may be about to bring more. None can claim that for longer than [`LONGEST_WAIT`] after

@@ -188,6 +188,8 @@ pub enum Signal {
     CaughtUp,
     /// Part of the log expired before this subscriber read it, and nothing signed is left to show what it held.
     Expired,
+    /// The log may lack some of what another copy has. It comes before the end of a read that does not follow.
+    Unchecked,
     /// The relay is alive. With `resume`, it has sent this subscriber all that it has.
     Idle {
         resume: Option<u64>,

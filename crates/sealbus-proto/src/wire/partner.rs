@@ -93,7 +93,7 @@ pub struct SharedRelay {
     pub listens: bool,
     /// Whether a link to the other domain may end here.
     pub is_open: bool,
-    /// Where to dial it. It is given only for an open relay on the side that is dialled.
+    /// Where to dial it, with commas between alternatives. It is given only for an open relay on the side that is dialled.
     pub address: Option<String>,
     /// Its rank among the domain's gateway relays, if it is one. Until a link between the domains is declared, the
     /// gateways of each are linked to those of the other. The first is also where members publish that are attached

@@ -100,8 +100,8 @@ impl CarriedStream {
     }
 
     /// Stops serving the stream. Its log goes on expiring, unless it is to be deleted.
-    pub(super) fn withdraw(&self, is_removed: bool) {
-        self.machine.lock().withdraw(is_removed);
+    pub(super) fn withdraw(&self, snapshot: &Snapshot) {
+        self.machine.lock().withdraw(snapshot);
         self.wake_all();
     }
 

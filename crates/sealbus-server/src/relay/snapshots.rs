@@ -39,7 +39,7 @@ impl Participant for Service {
 
         let left = self.agent.home().logs().into_iter().chain(self.streams.lock().keys().copied().collect::<Vec<_>>());
         for id in left.filter(|id| !is_carried(id)) {
-            self.open(id).iter().for_each(|stream| stream.withdraw(config.removed.contains(&id)));
+            self.open(id).iter().for_each(|stream| stream.withdraw(snapshot));
         }
         self.unusable.lock().retain(|id, _| is_carried(id));
 

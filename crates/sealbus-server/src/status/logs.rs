@@ -13,7 +13,8 @@ use super::nodes::stream_name;
 pub struct LogStatus<'a> {
     pub stream: String,
     pub relay: String,
-    pub report: &'a LogReport,
+    /// `None` if the relay is away.
+    pub report: Option<&'a LogReport>,
     /// `away`, `failing`, `moving`, `copying`, `checking`, `unchecked` or `ok`.
     pub state: &'static str,
     /// How many bytes a repair has copied, and how many of other logs it has yet to go through.
@@ -30,11 +31,12 @@ pub struct DiskStatus {
 
 impl LogStatus<'_> {
     pub fn to_json(&self) -> Value {
-        let LogReport { bytes, oldest, bytes_per_second, evicted_bytes, damaged_bytes, .. } = self.report;
+        let figure = |of: fn(&LogReport) -> u64| self.report.map(of);
         json!({
-            "stream": self.stream, "relay": self.relay, "state": self.state, "bytes": bytes,
-            "oldest": oldest.map(|time| time.to_string()), "bytes_per_second": bytes_per_second,
-            "evicted_bytes": evicted_bytes, "damaged_bytes": damaged_bytes,
+            "stream": self.stream, "relay": self.relay, "state": self.state, "bytes": figure(|log| log.bytes),
+            "oldest": self.report.and_then(|log| log.oldest).map(|time| time.to_string()),
+            "bytes_per_second": figure(|log| log.bytes_per_second), "evicted_bytes": figure(|log| log.evicted_bytes),
+            "damaged_bytes": figure(|log| log.damaged_bytes),
             "repair": self.repair.map(|(done, left)| json!({ "copied_bytes": done, "bytes_left": left })),
         })
     }
@@ -51,8 +53,20 @@ impl DiskStatus {
 
 /// Every log, by stream and relay.
 pub fn logs<'a>(state: &State, presence: &'a [Presence]) -> Vec<LogStatus<'a>> {
-    let mut all = Vec::new();
-    for (relay, is_connected, storage) in reports(state, presence) {
+    let (mut all, reports) = (Vec::new(), reports(state, presence));
+    for stream in state.streams().filter(|stream| stream.settings.has_log_on_relays()) {
+        let origins = state.routing(stream.id).into_iter().flat_map(|routing| routing.origins());
+        let away = origins.filter(|id| state.node(*id).is_some() && reports.iter().all(|(relay, _)| relay != id));
+        let row = |relay| LogStatus {
+            stream: stream_name(state, stream.id),
+            relay: name_of(state, relay),
+            report: None,
+            state: "away",
+            repair: None,
+        };
+        all.extend(away.map(row));
+    }
+    for (relay, storage) in reports {
         for report in &storage.logs {
             let has = |wanted| report.sources.values().any(|progress| *progress == wanted);
             let copying = report.sources.values().filter_map(|progress| match *progress {
@@ -61,7 +75,6 @@ pub fn logs<'a>(state: &State, presence: &'a [Presence]) -> Vec<LogStatus<'a>> {
             });
             let repair = copying.max_by_key(|(_, left)| *left);
             let states = [
-                (!is_connected, "away"),
                 (report.is_failing, "failing"),
                 (is_moving(state, report.stream, relay), "moving"),
                 (repair.is_some(), "copying"),
@@ -70,7 +83,7 @@ pub fn logs<'a>(state: &State, presence: &'a [Presence]) -> Vec<LogStatus<'a>> {
             ];
             let state_name = states.into_iter().find(|(holds, _)| *holds).map_or("ok", |(_, name)| name);
             let (stream, relay) = (stream_name(state, report.stream), name_of(state, relay));
-            all.push(LogStatus { stream, relay, report, state: state_name, repair });
+            all.push(LogStatus { stream, relay, report: Some(report), state: state_name, repair });
         }
     }
     all.sort_by(|one, other| (&one.stream, &one.relay).cmp(&(&other.stream, &other.relay)));
@@ -79,19 +92,19 @@ pub fn logs<'a>(state: &State, presence: &'a [Presence]) -> Vec<LogStatus<'a>> {
 
 /// The disk of each relay that has a log.
 pub fn disks(state: &State, presence: &[Presence]) -> Vec<DiskStatus> {
-    let describe = |(relay, _, storage): (NodeId, bool, &StorageReport)| {
+    let describe = |(relay, storage): (NodeId, &StorageReport)| {
         Some(DiskStatus { relay: name_of(state, relay), space: storage.disk?, full_in: storage.full_in() })
     };
     reports(state, presence).into_iter().filter_map(describe).collect()
 }
 
-/// Each relay's latest report, with whether it is connected.
-fn reports<'a>(state: &State, presence: &'a [Presence]) -> Vec<(NodeId, bool, &'a StorageReport)> {
-    let exists = |one: &&Presence| state.node(one.node).is_some_and(|node| node.revoked_at.is_none());
-    let mut all: Vec<&Presence> = presence.iter().filter(exists).filter(|one| one.report.storage.is_some()).collect();
-    all.sort_by_key(|one| (one.node, std::cmp::Reverse((one.is_connected, one.leased_at))));
+/// The latest report of each relay that is connected.
+fn reports<'a>(state: &State, presence: &'a [Presence]) -> Vec<(NodeId, &'a StorageReport)> {
+    let runs = |one: &&Presence| one.is_connected && state.node(one.node).is_some_and(|node| node.revoked_at.is_none());
+    let mut all: Vec<&Presence> = presence.iter().filter(runs).filter(|one| one.report.storage.is_some()).collect();
+    all.sort_by_key(|one| (one.node, std::cmp::Reverse(one.leased_at)));
     all.dedup_by_key(|one| one.node);
-    all.into_iter().filter_map(|one| Some((one.node, one.is_connected, one.report.storage.as_ref()?))).collect()
+    all.into_iter().filter_map(|one| Some((one.node, one.report.storage.as_ref()?))).collect()
 }
 
 fn is_moving(state: &State, stream: StreamId, relay: NodeId) -> bool {

@@ -22,6 +22,8 @@ pub(super) struct Spooled {
     writing: Option<(Time, SpoolWrite<MemoryDisk>)>,
     /// The relays that are being asked about an earlier run, each with what it has proved so far.
     asking: BTreeMap<NodeId, (Socket, u64)>,
+    /// The relays that a run would be sent to, when the last began.
+    relays: Vec<NodeId>,
     /// The run that is being given entries, and those that it has yet to take.
     run: Option<RunId>,
     entries: VecDeque<Entry>,
@@ -36,7 +38,14 @@ impl Spooled {
         env: &Environment,
     ) -> Option<Self> {
         let machine = Spool::open(disk.clone(), &agent.identity.signing_keys, stream, *limit, agent.now(env)).ok()?;
-        Some(Self { machine, writing: None, asking: BTreeMap::new(), run: None, entries: VecDeque::new() })
+        Some(Self {
+            machine,
+            writing: None,
+            asking: BTreeMap::new(),
+            relays: Vec::new(),
+            run: None,
+            entries: VecDeque::new(),
+        })
     }
 
     /// Does the work for the disk.
@@ -53,9 +62,11 @@ impl Spooled {
 
     /// Asks the relays about an earlier run, if there is one. Returns whether a run may begin.
     pub(super) fn settle(&mut self, agent: &Agent, stream: StreamId, env: &mut Environment) -> bool {
-        let Some(run) = self.machine.unsettled_run() else { return true };
-        let (access, now) = (agent.snapshot().and_then(|snapshot| snapshot.stream(stream)), agent.now(env));
+        let access = agent.snapshot().and_then(|snapshot| snapshot.stream(stream));
         let relays: Vec<NodeId> = access.iter().flat_map(|access| &access.paths).map(Path::relay).collect();
+        self.relays.clone_from(&relays);
+        let Some(run) = self.machine.unsettled_run() else { return true };
+        let now = agent.now(env);
         for relay in &relays {
             let known = self.asking.remove(relay).filter(|(socket, _)| !socket.is_closed(env));
             let dialled = || Some((env.dial(agent.identity.id, *relay, Intent::ShowRun(run))?, 0));
@@ -65,7 +76,10 @@ impl Spooled {
                     proved = proved
                         .max(events_proved(batch, run, &agent.identity.signing_keys, &Modules::default()).unwrap_or(0));
                 }
-                Some(RelayFrame::Signal(Signal::CaughtUp)) => self.machine.handle_proof(*relay, proved, now),
+                Some(RelayFrame::Signal(Signal::CaughtUp)) => {
+                    self.machine.handle_proof(*relay, proved, now);
+                    continue;
+                }
                 Some(RelayFrame::Signal(Signal::Refused(_))) => continue,
                 _ => {}
             }
@@ -92,7 +106,7 @@ impl Spooled {
             return true;
         }
         if self.run.replace(run.report().run).is_none() {
-            self.machine.begin_run(run.report().run);
+            self.machine.begin_run(run.report().run, &self.relays);
         }
         self.machine.handle_acknowledged(run.acknowledged_events());
         self.machine.set_connected(is_connected && run.check(now).is_ok());

@@ -164,7 +164,7 @@ impl Relay {
         let Some(machine) = &mut self.machine else { return };
         match snapshot.config.carried.first() {
             Some(assignment) => machine.update(assignment, snapshot),
-            None => machine.withdraw(snapshot.config.removed.contains(&self.stream)),
+            None => machine.withdraw(snapshot),
         }
         self.reports.extend(machine.poll_cutoffs(now).into_iter().flat_map(CutoffJob::run));
     }

@@ -119,11 +119,17 @@ impl Publisher {
     /// This waits while the [buffer](crate::ClientOptions::publish_buffer) is full of unacknowledged events. If it
     /// fails or is cancelled the event was not taken, and the publisher can still be used.
     pub async fn publish(&self, event: Event) -> Result<(), Error> {
+        self.internal_publish(event, true).await
+    }
+
+    /// Like `publish`. Without `may_drop`, a full spool refuses the event and causes no gap. It is no part of the stable API.
+    #[doc(hidden)]
+    pub async fn internal_publish(&self, event: Event, may_drop: bool) -> Result<(), Error> {
         // A caller in a tight loop must still let the driver run, on a runtime with one thread.
         tokio::task::coop::consume_budget().await;
         match &self.run.mode {
             PublisherMode::Relay(relay) => relay.publish(event).await?,
-            PublisherMode::Spool(spool) => spool.publish(event).await?,
+            PublisherMode::Spool(spool) => spool.publish(event, may_drop).await?,
             PublisherMode::Mesh(mesh) => mesh.publish(event).await?,
         }
         self.run.meter.count_published();
@@ -147,12 +153,17 @@ impl Publisher {
     /// [`Error::ModuleFailed`], once on each clone. In the same way, it gives the error of [`Publisher::publish`] if
     /// the policy changed while no relay was up, and refuses an event that was queued.
     pub async fn flush(&self) -> Result<(), Error> {
+        self.internal_flush().await.and_then(|()| self.report_losses())
+    }
+
+    /// Like `flush`, but it leaves losses for a later call to report. It is no part of the stable API.
+    #[doc(hidden)]
+    pub async fn internal_flush(&self) -> Result<(), Error> {
         match &self.run.mode {
-            PublisherMode::Relay(relay) => relay.flush().await?,
-            PublisherMode::Spool(spool) => spool.flush().await?,
-            PublisherMode::Mesh(mesh) => mesh.flush().await?,
+            PublisherMode::Relay(relay) => relay.flush().await,
+            PublisherMode::Spool(spool) => spool.flush().await,
+            PublisherMode::Mesh(mesh) => mesh.flush().await,
         }
-        self.report_losses()
     }
 
     /// Signs the end of the run, waits until all of it is acknowledged, and closes its connections.

@@ -43,7 +43,7 @@ pub enum AlarmCause {
     LogDamaged { stream: StreamName },
     #[error("its disk is nearly full or cannot be written, so it refuses events; make room, or shorten --retain")]
     DiskLow,
-    #[error("{} has fewer copies than it should, since this one is away or incomplete", .stream.local())]
+    #[error("{} has fewer copies than it should, since this one is away, incomplete or cut off from another", .stream.local())]
     FewCopies { stream: StreamName },
     #[error("{} has fewer copies than it should, since the domain has too few relays", .stream.local())]
     FewRelays { stream: StreamName },

@@ -27,7 +27,7 @@ pub(crate) struct Publish {
     #[arg(long, requires = "file")]
     pub(crate) resume: bool,
     /// Keep up to this much on disk while events cannot be delivered, and first deliver what is there
-    #[arg(long, value_name = "SIZE", value_parser = values::size, conflicts_with = "resume")]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub(crate) spool: Option<u64>,
     #[command(flatten)]
     pub(crate) json: Json,

@@ -19,7 +19,7 @@ use crate::commands::shared::describe::streams::{describe_streams, stream_row};
 use crate::commands::shared::discards::DiscardGuard;
 use crate::commands::shared::effect::await_effect;
 use crate::commands::shared::modules;
-use crate::commands::shared::moves::await_moves;
+use crate::commands::shared::moves::{await_moves, check_targets};
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, or_dash};
 
@@ -58,6 +58,11 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
         draft.state().stream(id).cloned().ok_or_else(|| PolicyError::NoSuchStream(name.clone()).into())
     };
     carrier::prepare(&mut options, rehearse).await?;
+    let may_move = options.relay.is_some() || options.copies.is_some();
+    if may_move {
+        check_targets(&authority, |draft| decide(draft, &options), "start it, or name a relay that runs with --relay")
+            .await?;
+    }
     let committed = guard.change(&authority, |draft| decide(draft, &options)).await?;
     if let Some(stream) = committed.after.stream(committed.outcome) {
         let [name, mode, relay, rate, retention, lease, stack, rotation, _] = stream_row(&committed.after, stream);
@@ -93,7 +98,7 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
         }
     }
     await_effect(&authority, &committed).await?;
-    if options.relay.is_some() || options.copies.is_some() {
+    if may_move {
         await_moves(&authority, |stream, _| stream.name == name).await?;
     }
     if options.relay.is_some() {

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar};
-use sealbus_authority::{Presence, State, Stream};
+use sealbus_authority::{Draft, PolicyError, Presence, State, Stream};
+use sealbus_crypto::SystemEntropy;
 use sealbus_model::NodeId;
+use sealbus_net::system_time;
 use sealbus_proto::wire::management::{CopyProgress, LogReport};
 use sealbus_server::authority::Authority;
 use tokio::time::Instant;
@@ -15,6 +17,28 @@ use crate::report::or_dash;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a move may be held up before the command stops waiting for it.
 const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Refuses a change that would move a log from a running relay to one that is not, which would stop the stream.
+pub(crate) async fn check_targets<T>(
+    authority: &Authority,
+    step: impl FnOnce(&mut Draft<'_>) -> Result<T, PolicyError>,
+    remedy: &str,
+) -> Result<(), Failure> {
+    let (before, presence, mut entropy) = (authority.state().await?, authority.presence().await?, SystemEntropy);
+    let mut draft = Draft::new(&before, system_time(), &mut entropy);
+    step(&mut draft)?;
+    let Some(after) = draft.finish().map(|commit| commit.state) else { return Ok(()) };
+    let is_running = |relay: &NodeId| presence.iter().any(|one| one.node == *relay && one.is_connected);
+    for stream in after.streams() {
+        let is_new = |from| before.stream(stream.id).is_none_or(|old| !old.moves.contains_key(from));
+        let mut begun = stream.moves.iter().filter(|(from, _)| is_new(from) && is_running(from));
+        if let Some((from, _)) = begun.find(|(_, one)| !one.to.iter().any(is_running)) {
+            let cause = format!("this would move {}, which is not running", describe(&after, stream, *from));
+            return Err(Failure::new(Exit::Unreachable, cause).note("nothing was changed").help(remedy));
+        }
+    }
+    Ok(())
+}
 
 /// Waits for the moves that `is_awaited` selects, by their stream and their old relay, and shows their progress. The
 /// relays go on without the command.

@@ -32,6 +32,9 @@ pub(super) struct Copied {
     pub(super) offsets: Range<u64>,
 }
 
+/// For each run, by its publisher and its number, the position that its latest copies have been given.
+type Floors = BTreeMap<(NodeId, u64, RunId), u64>;
+
 impl Inventory {
     pub(super) fn new(first_mark: CopyMark) -> Self {
         Self { runs: BTreeMap::new(), serials: BTreeMap::new(), mark: first_mark }
@@ -81,9 +84,10 @@ impl Inventory {
         self.spans_of(span.signer, span.run).last().is_none_or(|last| last.numbers.end <= span.numbers.start)
     }
 
-    /// Whether the log has a later run of the span's publisher, and nothing of the span's own.
-    pub(super) fn is_skipped_run(&self, span: &Span) -> bool {
-        self.spans_of(span.signer, span.run).is_empty() && self.next_run(span.signer, span.serial).is_some()
+    /// Whether a lacking span belongs before a later run of its publisher that the log has.
+    pub(super) fn precedes_next_run(&self, span: &Span) -> bool {
+        let is_unknown = self.spans_of(span.signer, span.run).is_empty();
+        self.next_run(span.signer, span.serial).is_some_and(|next| is_unknown || span.sealed_at <= next.stored_at)
     }
 
     /// Cuts copied batches into stretches, and gives each the position at which it is to be read. The result is in the
@@ -91,13 +95,12 @@ impl Inventory {
     ///
     /// A stretch goes between the batches before and after it in each of its runs. Within that, it goes by its time.
     pub(super) fn place(&self, batches: &[Copied], layout: &Layout, end: u64) -> Vec<(u64, Range<u64>)> {
-        let (mut places, mut floors) = (Vec::new(), BTreeMap::<(NodeId, RunId), u64>::new());
+        let (mut places, mut floors) = (Vec::new(), Floors::new());
         let (mut rest, end) = (batches, layout.next_position_of(end));
         while !rest.is_empty() {
             let (mut low, mut high, mut count) = (0, end, 0);
             for batch in rest {
-                let floor = floors.get(&(batch.signer, batch.run)).copied().unwrap_or(0);
-                let bounds = self.bounds(batch, floor, layout, end);
+                let bounds = self.bounds(batch, &floors, layout, end);
                 if count > 0 && (*bounds.start() > high || *bounds.end() < low) {
                     break;
                 }
@@ -109,21 +112,28 @@ impl Inventory {
             let by_time =
                 later.min_by_key(|span| span.stored_at).map(|span| layout.next_position_of(span.offsets.start));
             let position = by_time.unwrap_or(end).min(high).max(low);
-            floors.extend(stretch.iter().map(|batch| ((batch.signer, batch.run), position)));
+            floors.extend(stretch.iter().map(|batch| ((batch.signer, batch.serial, batch.run), position)));
             places.push((position, stretch[0].offsets.start..stretch[count - 1].offsets.end));
         }
         places.sort_by_key(|(position, _)| *position);
         places
     }
 
-    /// The positions at which a batch would be in order. It also goes before its publisher's next run, if it can.
-    fn bounds(&self, batch: &Copied, floor: u64, layout: &Layout, end: u64) -> RangeInclusive<u64> {
-        let spans = self.spans_of(batch.signer, batch.run);
+    /// The positions at which a batch would be in order. It also goes between its publisher's other runs, if it can.
+    fn bounds(&self, batch: &Copied, floors: &Floors, layout: &Layout, end: u64) -> RangeInclusive<u64> {
+        let (&Copied { signer, serial, run, .. }, spans) = (batch, self.spans_of(batch.signer, batch.run));
         let (before, after) = spans.split_at(spans.partition_point(|span| span.numbers.end <= batch.number));
         let start_of = |span: &Span| layout.next_position_of(span.offsets.start);
-        let low = before.last().map_or(0, |span| layout.next_position_of(span.offsets.end - 1) + 1).max(floor).min(end);
-        let next_run = || self.next_run(batch.signer, batch.serial).map(start_of).filter(|start| *start >= low);
-        low..=after.first().map(start_of).or_else(next_run).unwrap_or(end).clamp(low, end)
+        let end_of = |span: &Span| layout.next_position_of(span.offsets.end - 1) + 1;
+        let low = before.last().map(end_of).max(floors.get(&(signer, serial, run)).copied()).unwrap_or(0).min(end);
+        let next_run = || self.next_run(signer, serial).map(start_of).filter(|start| *start >= low);
+        let high = after.first().map(start_of).or_else(next_run).unwrap_or(end).clamp(low, end);
+
+        let stored = self.serials.range((signer, 0)..(signer, serial)).next_back();
+        let stored = stored.and_then(|(_, run)| self.spans_of(signer, *run).last()).map(end_of);
+        let lowest = RunId::from_bytes([0; 16]);
+        let copied = floors.range((signer, 0, lowest)..(signer, serial, lowest)).next_back().map(|(_, at)| *at);
+        stored.max(copied).filter(|earlier_run| *earlier_run <= high).map_or(low, |end| end.max(low))..=high
     }
 
     /// The first span of the publisher's next run after this number.

@@ -333,7 +333,7 @@ impl<D: Disk> Repair<D> {
         relay.takes_copies_from(source.id).then_some(()).ok_or_else(no_room)?;
         let mut spans: Vec<Span> = listing.spans.drain(..listing.spans.len().min(MAX_SPANS)).collect();
         let belongs_at_end = |span: &Span| {
-            self.inventory.as_ref().is_some_and(|(own, ..)| own.is_tail(span) && !own.is_skipped_run(span))
+            self.inventory.as_ref().is_some_and(|(own, ..)| own.is_tail(span) && !own.precedes_next_run(span))
         };
         let mut stage = None;
         // What comes before the mark has been dealt with.

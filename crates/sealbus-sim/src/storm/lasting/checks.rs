@@ -13,9 +13,12 @@ impl LastingStorm<'_> {
         self.note("calm", ());
         self.await_whole_copies()?;
         self.world.end_run(PLAIN);
-        self.world.run_for(Duration::from_secs(10));
+        // A spool may wait half a minute for the end of a run to be moved.
+        self.world.run_for(Duration::from_secs(40));
         let copies = self.copy_relays();
-        if let Some(relay) = RELAYS.iter().find(|one| !copies.contains(one) && self.has_events(one)) {
+        let may_have_log =
+            |relay: &str| copies.contains(&relay) || self.successors.contains(&self.world.relays[relay].id());
+        if let Some(relay) = RELAYS.iter().find(|one| !may_have_log(one) && self.has_events(one)) {
             return Err(format!("{relay} still has a log that has moved"));
         }
         let disks = self.world.relays.values().map(|relay| &relay.disk).chain(self.world.members[SPOOLED].spool_disk());
@@ -29,10 +32,10 @@ impl LastingStorm<'_> {
 
         let survivor = pick(self.world.rng(), &copies);
         self.note("last copy", survivor);
-        RELAYS
-            .into_iter()
-            .filter(|relay| *relay != survivor)
-            .for_each(|relay| self.world.crash_relay_named(relay, true));
+        let is_spared = |relay: &str| relay == survivor || (!copies.contains(&relay) && self.has_events(relay));
+        for relay in RELAYS.into_iter().filter(|relay| !is_spared(relay)).collect::<Vec<_>>() {
+            self.world.crash_relay_named(relay, true);
+        }
         self.world.run_for(Duration::from_secs(2));
         self.world.subscribe(AUDITOR, Position::from_start(), None);
         self.world.run_for(Duration::from_secs(10));
@@ -54,6 +57,7 @@ impl LastingStorm<'_> {
     /// Checks that a reader has each event once and in order, or a gap for one that may be missing.
     fn check_reader(&mut self, reader: &str, is_narrow: bool) -> Result<(), String> {
         let deliveries = self.world.deliveries(reader);
+
         let notices: Vec<&Notice> = deliveries
             .iter()
             .filter_map(|one| if let Delivery::Notice(notice) = one { Some(notice) } else { None })
@@ -67,8 +71,10 @@ impl LastingStorm<'_> {
             let id = digits.fold(0, |id, digit| id * 10 + usize::from(digit - b'0'));
             // One log keeps a publisher's runs in order too. Readers of several may get a later run first.
             let sequence = (self.published[id].0, (reader != AUDITOR).then_some(received.run));
-            if !seen.insert(id) || last.insert(sequence, id) > Some(id) {
-                return fail(format!("event {id} was repeated or out of order"));
+            if !seen.insert(id) {
+                return fail(format!("event {id} of {} was repeated", sequence.0));
+            } else if let Some(later) = last.insert(sequence, id).filter(|earlier| *earlier > id) {
+                return fail(format!("event {id} of {} came after {later}", sequence.0));
             }
         }
         let missing: Vec<usize> =

@@ -58,6 +58,7 @@ impl LastingStorm<'_> {
                 // It is refused if too few relays would be left.
                 self.world
                     .try_change(|draft, _| draft.drain(&name(relay), coin.then(|| name(other)).as_ref()).map(drop));
+                self.successors.extend(self.world.state().successor_of(self.world.relays[relay].id()));
                 "drained relay"
             }
             18 => {

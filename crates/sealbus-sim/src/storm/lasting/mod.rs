@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sealbus_authority::StreamOptions;
-use sealbus_model::{Action, Event, Time};
+use sealbus_model::{Action, Event, NodeId, Time};
 use sealbus_proto::subscribe::Position;
 
 use crate::World;
@@ -41,6 +41,8 @@ struct LastingStorm<'a> {
     excused: BTreeSet<usize>,
     /// The ids that the publisher without a spool has given its present run.
     in_run: Vec<usize>,
+    /// The relays that a drain has named. One may keep the log that it was given, beside the copies.
+    successors: BTreeSet<NodeId>,
     /// Whether a publisher has been killed, or a spool has overflowed. Only then may there be a notice of loss.
     may_have_gaps: bool,
     /// Whether this storm kills publishers.
@@ -81,7 +83,17 @@ impl<'a> LastingStorm<'a> {
         world.give_spool(SPOOLED, spool_bytes);
         report.note(world.now(), "lasting logs", (copies, lease, retain_bytes, spool_bytes, kills));
         let (published, excused, in_run, healed_at) = (Vec::new(), BTreeSet::new(), Vec::new(), world.now());
-        Self { world, report, published, excused, in_run, may_have_gaps: false, kills, healed_at }
+        Self {
+            world,
+            report,
+            published,
+            excused,
+            in_run,
+            successors: BTreeSet::new(),
+            may_have_gaps: false,
+            kills,
+            healed_at,
+        }
     }
 
     fn note(&mut self, kind: &'static str, detail: impl std::fmt::Debug) {

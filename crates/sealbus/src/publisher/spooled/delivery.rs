@@ -17,6 +17,8 @@ use crate::transport::Connector;
 
 /// The pause before delivery is tried again.
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// The pause before relays that have all answered are asked again about an earlier run.
+const ASKING_PAUSE: Duration = Duration::from_secs(1);
 /// The most entries that are taken from the spool at a time.
 const MAX_ENTRIES: usize = 512;
 
@@ -55,14 +57,17 @@ impl SpoolState {
     async fn deliver(&self) -> Result<(), Error> {
         let earlier = self.shared.lock().spool.unsettled_run();
         if let Some(run) = earlier {
-            self.settle(run).await?;
+            while !self.settle(run).await? {
+                tokio::time::sleep(ASKING_PAUSE).await;
+            }
         }
         self.handle.check_may_begin()?;
+        let relays: Vec<_> = self.paths().iter().map(Path::relay).collect();
         let run = RelayPublisher::start(self.handle.clone()).await?;
         let first = {
             let mut shared = self.shared.lock();
             let id = *shared.run.insert(run.progress().run);
-            shared.spool.begin_run(id);
+            shared.spool.begin_run(id, &relays);
             (shared.lost, shared.spool.done())
         };
         self.has_writes.notify_one();
@@ -78,11 +83,13 @@ impl SpoolState {
         Ok(())
     }
 
-    /// Asks every relay how far an earlier run came.
-    async fn settle(&self, run: RunId) -> Result<(), Error> {
-        let (handle, connector) = (&self.handle, Connector::new(&self.handle));
-        let paths =
-            handle.agent.snapshot().stream(handle.stream).map(|access| access.paths.clone()).unwrap_or_default();
+    fn paths(&self) -> Vec<Path> {
+        self.handle.agent.snapshot().stream(self.handle.stream).map(|access| access.paths.clone()).unwrap_or_default()
+    }
+
+    /// Asks every relay how far an earlier run came. Returns whether that is settled.
+    async fn settle(&self, run: RunId) -> Result<bool, Error> {
+        let (handle, connector, paths) = (&self.handle, Connector::new(&self.handle), self.paths());
         let ask = async |path: &Path| {
             let proved = connector.connection(path.clone()).events_proved(run).await?;
             self.shared.lock().spool.handle_proof(path.relay(), proved.unwrap_or(0), handle.agent.clock().now());
@@ -91,8 +98,9 @@ impl SpoolState {
         let answers: Result<(), Error> = join_all(paths.iter().map(ask)).await.into_iter().collect();
         let relays: Vec<_> = paths.iter().map(Path::relay).collect();
         match self.shared.lock().spool.settle(&relays, handle.agent.clock().now()) {
-            true => Ok(()),
-            false => answers.and(Err(handle.no_relay_error())),
+            false if relays.is_empty() => Err(handle.no_relay_error()),
+            false => answers.map(|()| false),
+            true => Ok(true),
         }
     }
 

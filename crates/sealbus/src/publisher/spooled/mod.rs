@@ -56,7 +56,8 @@ impl SpoolPublisher {
         Ok(Self { tasks: Mutex::new(spools.iter().flat_map(spawn).collect()), spools, first, heard })
     }
 
-    pub(super) async fn publish(&self, event: Event) -> Result<(), Error> {
+    /// Takes an event. Unless it `may_drop` one, an event for which there is no room is only refused.
+    pub(super) async fn publish(&self, event: Event, may_drop: bool) -> Result<(), Error> {
         let (state, handle) = (&*self.spools[0], &self.spools[0].handle);
         let now = handle.agent.clock().now();
         let time = event.time().unwrap_or(now);
@@ -67,7 +68,8 @@ impl SpoolPublisher {
                 let mut shared = state.shared.lock();
                 shared.check_open(handle)?;
                 if shared.spool.is_ready() {
-                    let pushed = shared.spool.push(event, now);
+                    let is_refused = !may_drop && shared.spool.is_full();
+                    let pushed = if is_refused { Err(Overflow) } else { shared.spool.push(event, now) };
                     std::mem::take(&mut shared.is_awaiting_entries).then(|| state.has_entries.notify_one());
                     return pushed.map_err(|Overflow| overflow_error(handle, shared.write_error.as_deref()));
                 }

@@ -27,6 +27,7 @@ use crate::stop::StopSignal;
 use crate::values::describe_size;
 
 const PROGRESS_BAR_BYTES: u64 = 4 << 20;
+const HOW_TO_RESUME: &str = "add --resume to go on from there, without publishing those again";
 const STILL_SPOOLED: &str = "those that have not been delivered are still in the spool";
 /// How long a spool goes on delivering after a signal. It is less than the process has to stop.
 const STOPPING_TIME: Duration = Duration::from_secs(4);
@@ -42,11 +43,7 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
     }
     let options = publish.spool.into_iter().fold(ClientOptions::default(), ClientOptions::spool);
     let client = publish.port.apply_to(Client::open_with(home.path(), options).await?);
-    let mut tracker = ResumeTracker::new(
-        home,
-        &publish.stream,
-        source.file.as_ref().filter(|_| publish.spool.is_none()).map(|(path, _)| path.as_path()),
-    )?;
+    let mut tracker = ResumeTracker::new(home, &publish.stream, source.file.as_ref().map(|(path, _)| path.as_path()))?;
     if publish.resume {
         tracker.resume(&client, &publish.stream).await?;
     }
@@ -56,6 +53,14 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         log_room = Some(access.stream.retention).filter(|kept| !kept.time.is_zero()).and_then(|kept| kept.cap());
         input::check_shares(&publish.input.shares, &access.stream)?;
         source.require_cells(&access.stream);
+        if publish.spool.is_none()
+            && let Some(events) = home.spooled_events()?.get(&access.stream.id)
+        {
+            say!(
+                "warning: this overtakes {} in the spool, which only a publisher with --spool delivers",
+                counted(*events, "event")
+            );
+        }
     }
     let publisher = client.publisher(&publish.stream).await?;
     let diagnosis = diagnosis_of(&client, &name);
@@ -72,7 +77,7 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         );
     }
     let stop = StopSignal::listen()?;
-    tracker.begin(publisher.run())?;
+    tracker.begin(publisher.run(), publish.spool.is_some())?;
     let bar = progress_bar(&mut source);
     let (name, is_file) = (source.name.clone(), source.file.is_some());
     if !is_file || publish.realtime {
@@ -93,10 +98,12 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         bar: &bar,
         bytes: 0,
         taken: 0,
+        has_spool: publish.spool.is_some(),
         overflow: None,
         diagnosis,
     };
     let fed = feed.run(read_ahead::read(source, publish.realtime), stop.clone()).await;
+    let fed = if feed.has_spool { feed.save().await.and(fed) } else { fed };
     let skipped = feed.rejects.map_or(0, Rejects::finish) + feed.damages.finish();
     bar.finish_and_clear();
     diagnosis::warn(&feed.diagnosis, &feed.name);
@@ -116,8 +123,12 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
             }
         });
         let (dropped, overflow) = overflow.map_or((0, Ok(())), |(count, error)| (count, Err(error.into())));
+        let fed = fed.map_err(|failure| {
+            let failure = failure.note(format!("it took {} before this", counted(taken, "event")));
+            if tracker.can_resume(taken) { failure.help(HOW_TO_RESUME) } else { failure }
+        });
         return fed.and(finished).and(overflow).map_err(|failure| match dropped {
-            0 => failure.note(format!("it took the first {}", counted(taken, "event"))),
+            0 => failure,
             _ => failure.note(format!("{} dropped, and subscribers get a gap", counted(dropped, "event"))),
         });
     }
@@ -151,7 +162,7 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         }
         let failure = failure.note(format!("{} published before this", counted(acknowledged, "event")));
         match tracker.can_resume(acknowledged) {
-            true => failure.help("add --resume to go on from there, without publishing those again"),
+            true => failure.help(HOW_TO_RESUME),
             false => failure,
         }
     })?;
@@ -163,7 +174,7 @@ async fn finish_spool(publisher: Publisher, mut stop: StopSignal) -> Result<Opti
     let stopped = async {
         stop.requested().await;
         let deadline = tokio::time::sleep(STOPPING_TIME);
-        publisher.flush().await?;
+        publisher.internal_flush().await?;
         deadline.await;
         Ok(None)
     };
@@ -173,6 +184,10 @@ async fn finish_spool(publisher: Publisher, mut stop: StopSignal) -> Result<Opti
     };
     finished.map_err(|error| match error {
         Error::Revoked(_) => Failure::from(error).note(STILL_SPOOLED),
+        Error::OutsideGrant { .. } | Error::Invalid(_) => {
+            Failure::new(Exit::Incomplete, format!("some spooled events were refused: {error}"))
+                .note("the others were delivered, or wait")
+        }
         _ => error.into(),
     })
 }
@@ -194,12 +209,24 @@ struct Feed<'a> {
     /// The size of the events that have been published.
     bytes: u64,
     taken: u64,
+    has_spool: bool,
     /// How many events of a pipe the spool has dropped, and why.
     overflow: Option<(u64, Error)>,
     diagnosis: Diagnosis,
 }
 
 impl Feed<'_> {
+    /// Saves how far a file has come: to the last event that is acknowledged, or safe in the spool.
+    async fn save(&mut self) -> Result<(), Failure> {
+        match self.has_spool && self.tracker.is_kept() {
+            true => {
+                self.publisher.internal_flush().await?;
+                self.tracker.save_spooled(self.taken)
+            }
+            false => self.tracker.save(self.publisher),
+        }
+    }
+
     async fn run(
         &mut self,
         mut items: mpsc::Receiver<read_ahead::ItemGroup>,
@@ -215,7 +242,7 @@ impl Feed<'_> {
                     true => return Err(Failure::new(Exit::Other, format!("stopped before the end of {}", self.name))),
                     false => items.close(),
                 },
-                _ = saves.tick() => self.tracker.save(self.publisher)?,
+                _ = saves.tick() => self.save().await?,
                 group = items.recv() => {
                     let Some(group) = group else { return self.tracker.check_complete(&self.name) };
                     for item in group? {
@@ -248,7 +275,7 @@ impl Feed<'_> {
                         let timed = event.clone().with_time(event.time().unwrap_or(Time::MIN));
                         self.diagnosis.observe(&ParsedEvent::new(&timed));
                     }
-                    let published = self.publisher.publish(event).await;
+                    let published = self.publisher.internal_publish(event, !self.is_file).await;
                     match published {
                         Ok(()) => self.taken += 1,
                         // A pipe cannot be read again, and what comes later may find room.

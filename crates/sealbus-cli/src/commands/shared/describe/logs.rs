@@ -1,12 +1,14 @@
-//! Relays' logs and disks.
+//! Relays' logs and disks, and publishers' spools.
 
 use std::time::Duration;
 
 use indicatif::HumanBytes;
 use sealbus_authority::{Presence, State};
+use sealbus_model::StreamId;
 use sealbus_net::system_time;
+use sealbus_node::{Home, HomeError};
 use sealbus_server::status::{DiskStatus, LogStatus, disks, logs};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::report::{or_dash, table, when};
 
@@ -17,8 +19,10 @@ pub(crate) fn describe_logs(state: &State, presence: &[Presence]) -> (Value, Str
             Some((done, left)) => format!("copying: {} done, up to {} left", HumanBytes(done), HumanBytes(left)),
             None => log.state.into(),
         };
-        let cut = if log.report.evicted_bytes > 0 { ", cut short by its size cap" } else { "" };
-        let (size, oldest) = (HumanBytes(log.report.bytes).to_string(), or_dash(log.report.oldest.map(when)));
+        let cut =
+            if log.report.is_some_and(|report| report.evicted_bytes > 0) { ", cut short by its size cap" } else { "" };
+        let size = or_dash(log.report.map(|report| HumanBytes(report.bytes)));
+        let oldest = or_dash(log.report.and_then(|report| report.oldest).map(when));
         [log.stream.clone(), log.relay.clone(), size, oldest, condition + cut]
     };
     (
@@ -46,4 +50,21 @@ pub(crate) fn describe_disks(state: &State, presence: &[Presence]) -> (Value, St
         all.iter().map(DiskStatus::to_json).collect(),
         table(["DISK OF", "FREE", "RESERVE", "FULL AT THIS RATE"], all.iter().map(row)),
     )
+}
+
+/// The events that wait in a home's spools. `name_of` names a stream on which the home's member may publish.
+pub(crate) fn describe_spools(
+    home: &Home,
+    name_of: impl Fn(StreamId) -> Option<String>,
+) -> Result<(Value, String), HomeError> {
+    let describe = |(id, events): (StreamId, u64)| {
+        let (name, folder) = (name_of(id), home.path().join(format!("spools/{id}")));
+        let stream = name.clone().unwrap_or("one that is removed, or not granted".into());
+        (
+            json!({ "stream": name, "events": events, "folder": folder.to_string_lossy() }),
+            [stream, events.to_string(), folder.display().to_string()],
+        )
+    };
+    let (all, rows): (Vec<Value>, Vec<_>) = home.spooled_events()?.into_iter().map(describe).unzip();
+    Ok((all.into(), table(["SPOOL OF", "EVENTS WAITING", "FOLDER"], rows)))
 }

@@ -30,8 +30,9 @@ struct Progress {
     before_run: u64,
     acknowledged: u64,
     fingerprint: Fingerprint,
-    /// Whether a module lost the next event, in which case what the relay has beyond it does not count.
-    has_loss: bool,
+    /// Whether what the relay has beyond that does not count: a module lost the next event, or a spool took them.
+    #[serde(rename = "has_loss")]
+    is_final: bool,
 }
 
 impl Stored for Progress {
@@ -108,19 +109,19 @@ impl ResumeTracker {
             say!("note: this home has not published that file on {stream} before, so it begins at the start");
             return Ok(());
         };
-        let stored = if last.has_loss { 0 } else { client.stored_events(stream, last.run).await?.unwrap_or(0) };
+        let stored = if last.is_final { 0 } else { client.stored_events(stream, last.run).await?.unwrap_or(0) };
         (self.skip, self.expected) = (last.acknowledged.max(last.before_run.saturating_add(stored)), last.fingerprint);
         say!("resuming after {}", counted(self.skip, "event"));
         Ok(())
     }
 
-    pub(super) fn begin(&mut self, run: RunId) -> Result<(), Failure> {
+    pub(super) fn begin(&mut self, run: RunId, has_spool: bool) -> Result<(), Failure> {
         self.write(Progress {
             run,
             before_run: self.skip,
             acknowledged: self.skip,
             fingerprint: self.expected,
-            has_loss: false,
+            is_final: has_spool,
         })
     }
 
@@ -150,14 +151,23 @@ impl ResumeTracker {
     }
 
     pub(super) fn save(&mut self, publisher: &Publisher) -> Result<(), Failure> {
+        self.save_count(publisher.acknowledged(), publisher.first_loss().is_some())
+    }
+
+    /// Saves that a spool has this many of the run's events. No relay need then be asked.
+    pub(super) fn save_spooled(&mut self, events: u64) -> Result<(), Failure> {
+        self.save_count(events, true)
+    }
+
+    fn save_count(&mut self, events: u64, is_final: bool) -> Result<(), Failure> {
         let Some(last) = self.saved.clone().filter(|_| !self.is_skipping()) else { return Ok(()) };
-        let (acknowledged, has_loss) = (self.skip + publisher.acknowledged(), publisher.first_loss().is_some());
+        let acknowledged = self.skip + events;
         let covered = self.fingerprints.partition_point(|fingerprint| fingerprint.events <= acknowledged);
         let latest =
             self.fingerprints.drain(..covered).next_back().filter(|latest| latest.events > last.fingerprint.events);
         let fingerprint =
             if self.read == acknowledged { self.fingerprint() } else { latest.unwrap_or(last.fingerprint) };
-        self.write(Progress { acknowledged, fingerprint, has_loss, ..last })
+        self.write(Progress { acknowledged, fingerprint, is_final, ..last })
     }
 
     pub(super) fn is_kept(&self) -> bool {
