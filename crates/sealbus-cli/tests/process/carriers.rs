@@ -311,7 +311,7 @@ fn a_carrier_that_will_not_do_is_named_and_no_stream_is_added() {
         (format!("kafka://{nobody}"), 4, "begins with nats://"),
         (format!("mqtt://{} --retain 0", plain.address), 4, "does not answer as an MQTT broker"),
         (plain.url(), 4, "JetStream is not enabled"),
-        (small.url(), 4, "reserves the whole --retain-size"),
+        (format!("{} --retain-size 1GiB", small.url()), 4, "reserves the whole --retain-size"),
         (format!("tls://{}", plain.address), 4, "it does not offer TLS"),
         (denying.url(), 4, "iolation"),
         (format!("{} --retain-size 100KiB --replicas 3", small.url()), 4, "replicas"),

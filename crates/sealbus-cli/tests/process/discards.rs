@@ -61,7 +61,7 @@ fn revoking_a_relay_needs_discard_only_if_it_holds_a_log() {
     domain.publish("alice", &numbered(0..3));
     domain.add_relays("spare west");
     domain.admin("revoke spare");
-    domain.admin("stream set s --relay west");
+    domain.admin("attach alice --at west");
     assert_refused(&domain, "revoke relay", "the events of s that only relay holds");
     domain.admin("revoke alice");
     domain.admin("revoke relay --discard").says("discarding the events of s that only relay holds");
@@ -117,7 +117,7 @@ fn only_stream_add_shows_defaults() {
     let domain = Domain::empty();
     let (add, set) = (domain.admin("stream add --help").stdout, domain.admin("stream set --help").stdout);
     let words = |help: &str| help.split_whitespace().collect::<Vec<_>>().join(" ");
-    for default in ["relay", "24h", "1GiB", "1", "off", "10m"] {
+    for default in ["relay", "24h", "0", "1", "off", "10m"] {
         assert!(words(&add).contains(&format!("[default: {default}]")), "{default} in {add}");
     }
     assert_eq!(set.matches("[default:").count(), 2, "only --home and --log-format have one in {set}");

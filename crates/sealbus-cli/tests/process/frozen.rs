@@ -46,16 +46,19 @@ fn frozen_homes_stores_logs_and_invites_work_and_later_formats_are_left_alone() 
             domain.run(home, command, 1).says("a later release of Sealbus");
             assert!(fs::read(&path).unwrap() == before, "{file}");
         }
-        for file in ["checkpoint", ".log"] {
-            let domain = thaw(&release);
-            let folder = make_later(&domain, file).parent().unwrap().to_owned();
-            let contents =
-                || BTreeMap::from_iter(files_under(&folder).into_iter().map(|at| (at.clone(), fs::read(at).unwrap())));
-            let (before, server) = (contents(), domain.start("admin", "serve"));
-            server.await_words("release of Sealbus");
-            server.terminate();
-            assert!(contents() == before, "{file}");
-        }
+        let domain = thaw(&release);
+        let folder = make_later(&domain, "checkpoint").parent().unwrap().to_owned();
+        let contents =
+            || BTreeMap::from_iter(files_under(&folder).into_iter().map(|at| (at.clone(), fs::read(at).unwrap())));
+        let (before, server) = (contents(), domain.start("admin", "serve"));
+        server.await_words("release of Sealbus");
+        server.terminate();
+        assert!(contents() == before);
+
+        // A segment's own version cannot be told from damage, which must not stop its stream.
+        let domain = thaw(&release);
+        make_later(&domain, ".log");
+        works(domain);
     }
 }
 
@@ -114,6 +117,9 @@ fn make_later(domain: &Domain, ending: &str) -> PathBuf {
         _ => 9,
     };
     bytes[last_byte_of_version] = 99;
+    if let Some((record, checksum)) = bytes.split_last_chunk_mut().filter(|_| last_byte_of_version == 9) {
+        *checksum = crc32fast::hash(record).to_be_bytes();
+    }
     fs::write(&path, bytes).unwrap();
     path
 }

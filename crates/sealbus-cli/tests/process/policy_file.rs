@@ -84,13 +84,14 @@ fn a_faulty_file_changes_nothing() {
 
 #[test]
 fn leaving_out_a_protection_is_refused_with_the_line_to_add() {
-    let domain = with_every_kind_of_setting();
-    domain.admin("stream set s --retain 365d --retain-size 500GiB --lease 1h");
+    let mut domain = with_every_kind_of_setting();
+    domain.add_relays("east west");
+    domain.admin("stream set s --retain 365d --copies 2 --lease 1h");
     domain.admin("stream set mesh --epoch 1m --routing-depth 2");
     let before = domain.admin("export").stdout;
     for (stream, line) in [
         ("s", "retain = \"365d\""),
-        ("s", "retain-size = \"500GiB\""),
+        ("s", "copies = 2"),
         ("s", "stack = \"pad:to=64,aes-256-gcm,ed25519\""),
         ("s", "rotate-every = \"1h\""),
         ("s", "lease = \"1h\""),

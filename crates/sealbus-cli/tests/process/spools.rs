@@ -101,6 +101,8 @@ fn one_process_delivers_what_several_have_left() {
     cut_off(&mut domain);
     let mut publishers = [0, 1].map(|_| domain.start("alice", "pub s --spool 1MiB"));
     publishers.iter_mut().for_each(|publisher| publisher.feed(&numbered(0..1)));
+    let waiting = || domain.run("alice", "status --json", 0).json()["spools"][0]["events"].clone();
+    eventually(|| waiting().to_string(), || waiting() == 2);
     publishers.into_iter().for_each(|publisher| _ = publisher.terminate());
     reconnect(&mut domain);
     domain.run("alice", "pub s --spool 1MiB", 0);

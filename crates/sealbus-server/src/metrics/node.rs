@@ -15,9 +15,8 @@ pub(super) fn read_relay(relay: &Monitor, scrape: &mut Scrape) {
         scrape.gauge("relay_disk_free_bytes", "The free space on its disk.", &[], disk.free);
         scrape.gauge("relay_disk_reserve_bytes", "What it leaves free.", &[], disk.reserve());
         scrape.problems.extend(disk.is_low().then(|| "its disk is nearly full, so it refuses events".into()));
-    }
-    if let Some(wait) = storage.full_in() {
-        scrape.seconds("relay_disk_full", "How long until its disk is full, at this rate.", &[], wait.as_secs_f64());
+        let wait = storage.full_in().map_or(f64::INFINITY, |wait| wait.as_secs_f64());
+        scrape.seconds("relay_disk_full", "How long until its disk is full, at this rate.", &[], wait);
     }
     scrape.problems.extend(relay.unusable_logs());
     for log in relay.logs() {
