@@ -156,7 +156,10 @@ impl RouteReader {
             {
                 true
             }
-            RouteState::Closed => self.route.duty != RouteRole::Spare || self.asked_at.is_some_and(|at| at >= since),
+            RouteState::Closed => {
+                self.route.duty != RouteRole::Spare
+                    || (!self.is_unchecked && self.asked_at.is_some_and(|at| at >= since))
+            }
             RouteState::Down { since } => now.distance(since) >= LONGEST_WAIT,
             RouteState::CaughtUp => waited >= GRACE && !self.is_behind(now) && self.held.is_none(),
             RouteState::Opening | RouteState::CatchingUp => false,
@@ -255,9 +258,12 @@ impl RouteReaders {
                 let serving = self.all.values().filter(|reader| reader.route.sources.contains(source));
                 serving.filter(|reader| reader.route.duty != RouteRole::Spare).all(RouteReader::is_down)
             });
-            let wanted_since = self.awaited_since(id).max(loss_suspected_at);
+            let awaited_since = self.awaited_since(id);
             let Some(reader) = self.all.get_mut(&id).filter(|reader| reader.held.is_none()) else { continue };
-            let is_owed = wanted_since > reader.asked_at;
+            // A log that is being repaired may soon have what is awaited.
+            let is_stale = reader.is_unchecked && reader.asked_at.is_some_and(|at| now.distance(at) >= GRACE);
+            let is_owed =
+                awaited_since.max(loss_suspected_at) > reader.asked_at || (awaited_since.is_some() && is_stale);
             // A carrier's spare asks publishers for what is missing. Their answers must not queue behind a live batch
             // that waits for those answers.
             let may_follow = may_follow && !matches!(reader.route.path, Path::Carrier { .. });
