@@ -31,16 +31,18 @@ impl Agent {
     pub fn connect<'a>(&'a self, path: &'a Path) -> BoxFuture<'a, io::Result<(Reader, Writer)>> {
         Box::pin(async move {
             let (addresses, snapshot) = (self.relay_addresses(path), self.snapshot());
-            let (credentials, mut untried) =
-                (Credentials::of_node(self.identity(), &snapshot.config, self.clock()), &addresses[..]);
-            loop {
-                let stream = socket::connect(untried).await?;
-                match socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.certified())).await {
-                    // Something else may listen where the authority once was.
-                    Err(_) if untried.len() > 1 => untried = &untried[1..],
-                    connected => return connected.map(split),
+            let credentials = Credentials::of_node(self.identity(), &snapshot.config, self.clock());
+            let greet = |stream| socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.certified()));
+            let mut greeted = greet(socket::connect(&addresses).await?).await;
+            // Something else may listen where the authority once was.
+            for first in 1..addresses.len() {
+                if greeted.is_err()
+                    && let Ok(stream) = socket::connect(&addresses[first..]).await
+                {
+                    greeted = greet(stream).await.or(greeted);
                 }
             }
+            greeted.map(split)
         })
     }
 }

@@ -12,10 +12,17 @@ use crate::state::State;
 
 /// How often a report that has not changed is looked at again, since the domain may have.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+/// How long it may take to notice that a relay which another cannot reach has stopped.
+const NOTICING_TIME: Duration = Duration::from_secs(5);
 
-/// The last report of one process that has been looked at, and when that was.
+/// What has been seen of one process's reports.
 #[derive(Debug, Default)]
-pub(super) struct StorageWatch(Option<(StorageReport, Time)>);
+pub(super) struct StorageWatch {
+    /// The last that has been looked at, and when that was.
+    last: Option<(StorageReport, Time)>,
+    /// Since when each has had a source that it cannot reach.
+    cut_off_since: Option<Time>,
+}
 
 impl StorageWatch {
     /// The observations that a relay's report calls for.
@@ -26,13 +33,17 @@ impl StorageWatch {
         report: &StorageReport,
         now: Time,
     ) -> Vec<Observation> {
-        if self.0.as_ref().is_some_and(|(seen, at)| seen == report && now.distance(*at) < REVIEW_INTERVAL) {
+        if self.last.as_ref().is_some_and(|(seen, at)| seen == report && now.distance(*at) < REVIEW_INTERVAL) {
             return Vec::new();
         }
-        let earlier = self.0.replace((report.clone(), now)).map(|(earlier, _)| earlier.logs).unwrap_or_default();
+        let earlier = self.last.replace((report.clone(), now)).map(|(earlier, _)| earlier.logs).unwrap_or_default();
         let is_low = report.disk.is_some_and(DiskSpace::is_low) || report.logs.iter().any(|log| log.is_failing);
         let is_known = is_low || report.disk.is_some() || report.logs.is_empty();
         let mut conditions = Vec::from_iter(is_known.then_some((AlarmCause::DiskLow, is_low)));
+        let mut sources = report.logs.iter().flat_map(|log| log.sources.values());
+        self.cut_off_since =
+            sources.any(|one| *one == CopyProgress::Unreachable).then(|| self.cut_off_since.unwrap_or(now));
+        let is_cut_off = self.cut_off_since.is_some_and(|since| now.distance(since) >= NOTICING_TIME);
         let mut all = Vec::new();
         for log in &report.logs {
             let Some(stream) = name_of(state, log.stream) else { continue };
@@ -43,7 +54,9 @@ impl StorageWatch {
                 has_grown(|log| log.damaged_bytes).then(|| AlarmCause::LogDamaged { stream: stream.clone() }),
             ];
             all.extend(losses.into_iter().flatten().map(|cause| Observation::Storage { relay, cause, holds: true }));
-            conditions.extend(lacks_copy(state, relay, log).map(|lacks| (AlarmCause::FewCopies { stream }, lacks)));
+            conditions.extend(
+                lacks_copy(state, relay, log, is_cut_off).map(|lacks| (AlarmCause::FewCopies { stream }, lacks)),
+            );
             if !log.moved_to.is_empty() {
                 let content = ReportContent::Moved { to: log.moved_to.clone() };
                 all.push(Observation::StreamReport(StreamReport { reporter: relay, stream: log.stream, content }));
@@ -60,7 +73,7 @@ fn name_of(state: &State, id: StreamId) -> Option<sealbus_model::StreamName> {
 }
 
 /// Whether a copy relay lacks part of the stream. `None` if it is no copy relay, or cannot tell.
-fn lacks_copy(state: &State, relay: NodeId, log: &LogReport) -> Option<bool> {
+fn lacks_copy(state: &State, relay: NodeId, log: &LogReport, is_cut_off: bool) -> Option<bool> {
     let stream = state.stream(log.stream).filter(|stream| stream.copy_relays.contains(&relay))?;
     state.node(relay).filter(|node| !node.health.is_away)?;
     let network = state.network();
@@ -68,7 +81,7 @@ fn lacks_copy(state: &State, relay: NodeId, log: &LogReport) -> Option<bool> {
         CopyProgress::Copying { .. } | CopyProgress::Failed => Some(true),
         CopyProgress::Complete => Some(false),
         // A source that is away has an alarm of its own, or has no publishers.
-        CopyProgress::Unreachable => network.relays.get(&source)?.is_up.then_some(true),
+        CopyProgress::Unreachable => (is_cut_off && network.relays.get(&source)?.is_up).then_some(true),
         CopyProgress::Checking => None,
     };
     let each: Vec<Option<bool>> = state.copy_sources(stream, relay).into_iter().map(lacks).collect();

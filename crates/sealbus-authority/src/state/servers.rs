@@ -20,11 +20,10 @@ impl Draft<'_> {
     ) {
         let settings = self.state.settings.edit(OWNER);
         self.changes.push(Change::ServerConfigured { listen: listen.clone(), advertise: advertise.clone(), has_relay });
-        let former = settings.address().to_owned();
+        let (former, has_stayed) = (settings.address().to_owned(), settings.listen == listen);
         *settings = Settings { listen, advertise, has_relay, certificate_lifetime, ..settings.clone() };
-        if settings.address() != former && !former.ends_with(":0") {
-            settings.former_address = Some(former);
-        }
+        let announced = Some(former).filter(|former| former != settings.address());
+        settings.former_address = announced.or(settings.former_address.take()).filter(|_| has_stayed);
     }
 
     /// Adds a further server to those that nodes are told of.

@@ -33,7 +33,7 @@ pub struct Settings {
     pub listen: String,
     /// The address that nodes are given for that server. `None` gives them `listen`.
     pub advertise: Option<String>,
-    /// The address that they were given before, at which it may still be while it moves.
+    /// The address that they were given before, while it still binds as it did then. A move begins so.
     #[serde(default)]
     pub(crate) former_address: Option<String>,
     /// The addresses of the authority's further servers, on a store that they share.

@@ -10,6 +10,9 @@ use crate::audit::tables::AlarmCause;
 use crate::policy::tables::{Stream, StreamSettings};
 use crate::state::State;
 
+/// How long after its start an authority knows which relays are away, and what the others lack.
+const REPORTING_TIME: Duration = Duration::from_secs(15);
+
 /// Stored events of one stream that no one could read after a change.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Discard {
@@ -42,7 +45,7 @@ pub enum Discarded {
 ///
 /// `up_since` is when the authority last started, if it is running. Publishers go on without it, so a stream that is
 /// older than that may hold events of which it never heard.
-pub fn discards(before: &State, after: &State, up_since: Option<Time>) -> Vec<Discard> {
+pub fn discards(before: &State, after: &State, up_since: Option<Time>, now: Time) -> Vec<Discard> {
     let relays = after.network().relays;
     let mut all = Vec::new();
     for old in before.streams().filter(|old| !old.settings.retention.time.is_zero()) {
@@ -57,7 +60,9 @@ pub fn discards(before: &State, after: &State, up_since: Option<Time>) -> Vec<Di
         };
         let is_kept_elsewhere = |lost: NodeId| {
             let mut left = old.copy_relays.iter().filter(|id| relays.contains_key(id));
-            up_since.is_some() && !before.is_recovering() && left.any(|copy| has_all_of(before, old, *copy, lost))
+            let is_informed =
+                up_since.is_some_and(|start| added_at(old) >= start || now.since(start) >= REPORTING_TIME);
+            is_informed && !before.is_recovering() && left.any(|copy| has_all_of(before, old, *copy, lost))
         };
         let is_gone = |id: &&NodeId| match new.settings.broker {
             Some(_) => new.relay != Some(**id) || after.brokers().all(|broker| broker.id != **id),
@@ -106,12 +111,16 @@ fn may_have_unreported_runs(
     log_holders: &BTreeSet<NodeId>,
     up_since: Option<Time>,
 ) -> bool {
-    let added_at = stream.views.values().map(|view| view.created_at).min().unwrap_or(Time::MIN);
+    let added_at = added_at(stream);
     let was_restored = added_at < state.backups.history_lost_at();
     let has_foreign_publisher = stream.publishers.keys().any(|id| state.node(*id).is_none());
     let is_separate = |id: &NodeId| !state.node(*id).is_some_and(|node| node.is_built_in_relay());
     let outlives_authority = stream.is_in_jetstream() || log_holders.iter().any(is_separate);
     was_restored || has_foreign_publisher || (outlives_authority && up_since.is_none_or(|start| added_at < start))
+}
+
+fn added_at(stream: &Stream) -> Time {
+    stream.views.values().map(|view| view.created_at).min().unwrap_or(Time::MIN)
 }
 
 /// Why none of the log would be left under the new settings. `None` if it stays.

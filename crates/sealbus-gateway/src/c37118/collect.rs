@@ -64,6 +64,8 @@ struct CollectorContext {
     /// One permit for each free byte of the queue.
     queue_capacity: Semaphore,
     stats: Mutex<CollectorStats>,
+    /// The outcome if the gateway stops while its spool is being emptied. `None` until the spool has every frame.
+    if_cut_short: Mutex<Option<Result<(), Error>>>,
     /// The device that last sent a configuration with each IDCODE.
     senders: Mutex<HashMap<u16, Device>>,
     warnings: Throttle,
@@ -75,11 +77,12 @@ impl Collector {
         Box::pin(async move {
             raise_open_file_limit();
             let Self { publisher, has_spool, devices, wants_config3, topic } = self;
-            let (stats, senders, warnings) = Default::default();
+            let (stats, if_cut_short, senders, warnings) = Default::default();
             let context = Arc::new(CollectorContext {
                 wants_config3,
                 queue_capacity: Semaphore::new(QUEUE_BYTES),
                 stats,
+                if_cut_short,
                 senders,
                 warnings,
             });
@@ -109,7 +112,7 @@ impl Collector {
             };
             let outcome = tokio::select! {
                 Some(outcome) = publishing.join_next() => outcome.expect("publishing does not panic").map_err(GatewayError::from),
-                () = deadline => if context.stats.lock().is_spooled { Ok(()) } else { Err(GatewayError::NotDrained) },
+                () = deadline => context.if_cut_short.lock().take().map_or(Err(GatewayError::NotDrained), |outcome| Ok(outcome?)),
             };
             (context.stats.lock().clone(), outcome)
         })
@@ -150,8 +153,10 @@ async fn publish(
     };
     context.stats.lock().published = publisher.acknowledged();
     if has_spool {
-        let flushed = publisher.internal_flush().await;
-        context.stats.lock().is_spooled = flushed.is_ok();
+        let flushed = publisher.flush().await;
+        let is_safe = !matches!(flushed, Err(Error::Storage(_)));
+        context.stats.lock().is_spooled = is_safe;
+        *context.if_cut_short.lock() = Some(outcome.clone().and(flushed.clone()));
         let finished = publisher.clone().finish().await;
         let mut stats = context.stats.lock();
         stats.published = publisher.acknowledged();

@@ -91,6 +91,7 @@ impl SubscriberState {
                     self.loss_suspected_at = Some(now);
                 }
                 (reader.has_whole_log, reader.has_caught_up) = (!reader.has_expired, true);
+                reader.unchecked_since = reader.is_unchecked.then(|| reader.unchecked_since.unwrap_or(now));
                 reader.state = if reader.follows { RouteState::CaughtUp } else { RouteState::Closed };
                 self.changes.extend((!reader.follows).then_some(RouteChange::Close(id)));
                 self.review_routes(now);

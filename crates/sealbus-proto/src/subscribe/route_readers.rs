@@ -47,6 +47,8 @@ pub(super) struct RouteReader {
     pub(super) has_expired: bool,
     /// Whether it has said that its log may lack some of what another copy has.
     pub(super) is_unchecked: bool,
+    /// Since when every read of it has said so.
+    pub(super) unchecked_since: Option<Time>,
     pub(super) has_caught_up: bool,
     /// Whether it is read past the end of its log.
     pub(super) follows: bool,
@@ -147,6 +149,11 @@ impl RouteReader {
         self.behind_at.is_some_and(|at| now.distance(at) < GRACE)
     }
 
+    /// Whether its log is being repaired, and so may soon have what it lacked.
+    fn may_be_mended(&self, now: Time) -> bool {
+        self.unchecked_since.is_some_and(|since| now.distance(since) < LONGEST_WAIT)
+    }
+
     /// Whether there is no more point in waiting for this route to bring what was found missing at `since`.
     fn is_done_waiting_for(&self, since: Time, now: Time) -> bool {
         let waited = now.distance(since);
@@ -158,7 +165,7 @@ impl RouteReader {
             }
             RouteState::Closed => {
                 self.route.duty != RouteRole::Spare
-                    || (!self.is_unchecked && self.asked_at.is_some_and(|at| at >= since))
+                    || (!self.may_be_mended(now) && self.asked_at.is_some_and(|at| at >= since))
             }
             RouteState::Down { since } => now.distance(since) >= LONGEST_WAIT,
             RouteState::CaughtUp => waited >= GRACE && !self.is_behind(now) && self.held.is_none(),
@@ -197,6 +204,7 @@ impl RouteReaders {
                 has_whole_log: false,
                 has_expired: false,
                 is_unchecked: false,
+                unchecked_since: None,
                 has_caught_up: false,
                 follows,
                 asked_at,
@@ -260,8 +268,7 @@ impl RouteReaders {
             });
             let awaited_since = self.awaited_since(id);
             let Some(reader) = self.all.get_mut(&id).filter(|reader| reader.held.is_none()) else { continue };
-            // A log that is being repaired may soon have what is awaited.
-            let is_stale = reader.is_unchecked && reader.asked_at.is_some_and(|at| now.distance(at) >= GRACE);
+            let is_stale = reader.may_be_mended(now) && reader.asked_at.is_some_and(|at| now.distance(at) >= GRACE);
             let is_owed =
                 awaited_since.max(loss_suspected_at) > reader.asked_at || (awaited_since.is_some() && is_stale);
             // A carrier's spare asks publishers for what is missing. Their answers must not queue behind a live batch

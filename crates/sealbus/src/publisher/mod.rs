@@ -153,17 +153,12 @@ impl Publisher {
     /// [`Error::ModuleFailed`], once on each clone. In the same way, it gives the error of [`Publisher::publish`] if
     /// the policy changed while no relay was up, and refuses an event that was queued.
     pub async fn flush(&self) -> Result<(), Error> {
-        self.internal_flush().await.and_then(|()| self.report_losses())
-    }
-
-    /// Like `flush`, but it leaves losses for a later call to report. It is no part of the stable API.
-    #[doc(hidden)]
-    pub async fn internal_flush(&self) -> Result<(), Error> {
         match &self.run.mode {
-            PublisherMode::Relay(relay) => relay.flush().await,
-            PublisherMode::Spool(spool) => spool.flush().await,
-            PublisherMode::Mesh(mesh) => mesh.flush().await,
+            PublisherMode::Relay(relay) => relay.flush().await?,
+            PublisherMode::Spool(spool) => spool.flush().await?,
+            PublisherMode::Mesh(mesh) => mesh.flush().await?,
         }
+        self.report_losses()
     }
 
     /// Signs the end of the run, waits until all of it is acknowledged, and closes its connections.
@@ -235,6 +230,12 @@ impl Publisher {
     /// The random id of this run. With a spool it is the latest run's, and zero before the first.
     pub fn run(&self) -> RunId {
         self.progress().run
+    }
+
+    /// How many of its events are safe in its spool, if it has one. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn internal_spooled(&self) -> Option<u64> {
+        if let PublisherMode::Spool(spool) = &self.run.mode { Some(spool.safe_events()) } else { None }
     }
 
     fn progress(&self) -> RunProgress {

@@ -119,7 +119,7 @@ async fn collect_phasors(home: &Home, flags: args::C37118) -> Result<(), Failure
     let CollectorStats { published, is_spooled, damaged_parts, damaged_bytes, refused, first_refusal } = collected;
     say!("published {} to {}", counted(published, "frame"), flags.stream);
     if is_spooled {
-        say!("the rest are in the spool, which the gateway delivers when it next runs");
+        say!("any others are in the spool, which the gateway delivers when it next runs");
     }
     if damaged_parts > 0 {
         say!("skipped {}, {} in all", counted(damaged_parts, "damaged part"), counted(damaged_bytes, "byte"));

@@ -63,7 +63,10 @@ impl DiscardGuard {
 
     /// One phrase for each set of events that the change discards.
     pub(crate) fn describe(&self, before: &State, after: &State) -> Vec<String> {
-        discards(before, after, self.up_since).into_iter().map(|discard| phrase(discard, before)).collect()
+        discards(before, after, self.up_since, system_time())
+            .into_iter()
+            .map(|discard| phrase(discard, before))
+            .collect()
     }
 }
 

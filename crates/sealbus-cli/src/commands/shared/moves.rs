@@ -1,5 +1,6 @@
 //! Waiting for logs to move from one relay to another.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar};
@@ -32,8 +33,14 @@ pub(crate) async fn check_targets<T>(
     for stream in after.streams() {
         let is_new = |from| before.stream(stream.id).is_none_or(|old| !old.moves.contains_key(from));
         let mut begun = stream.moves.iter().filter(|(from, _)| is_new(from) && is_running(from));
-        if let Some((from, _)) = begun.find(|(_, one)| !one.to.iter().any(is_running)) {
-            let cause = format!("this would move {}, which is not running", describe(&after, stream, *from));
+        let has_log = |id| before.routing(stream.id).is_some_and(|routing| routing.origins().contains(&id));
+        let can_take =
+            |to: &BTreeSet<NodeId>| to.iter().any(is_running) && to.iter().all(|id| is_running(id) || has_log(*id));
+        if let Some((from, _)) = begun.find(|(_, one)| !can_take(&one.to)) {
+            let cause = format!(
+                "this would move {}, and a relay that is to take it is not running",
+                describe(&after, stream, *from)
+            );
             return Err(Failure::new(Exit::Unreachable, cause).note("nothing was changed").help(remedy));
         }
     }

@@ -62,6 +62,8 @@ struct SourceState {
     completed_at: Option<Time>,
     /// Whether this pass closely follows a complete one.
     is_following: bool,
+    /// Whether batches have been asked for since the last complete pass.
+    is_lacking: bool,
     copied_bytes: u64,
 }
 
@@ -250,7 +252,8 @@ impl<D: Disk> Repair<D> {
         let mut relay = log.lock();
         relay.end_repair();
         let was_complete = matches!(relay.progress_of(source.id), CopyProgress::Complete | CopyProgress::Unreachable);
-        let is_unreachable = was_complete && relay.takes_copies_from(source.id);
+        let is_lacking = self.sources.get(&source.id).is_some_and(|known| known.is_lacking);
+        let is_unreachable = was_complete && !is_lacking && relay.takes_copies_from(source.id);
         relay.progress.insert(source.id, if is_unreachable { CopyProgress::Unreachable } else { CopyProgress::Failed });
         let round = relay.rounds;
         relay.failing_since.entry(source.id).or_insert(round);
@@ -330,6 +333,7 @@ impl<D: Disk> Repair<D> {
             relay.end_repair();
             return Ok((State::Ending(relay.store.end), None));
         }
+        known.is_lacking = true;
         relay.takes_copies_from(source.id).then_some(()).ok_or_else(no_room)?;
         let mut spans: Vec<Span> = listing.spans.drain(..listing.spans.len().min(MAX_SPANS)).collect();
         let belongs_at_end = |span: &Span| {
@@ -382,7 +386,7 @@ impl<D: Disk> Repair<D> {
         relay.progress.insert(source, CopyProgress::Complete);
         relay.failing_since.remove(&source);
         let known = self.sources.entry(source).or_default();
-        (known.completed_at, known.copied_bytes) = (Some(now), 0);
+        (known.completed_at, known.is_lacking, known.copied_bytes) = (Some(now), false, 0);
         self.round.pop_front();
         Ok((State::Idle, None))
     }

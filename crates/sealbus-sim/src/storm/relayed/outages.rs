@@ -147,9 +147,8 @@ impl RelayStorm<'_> {
             self.world.confirm_recovery();
         }
         self.lost_state = None;
-        // A second hasty recovery can lower the policy's number. The model then cannot tell which grants covered those above.
-        let policy = self.policy();
-        self.model.published.iter_mut().for_each(|one| one.is_owed &= *one.policies.start() <= policy);
+        let recovery = (self.model.published.len(), self.policy());
+        self.model.recoveries.push(recovery);
         self.note("recovery", (is_hasty, self.policy()));
         for publisher in self.publishers.keys().copied().collect::<Vec<_>>() {
             let is_member = self.world.state().node_named(&name(publisher)).is_some();

@@ -148,6 +148,13 @@ impl SpoolPublisher {
         }
     }
 
+    /// How many of its events are on disk or acknowledged.
+    pub(super) fn safe_events(&self) -> u64 {
+        let spool = &self.spools[0].shared.lock().spool;
+        (spool.end() - self.first - spool.dropped())
+            .saturating_sub(spool.pending_events(spool.safe_to().max(self.first)))
+    }
+
     /// The error for events that were taken, and that could not be sealed when their turn came.
     pub(super) fn refusal(&self) -> Option<Error> {
         self.spools.iter().find_map(|state| {

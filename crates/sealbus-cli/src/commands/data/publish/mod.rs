@@ -30,7 +30,7 @@ const PROGRESS_BAR_BYTES: u64 = 4 << 20;
 const HOW_TO_RESUME: &str = "add --resume to go on from there, without publishing those again";
 const STILL_SPOOLED: &str = "those that have not been delivered are still in the spool";
 /// How long a spool goes on delivering after a signal. It is less than the process has to stop.
-const STOPPING_TIME: Duration = Duration::from_secs(4);
+const STOPPING_TIME: Duration = Duration::from_millis(3500);
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
@@ -77,7 +77,7 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         );
     }
     let stop = StopSignal::listen()?;
-    tracker.begin(publisher.run(), publish.spool.is_some())?;
+    tracker.begin(&publisher)?;
     let bar = progress_bar(&mut source);
     let (name, is_file) = (source.name.clone(), source.file.is_some());
     if !is_file || publish.realtime {
@@ -97,13 +97,10 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         pace,
         bar: &bar,
         bytes: 0,
-        taken: 0,
-        has_spool: publish.spool.is_some(),
         overflow: None,
         diagnosis,
     };
     let fed = feed.run(read_ahead::read(source, publish.realtime), stop.clone()).await;
-    let fed = if feed.has_spool { feed.save().await.and(fed) } else { fed };
     let skipped = feed.rejects.map_or(0, Rejects::finish) + feed.damages.finish();
     bar.finish_and_clear();
     diagnosis::warn(&feed.diagnosis, &feed.name);
@@ -114,20 +111,16 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
     }
 
     if publish.spool.is_some() {
-        let (taken, overflow) = (feed.taken, feed.overflow);
-        let finished = finish_spool(publisher, stop).await.and_then(|summary| match summary {
-            Some(summary) => summary::print(&publish, &summary, skipped, client.internal_agent().clock().now()),
-            None => {
-                say!("took {} for {}; {STILL_SPOOLED}", counted(taken, "event"), publish.stream);
-                Ok(())
-            }
-        });
-        let (dropped, overflow) = overflow.map_or((0, Ok(())), |(count, error)| (count, Err(error.into())));
+        let (dropped, overflow) = feed.overflow.map_or((0, Ok(())), |(count, error)| (count, Err(error.into())));
+        let finished = finish_spool(&publisher, stop).await;
+        let (saved, taken) = (tracker.save(&publisher), publisher.internal_spooled().unwrap_or(0));
+        let printed = finished
+            .and_then(|summary| summary::print(&publish, &summary, skipped, client.internal_agent().clock().now()));
         let fed = fed.map_err(|failure| {
             let failure = failure.note(format!("it took {} before this", counted(taken, "event")));
-            if tracker.can_resume(taken) { failure.help(HOW_TO_RESUME) } else { failure }
+            if saved.is_ok() && tracker.can_resume(taken) { failure.help(HOW_TO_RESUME) } else { failure }
         });
-        return fed.and(finished).and(overflow).map_err(|failure| match dropped {
+        return fed.and(printed).and(saved).and(overflow).map_err(|failure| match dropped {
             0 => failure,
             _ => failure.note(format!("{} dropped, and subscribers get a gap", counted(dropped, "event"))),
         });
@@ -169,18 +162,19 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
     summary::print(&publish, &summary, skipped, client.internal_agent().clock().now())
 }
 
-/// Delivers what a spool holds, for as long as a relay takes it. `None` if a signal cut that short.
-async fn finish_spool(publisher: Publisher, mut stop: StopSignal) -> Result<Option<PublishSummary>, Failure> {
+/// Delivers what a spool holds, for as long as a relay takes it and no signal has come.
+async fn finish_spool(publisher: &Publisher, mut stop: StopSignal) -> Result<PublishSummary, Failure> {
     let stopped = async {
         stop.requested().await;
-        let deadline = tokio::time::sleep(STOPPING_TIME);
-        publisher.internal_flush().await?;
-        deadline.await;
-        Ok(None)
+        tokio::time::sleep(STOPPING_TIME).await;
+        publisher.flush().await
     };
     let finished = tokio::select! {
-        summary = publisher.clone().finish() => summary.map(Some),
-        outcome = stopped => outcome,
+        summary = publisher.clone().finish() => summary,
+        flushed = stopped => match flushed {
+            Ok(()) => return Err(Failure::new(Exit::Other, "stopped before it had delivered every event").note(STILL_SPOOLED)),
+            Err(error) => Err(error),
+        },
     };
     finished.map_err(|error| match error {
         Error::Revoked(_) => Failure::from(error).note(STILL_SPOOLED),
@@ -208,25 +202,12 @@ struct Feed<'a> {
     bar: &'a ProgressBar,
     /// The size of the events that have been published.
     bytes: u64,
-    taken: u64,
-    has_spool: bool,
     /// How many events of a pipe the spool has dropped, and why.
     overflow: Option<(u64, Error)>,
     diagnosis: Diagnosis,
 }
 
 impl Feed<'_> {
-    /// Saves how far a file has come: to the last event that is acknowledged, or safe in the spool.
-    async fn save(&mut self) -> Result<(), Failure> {
-        match self.has_spool && self.tracker.is_kept() {
-            true => {
-                self.publisher.internal_flush().await?;
-                self.tracker.save_spooled(self.taken)
-            }
-            false => self.tracker.save(self.publisher),
-        }
-    }
-
     async fn run(
         &mut self,
         mut items: mpsc::Receiver<read_ahead::ItemGroup>,
@@ -242,7 +223,7 @@ impl Feed<'_> {
                     true => return Err(Failure::new(Exit::Other, format!("stopped before the end of {}", self.name))),
                     false => items.close(),
                 },
-                _ = saves.tick() => self.save().await?,
+                _ = saves.tick() => self.tracker.save(self.publisher)?,
                 group = items.recv() => {
                     let Some(group) = group else { return self.tracker.check_complete(&self.name) };
                     for item in group? {
@@ -277,7 +258,7 @@ impl Feed<'_> {
                     }
                     let published = self.publisher.internal_publish(event, !self.is_file).await;
                     match published {
-                        Ok(()) => self.taken += 1,
+                        Ok(()) => {}
                         // A pipe cannot be read again, and what comes later may find room.
                         Err(error @ Error::SpoolFull(_)) if !self.is_file => {
                             self.overflow

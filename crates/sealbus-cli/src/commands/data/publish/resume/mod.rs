@@ -115,13 +115,13 @@ impl ResumeTracker {
         Ok(())
     }
 
-    pub(super) fn begin(&mut self, run: RunId, has_spool: bool) -> Result<(), Failure> {
+    pub(super) fn begin(&mut self, publisher: &Publisher) -> Result<(), Failure> {
         self.write(Progress {
-            run,
+            run: publisher.run(),
             before_run: self.skip,
             acknowledged: self.skip,
             fingerprint: self.expected,
-            is_final: has_spool,
+            is_final: publisher.internal_spooled().is_some(),
         })
     }
 
@@ -151,17 +151,10 @@ impl ResumeTracker {
     }
 
     pub(super) fn save(&mut self, publisher: &Publisher) -> Result<(), Failure> {
-        self.save_count(publisher.acknowledged(), publisher.first_loss().is_some())
-    }
-
-    /// Saves that a spool has this many of the run's events. No relay need then be asked.
-    pub(super) fn save_spooled(&mut self, events: u64) -> Result<(), Failure> {
-        self.save_count(events, true)
-    }
-
-    fn save_count(&mut self, events: u64, is_final: bool) -> Result<(), Failure> {
         let Some(last) = self.saved.clone().filter(|_| !self.is_skipping()) else { return Ok(()) };
-        let acknowledged = self.skip + events;
+        let spooled = publisher.internal_spooled();
+        let acknowledged = self.skip + spooled.unwrap_or_else(|| publisher.acknowledged());
+        let is_final = spooled.is_some() || publisher.first_loss().is_some();
         let covered = self.fingerprints.partition_point(|fingerprint| fingerprint.events <= acknowledged);
         let latest =
             self.fingerprints.drain(..covered).next_back().filter(|latest| latest.events > last.fingerprint.events);
