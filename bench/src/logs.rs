@@ -157,8 +157,8 @@ async fn refilled(folder: PathBuf, bytes: u64) -> Result<()> {
     Ok(())
 }
 
-/// Runs the live stream until `work` is done. Returns the seconds from `began` until then, and the stream's 99th percentile in
-/// microseconds. As in any paced round, an event's delay counts from when it was due.
+/// Runs the live stream until `work` is done. Returns the seconds from `began` until then, and the stream's 99th
+/// percentile in microseconds. As in any paced round, an event's delay counts from when it was due.
 async fn beside_live(
     sealbus: &Deployment,
     began: Instant,

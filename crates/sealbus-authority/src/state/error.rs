@@ -116,7 +116,8 @@ pub enum PolicyError {
     OnlyForMeshMode,
     #[error("a stream in broker mode has no relay")]
     RelayInBrokerMode,
-    #[error("{copies} copies of {} need {copies} relays that members can dial, and the domain would have {relays}", .stream.local())]
+    #[error("{copies} copies of {} need {copies} relays that members can dial, \
+        and the domain would have {relays}", .stream.local())]
     TooFewRelays { stream: StreamName, copies: u8, relays: usize },
     #[error("only a stream that relays retain has copies")]
     CopiesWithoutLog,

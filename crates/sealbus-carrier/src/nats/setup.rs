@@ -63,7 +63,10 @@ pub(crate) async fn delete_log(context: &StreamContext) -> io::Result<()> {
     let health = Health::default();
     let connection = connect(&context.via, &health).await?;
     let jetstream = jetstream::new(connection.clone());
-    let is_absent = |kind| matches!(kind, GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND);
+    let is_absent = |kind| match kind {
+        GetStreamErrorKind::JetStream(cause) => cause.error_code() == ErrorCode::STREAM_NOT_FOUND,
+        _ => false,
+    };
     let deleting = async {
         for name in [name_of(context.stream), policy_stream(context)] {
             if let Some(error) = jetstream.delete_stream(name).await.err().filter(|error| !is_absent(error.kind())) {

@@ -24,6 +24,7 @@ const HOW_TO_JOIN: &str =
     "run `sealbus join FILE` with an invite, or `sealbus init DOMAIN`; or name another home with --home";
 pub(crate) const END_THE_RECOVERY: &str =
     "in the authority's home, read `sealbus recover`, and then run `sealbus recover --confirm`";
+const START_THE_AUTHORITY: &str = "start the authority with `sealbus serve`, or restore the path to it";
 const IF_MOVED: &str = "if the authority has a new address, give it with: sealbus locate HOST:PORT";
 const HOW_TO_ADD_RELAYS: &str =
     "with `sealbus invite NAME --kind relay`, `sealbus join` and `sealbus relay --listen ADDRESS`";
@@ -48,7 +49,7 @@ impl From<Error> for Failure {
                  revoked or its domain's peering has ended",
             ),
             Error::LeaseEnded { .. } => {
-                failure(Exit::Unreachable).help("start the authority with `sealbus serve`, or restore the path to it").help(IF_MOVED)
+                failure(Exit::Unreachable).help(START_THE_AUTHORITY).help(IF_MOVED)
             }
             Error::Unreachable(cause) if cause.contains("refused the credentials") => failure(Exit::Unreachable)
                 .help("an administrator can replace them with: sealbus stream set STREAM --via-credentials FILE"),

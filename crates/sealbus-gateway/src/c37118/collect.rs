@@ -112,7 +112,10 @@ impl Collector {
             };
             let outcome = tokio::select! {
                 Some(outcome) = publishing.join_next() => outcome.expect("publishing does not panic").map_err(GatewayError::from),
-                () = deadline => context.if_cut_short.lock().take().map_or(Err(GatewayError::NotDrained), |outcome| Ok(outcome?)),
+                () = deadline => match context.if_cut_short.lock().take() {
+                    Some(outcome) => outcome.map_err(GatewayError::from),
+                    None => Err(GatewayError::NotDrained),
+                },
             };
             (context.stats.lock().clone(), outcome)
         })

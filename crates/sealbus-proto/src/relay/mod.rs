@@ -30,6 +30,7 @@ mod ingress;
 mod mirror;
 mod reading;
 mod repair;
+mod retention;
 mod runs;
 mod scrub;
 mod source;
@@ -60,7 +61,7 @@ use crate::log::Disk;
 use crate::wire::copy::CopyMark;
 use crate::wire::data::{LogId, PolicyOffer, RelayError};
 use crate::wire::management::CopyProgress;
-use crate::wire::snapshot::{Copying, CutoffRequest, Overflow, PolicyHead, RelayAssignment, Retention, Snapshot};
+use crate::wire::snapshot::{Copying, CutoffRequest, Overflow, PolicyHead, RelayAssignment, Snapshot};
 
 pub use access::Requester;
 pub use bucket::{MIN_BANDWIDTH, TokenBucket};
@@ -76,12 +77,6 @@ pub use runs::MAX_RUNS_PER_PUBLISHER;
 pub use scrub::{CheckJob, Checked};
 pub use source::CopyJob;
 pub use write::{WriteError, WriteJob, Written};
-
-/// The retention of a log that has never been assigned one.
-const KEEP_ALL: Retention =
-    Retention { time: Duration::from_secs(100 * 366 * 86_400), bytes: Retention::NO_CAP, overflow: Overflow::Gap };
-/// The least step forward of the clock, between two ticks, that retention does not follow at once.
-const MIN_CLOCK_JUMP: Duration = Duration::from_secs(300);
 
 /// After how many rounds, of a second or more each, a log that cannot be moved here stops keeping runs from being shown.
 const MAX_FAILED_ROUNDS: u64 = 30;
@@ -248,38 +243,6 @@ impl<D: Disk> StreamRelay<D> {
         let clock = StoringClock { now, lead: now.since(self.issued_at), set_back: self.set_back };
         let job = |awaited| CutoffJob::new(self.stream, awaited, &self.store, clock);
         self.cutoff_requests.drain(..).map(job).collect()
-    }
-
-    /// Notes any step that the clock has made since it was last read.
-    fn read_clock(&mut self, now: Time) {
-        let (last, retained) = (self.ticked_at.replace(now).unwrap_or(now), self.retention().time);
-        if last.since(now) >= CUTOFF_GRACE {
-            self.set_back = (self.store.end, last.since(now));
-        }
-        // A jump is over once all that was stored before it is due anyway, or the clock has been set back again.
-        self.clock_jump.take_if(|(_, until)| !(*until - retained - MIN_CLOCK_JUMP..*until).contains(&now));
-        if now.since(last) >= MIN_CLOCK_JUMP && !retained.is_zero() {
-            self.clock_jump =
-                Some((now.since(last) + self.clock_jump.map_or(Duration::ZERO, |(by, _)| by), now + retained));
-        }
-    }
-
-    fn retention(&self) -> Retention {
-        self.store.retention.unwrap_or(KEEP_ALL)
-    }
-
-    /// The retention to apply. It is longer while the clock is in doubt, so that a wrong clock deletes nothing early.
-    fn retention_at(&mut self, now: Time) -> Retention {
-        self.read_clock(now);
-        let (retention, issued_at) = (self.retention(), self.issued_at);
-        let lead = match issued_at {
-            Time::MIN => KEEP_ALL.time,
-            _ => Some(*self.first_lead.get_or_insert((issued_at, now.since(issued_at))))
-                .filter(|(first, _)| *first == issued_at)
-                .map_or(Duration::ZERO, |(_, lead)| lead),
-        };
-        let doubt = lead + self.clock_jump.map_or(Duration::ZERO, |(by, _)| by);
-        Retention { time: retention.time + doubt, ..retention }
     }
 
     /// What to tell a publisher when it connects, and when [`Self::policy`] has changed.

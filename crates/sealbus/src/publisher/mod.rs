@@ -122,7 +122,8 @@ impl Publisher {
         self.internal_publish(event, true).await
     }
 
-    /// Like `publish`. Without `may_drop`, a full spool refuses the event and causes no gap. It is no part of the stable API.
+    /// Like `publish`. Without `may_drop`, a full spool refuses the event and causes no gap. It is no part of the
+    /// stable API.
     #[doc(hidden)]
     pub async fn internal_publish(&self, event: Event, may_drop: bool) -> Result<(), Error> {
         // A caller in a tight loop must still let the driver run, on a runtime with one thread.

@@ -37,13 +37,15 @@ pub enum AlarmCause {
     #[error("the parent authority has banned {module}, so nothing is published on {} until its \
      stack changes", .stream.local())]
     BannedAbove { module: String, stream: StreamName },
-    #[error("the size cap of {} has removed events before their time, read or not; raise its --retain-size", .stream.local())]
+    #[error("the size cap of {} has removed events before their time, read or not; \
+        raise its --retain-size", .stream.local())]
     RetentionCut { stream: StreamName },
     #[error("part of its log of {} was damaged; another copy mends that, if there is one", .stream.local())]
     LogDamaged { stream: StreamName },
     #[error("its disk is nearly full or cannot be written, so it refuses events; make room, or shorten --retain")]
     DiskLow,
-    #[error("{} has fewer copies than it should, since this one is away, incomplete or cut off from another", .stream.local())]
+    #[error("{} has fewer copies than it should, since this one is away, incomplete or cut off \
+        from another", .stream.local())]
     FewCopies { stream: StreamName },
     #[error("{} has fewer copies than it should, since the domain has too few relays", .stream.local())]
     FewRelays { stream: StreamName },

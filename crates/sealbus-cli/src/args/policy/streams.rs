@@ -72,7 +72,8 @@ pub(crate) struct Stream {
     /// With --retain 0 or in a mesh, what a subscriber that falls behind causes [default: gap]
     #[arg(long, value_enum)]
     pub(crate) overflow: Option<Overflow>,
-    /// The relay for publishers that attach at none; the log moves with it [default: a separate relay, or else the built-in one]
+    /// The relay for publishers that attach at none; the log moves with it [default: a separate relay, or else the
+    /// built-in one]
     #[arg(long, value_name = "NAME")]
     pub(crate) relay: Option<String>,
     /// Let other domains' publishers learn the filters and pseudonym keys of the views that they apply

@@ -79,7 +79,11 @@ impl LastingStorm<'_> {
         }
         let missing: Vec<usize> =
             (0..self.published.len()).filter(|id| !seen.contains(id) && (!is_narrow || id % 3 == 0)).collect();
-        let has_gap = notices.iter().any(|notice| matches!(notice, Notice::Gap { publisher: Some(publisher), .. } if **publisher == *SPOOLED || publisher.starts_with("meter@")));
+        let is_spools_gap = |notice: &&Notice| match notice {
+            Notice::Gap { publisher: Some(publisher), .. } => publisher.split('@').next() == Some(SPOOLED),
+            _ => false,
+        };
+        let has_gap = notices.iter().any(is_spools_gap);
         if let Some(id) = missing.iter().find(|id| !self.excused.contains(id)) {
             return fail(format!("event {id} of {:?} was lost", self.published[*id]));
         } else if let Some(id) = missing.iter().find(|id| self.published[**id].0 == SPOOLED && !has_gap) {

@@ -172,7 +172,7 @@ async fn finish_spool(publisher: &Publisher, mut stop: StopSignal) -> Result<Pub
     let finished = tokio::select! {
         summary = publisher.clone().finish() => summary,
         flushed = stopped => match flushed {
-            Ok(()) => return Err(Failure::new(Exit::Other, "stopped before it had delivered every event").note(STILL_SPOOLED)),
+            Ok(()) => return Err(Failure::new(Exit::Other, "stopped before all was delivered").note(STILL_SPOOLED)),
             Err(error) => Err(error),
         },
     };

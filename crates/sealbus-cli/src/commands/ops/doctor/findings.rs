@@ -7,7 +7,8 @@ use crate::failure::{Exit, Failure};
 use crate::remedies::END_THE_RECOVERY;
 use crate::report;
 
-pub(super) const START_THE_AUTHORITY: &str = "start `sealbus serve` in the authority's home, open the way to its port, or give a new address to `sealbus locate`";
+pub(super) const START_THE_AUTHORITY: &str = "start `sealbus serve` in the authority's home, open the way to its port, \
+    or give a new address to `sealbus locate`";
 
 pub(super) const FIX_THE_EVENTS: &str =
     "have its publishers send JSON objects in UTF-8, with no name twice, and with each field that gets a pseudonym";
