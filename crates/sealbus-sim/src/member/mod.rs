@@ -186,6 +186,11 @@ impl Member {
         Some(spooled.machine.push(event.with_time(now), now).is_ok())
     }
 
+    /// How many events its spool has yet to get acknowledged.
+    pub(crate) fn pending_events(&self) -> usize {
+        self.spooled.as_ref().map_or(0, |spooled| spooled.machine.pending_events(0) as usize)
+    }
+
     pub(crate) fn spool_disk(&self) -> Option<&MemoryDisk> {
         self.spool_setting.as_ref().map(|(disk, _)| disk)
     }

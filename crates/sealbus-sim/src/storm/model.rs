@@ -70,8 +70,6 @@ pub(super) struct Published {
 pub(super) struct Model {
     /// Every event, by id.
     pub(super) published: Vec<Published>,
-    /// At each recovery: how many events had been published, and the policy version after it.
-    pub(super) recoveries: Vec<(usize, u64)>,
     /// Each member's grants, from each policy version on.
     grants: BTreeMap<String, BTreeMap<u64, Vec<ModelGrant>>>,
 }
@@ -187,13 +185,6 @@ impl Model {
     pub(super) fn note_published(&mut self, reading: Reading, runs: &[RunRecord]) {
         let run = runs.last().expect("it has published").run;
         self.published.push(Published { reading, run, policies: 0..=0, is_owed: false });
-    }
-
-    /// Whether a later recovery went below the event's policy version. The model then cannot tell which grants covered it.
-    pub(super) fn is_renumbered(&self, published: &Published) -> bool {
-        self.recoveries
-            .iter()
-            .any(|(count, policy)| published.reading.id < *count && published.policies.start() > policy)
     }
 
     /// Marks the acknowledged events of these runs as owed to subscribers.

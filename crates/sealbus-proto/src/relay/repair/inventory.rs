@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 
 use sealbus_model::{NodeId, RunId, Time};
 
-use crate::log::{Disk, Layout, Log};
+use crate::log::{COPIES_START, Disk, Layout, Log};
 use crate::relay::source::list;
 use crate::wire::copy::{CopyMark, Span};
 
@@ -18,6 +18,8 @@ pub(super) struct Inventory {
     runs: BTreeMap<(NodeId, RunId), Vec<Span>>,
     /// Each publisher's runs, by their numbers.
     serials: BTreeMap<(NodeId, u64), RunId>,
+    /// The number after the highest of each run that was put at the end of the log.
+    received_to: BTreeMap<(NodeId, RunId), u64>,
     mark: CopyMark,
 }
 
@@ -37,7 +39,7 @@ type Floors = BTreeMap<(NodeId, u64, RunId), u64>;
 
 impl Inventory {
     pub(super) fn new(first_mark: CopyMark) -> Self {
-        Self { runs: BTreeMap::new(), serials: BTreeMap::new(), mark: first_mark }
+        Self { runs: BTreeMap::new(), serials: BTreeMap::new(), received_to: BTreeMap::new(), mark: first_mark }
     }
 
     /// Takes in what the log has gained since the last call.
@@ -52,7 +54,16 @@ impl Inventory {
         }
     }
 
-    fn add(&mut self, span: Span) {
+    fn add(&mut self, mut span: Span) {
+        // A batch that is read after a later one of its run is of no use to subscribers, so it does not count.
+        if span.offsets.start < COPIES_START {
+            let reached = self.received_to.entry((span.signer, span.run)).or_default();
+            span.numbers.start = span.numbers.start.max(*reached);
+            *reached = span.numbers.end.max(*reached);
+        }
+        if span.numbers.is_empty() {
+            return;
+        }
         self.serials.extend((span.serial > 0).then_some(((span.signer, span.serial), span.run)));
         let spans = self.runs.entry((span.signer, span.run)).or_default();
         spans.insert(spans.partition_point(|known| known.numbers.start <= span.numbers.start), span);
@@ -120,9 +131,10 @@ impl Inventory {
     }
 
     /// The positions at which a batch would be in order. It also goes between its publisher's other runs, if it can.
+    /// One that has meanwhile come from its publisher goes after that.
     fn bounds(&self, batch: &Copied, floors: &Floors, layout: &Layout, end: u64) -> RangeInclusive<u64> {
         let (&Copied { signer, serial, run, .. }, spans) = (batch, self.spans_of(batch.signer, batch.run));
-        let (before, after) = spans.split_at(spans.partition_point(|span| span.numbers.end <= batch.number));
+        let (before, after) = spans.split_at(spans.partition_point(|span| span.numbers.start <= batch.number));
         let start_of = |span: &Span| layout.next_position_of(span.offsets.start);
         let end_of = |span: &Span| layout.next_position_of(span.offsets.end - 1) + 1;
         let low = before.last().map(end_of).max(floors.get(&(signer, serial, run)).copied()).unwrap_or(0).min(end);

@@ -71,7 +71,8 @@ impl LastingStorm<'_> {
             let id = digits.fold(0, |id, digit| id * 10 + usize::from(digit - b'0'));
             // One log keeps a publisher's runs in order too. Readers of several may get a later run first.
             let sequence = (self.published[id].0, (reader != AUDITOR).then_some(received.run));
-            if !seen.insert(id) {
+            let may_repeat = reader != AUDITOR && sequence.0 == SPOOLED && self.repeatable.contains(&id);
+            if !seen.insert(id) && !may_repeat {
                 return fail(format!("event {id} of {} was repeated", sequence.0));
             } else if let Some(later) = last.insert(sequence, id).filter(|earlier| *earlier > id) {
                 return fail(format!("event {id} of {} came after {later}", sequence.0));

@@ -114,6 +114,12 @@ impl LastingStorm<'_> {
         let recent =
             self.published.iter().enumerate().filter(|(_, (publisher, at))| *publisher == SPOOLED && *at >= since);
         self.excused.extend(recent.map(|(id, _)| id));
+        if self.world.relays.values().any(|relay| relay.is_down) {
+            let taken = (0..self.published.len()).rev().filter(|id| self.published[*id].0 == SPOOLED);
+            let (pending, excused) = (self.world.members[SPOOLED].pending_events(), &self.excused);
+            let last_safe = taken.filter(|id| !excused.contains(id)).nth(pending);
+            self.repeatable.extend(last_safe.map_or(0, |id| id + 1)..self.published.len());
+        }
         let has_power_cut = self.world.rng().bool();
         self.world.kill_spooled(SPOOLED, has_power_cut);
         if has_power_cut { "spool power cut" } else { "spool killed" }

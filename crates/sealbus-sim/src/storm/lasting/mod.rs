@@ -39,6 +39,9 @@ struct LastingStorm<'a> {
     published: Vec<(&'static str, Time)>,
     /// The ids that may be missing: those that overflowed, or were not yet safe when their process was killed.
     excused: BTreeSet<usize>,
+    /// The ids that a live reader may get twice. A relay may have passed them on and crashed before it stored them, and
+    /// their spool was killed before it could send them again.
+    repeatable: BTreeSet<usize>,
     /// The ids that the publisher without a spool has given its present run.
     in_run: Vec<usize>,
     /// The relays that a drain has named. One may keep the log that it was given, beside the copies.
@@ -89,6 +92,7 @@ impl<'a> LastingStorm<'a> {
             published,
             excused,
             in_run,
+            repeatable: BTreeSet::new(),
             successors: BTreeSet::new(),
             may_have_gaps: false,
             kills,

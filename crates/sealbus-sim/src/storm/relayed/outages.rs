@@ -147,8 +147,6 @@ impl RelayStorm<'_> {
             self.world.confirm_recovery();
         }
         self.lost_state = None;
-        let recovery = (self.model.published.len(), self.policy());
-        self.model.recoveries.push(recovery);
         self.note("recovery", (is_hasty, self.policy()));
         for publisher in self.publishers.keys().copied().collect::<Vec<_>>() {
             let is_member = self.world.state().node_named(&name(publisher)).is_some();
