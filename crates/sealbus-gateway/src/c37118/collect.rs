@@ -157,7 +157,8 @@ async fn publish(
     context.stats.lock().published = publisher.acknowledged();
     if has_spool {
         let flushed = publisher.flush().await;
-        let is_safe = !matches!(flushed, Err(Error::Storage(_)));
+        // An earlier loss is reported once, and a write that fails every time.
+        let is_safe = flushed.is_ok() || publisher.flush().await.is_ok();
         context.stats.lock().is_spooled = is_safe;
         *context.if_cut_short.lock() = Some(outcome.clone().and(flushed.clone()));
         let finished = publisher.clone().finish().await;

@@ -282,6 +282,10 @@ impl RouteReaders {
             if reader.state == RouteState::Closed
                 && (is_owed || (stands_in && (may_follow || reader.asked_at.is_none())))
             {
+                // What it said of itself long ago may concern an earlier repair.
+                reader
+                    .unchecked_since
+                    .take_if(|_| reader.asked_at.is_some_and(|at| now.distance(at) >= 10 * LONGEST_WAIT));
                 (reader.state, reader.follows, reader.asked_at) =
                     (RouteState::Opening, stands_in && may_follow, Some(now));
                 changes.push(RouteChange::Open(id));

@@ -112,7 +112,7 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
 
     if publish.spool.is_some() {
         let (dropped, overflow) = feed.overflow.map_or((0, Ok(())), |(count, error)| (count, Err(error.into())));
-        let finished = finish_spool(&publisher, stop).await;
+        let finished = finish_spool(&publisher, &mut tracker, stop).await;
         let (saved, taken) = (tracker.save(&publisher), publisher.internal_spooled().unwrap_or(0));
         let printed = finished
             .and_then(|summary| summary::print(&publish, &summary, skipped, client.internal_agent().clock().now()));
@@ -163,13 +163,25 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
 }
 
 /// Delivers what a spool holds, for as long as a relay takes it and no signal has come.
-async fn finish_spool(publisher: &Publisher, mut stop: StopSignal) -> Result<PublishSummary, Failure> {
+async fn finish_spool(
+    publisher: &Publisher,
+    tracker: &mut ResumeTracker,
+    mut stop: StopSignal,
+) -> Result<PublishSummary, Failure> {
     let stopped = async {
         stop.requested().await;
         tokio::time::sleep(STOPPING_TIME).await;
         publisher.flush().await
     };
+    let saving = async {
+        loop {
+            // The caller saves once more, and reports a failure.
+            let _ = tracker.save(publisher);
+            tokio::time::sleep(SAVE_INTERVAL).await;
+        }
+    };
     let finished = tokio::select! {
+        never = saving => never,
         summary = publisher.clone().finish() => summary,
         flushed = stopped => match flushed {
             Ok(()) => return Err(Failure::new(Exit::Other, "stopped before all was delivered").note(STILL_SPOOLED)),
