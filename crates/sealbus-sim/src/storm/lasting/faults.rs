@@ -37,7 +37,8 @@ impl LastingStorm<'_> {
                 self.world.set_cut_off(SPOOLED, true);
                 "spool offline"
             }
-            10 | 11 if self.kills => self.kill(coin),
+            10 if self.kills => self.kill(coin),
+            11 if self.kills => self.kill_while_delivering(),
             12 => {
                 self.world.relay(relay).disk.0.borrow_mut().is_full = true;
                 "full disk"
@@ -123,6 +124,17 @@ impl LastingStorm<'_> {
         let has_power_cut = self.world.rng().bool();
         self.world.kill_spooled(SPOOLED, has_power_cut);
         if has_power_cut { "spool power cut" } else { "spool killed" }
+    }
+
+    /// Lets a spool gather a backlog, and kills it just after relays have stored some of that.
+    fn kill_while_delivering(&mut self) -> &'static str {
+        RELAYS.into_iter().for_each(|relay| self.world.cut(SPOOLED, relay));
+        self.publish_burst();
+        self.world.run_for(SPOOL_TIME);
+        self.world.heal();
+        let pending = self.world.members[SPOOLED].pending_events();
+        self.world.run_until(Duration::from_secs(3), |world| world.members[SPOOLED].pending_events() < pending);
+        self.kill(true)
     }
 
     /// Once every copy is whole, wipes or damages one, with events flowing while it is repaired.
