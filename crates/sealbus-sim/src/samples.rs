@@ -85,11 +85,12 @@ pub fn event(kv: u8) -> Event {
 pub fn messages() -> BTreeMap<String, Bytes> {
     let mut world = world();
     let mut longest = BTreeMap::<String, Bytes>::new();
-    for (codecs, frames) in [
-        (&CODECS[..9], [world.env.tapped.take().unwrap_or_default(), requests(&world)].concat()),
-        (&CODECS[9..10], from_broker()),
-        (&CODECS[10..], in_mesh()),
-    ] {
+    let mut sent = world.env.tapped.take().unwrap_or_default();
+    // A relay's new demand needs no sample of its own, since a request has one.
+    sent.retain(|frame| wire::decode::<wire::demand::Demand>(frame).is_err());
+    for (codecs, frames) in
+        [(&CODECS[..9], [sent, requests(&world)].concat()), (&CODECS[9..10], from_broker()), (&CODECS[10..], in_mesh())]
+    {
         for frame in frames {
             let decoded = codecs.iter().find_map(|(name, codec)| Some((name, codec(frame.clone())?.0)));
             let (name, form) = decoded.expect("a real message");
