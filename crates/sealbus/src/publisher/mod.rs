@@ -34,8 +34,8 @@ pub use summary::{PublishSummary, ViewSummary};
 ///
 /// # Spools
 ///
-/// With a [spool](crate::ClientOptions::spool), events go to the home's disk within half a second unless they are
-/// acknowledged first. They are sealed when a relay can take them, by as many runs as that needs.
+/// With a [spool](crate::ClientOptions::spool), events are written to the home's disk unless they are acknowledged
+/// within a quarter of a second. They are sealed when a relay can take them, by as many runs as that needs.
 ///
 /// - **[`publish`](Publisher::publish)** waits for a full spool only while a relay is emptying it. Otherwise it fails
 ///   with [`Error::SpoolFull`], and subscribers get a gap.
