@@ -12,7 +12,7 @@ use crate::state::State;
 
 /// How often a report that has not changed is looked at again, since the domain may have.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
-/// How long it may take to notice that a relay which another cannot reach has stopped.
+/// How long it may take to notice that a relay has stopped, or for a relay to hear of a new stream.
 const NOTICING_TIME: Duration = Duration::from_secs(5);
 
 /// What has been seen of one process's reports.
@@ -41,8 +41,8 @@ impl StorageWatch {
         let is_known = is_low || report.disk.is_some() || report.logs.is_empty();
         let mut conditions = Vec::from_iter(is_known.then_some((AlarmCause::DiskLow, is_low)));
         let mut sources = report.logs.iter().flat_map(|log| log.sources.values());
-        self.cut_off_since =
-            sources.any(|one| *one == CopyProgress::Unreachable).then(|| self.cut_off_since.unwrap_or(now));
+        let has_failed = sources.any(|one| matches!(one, CopyProgress::Unreachable | CopyProgress::Failed));
+        self.cut_off_since = has_failed.then(|| self.cut_off_since.unwrap_or(now));
         let is_cut_off = self.cut_off_since.is_some_and(|since| now.distance(since) >= NOTICING_TIME);
         let mut all = Vec::new();
         for log in &report.logs {
@@ -78,6 +78,8 @@ fn lacks_copy(state: &State, relay: NodeId, log: &LogReport, is_cut_off: bool) -
     state.node(relay).filter(|node| !node.health.is_away)?;
     let network = state.network();
     let lacks = |(source, _): (NodeId, bool)| match log.sources.get(&source)? {
+        // A source refuses until it has heard of a new stream, and then there is nothing to lack.
+        CopyProgress::Failed if !stream.has_had_runs && !is_cut_off => None,
         CopyProgress::Copying { .. } | CopyProgress::Failed => Some(true),
         CopyProgress::Complete => Some(false),
         // A source that is away has an alarm of its own, or has no publishers.

@@ -37,7 +37,12 @@ fn await_logs(domain: &Domain, expected: &[&str]) {
 /// Kills a relay, and waits for the authority to miss its copy.
 fn lose(domain: &mut Domain, relay: &str) {
     domain.relays.remove(relay);
-    eventually(|| domain.alarms(), || domain.alarms().contains("few-copies"));
+    // The other copy may have the same alarm, so the relay's name is part of the wait.
+    let is_missed = |alarm: &Value| alarm["name"] == relay && alarm["kind"] == "few-copies";
+    eventually(
+        || domain.alarms(),
+        || domain.admin("status --json").json()["alarms"].as_array().unwrap().iter().any(is_missed),
+    );
 }
 
 fn wipe(domain: &mut Domain, relay: &str) {
@@ -243,6 +248,7 @@ fn removing_a_stream_deletes_its_grants_and_every_copy() {
     let mut domain = domain("east west", "--copies 2");
     domain.publish("alice", &numbered(0..10));
     let subscriber = domain.start("bob", "sub s");
+    await_logs(&domain, &["east ok", "west ok"]);
     lose(&mut domain, "west");
     domain.run("admin", "stream remove s", 2).says("--discard");
     domain.admin("stream remove s --discard").says("removed s with 2 grants").says("west is away");

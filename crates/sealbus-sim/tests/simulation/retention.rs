@@ -91,3 +91,22 @@ fn the_log_can_be_dropped_and_started_again_in_mid_stream() {
     wind_down(&mut world);
     READERS.iter().for_each(|reader| assert_complete(&world, reader, 1));
 }
+
+#[test]
+fn copies_of_an_empty_stream_raise_an_alarm_only_if_they_stay_apart() {
+    let mut world = World::new(1, &StreamOptions::default());
+    world.add_relay("west");
+    world.settle();
+    world.cut("west", "relay");
+    let two_copies = StreamOptions { copies: Some(2), ..Default::default() };
+    world.change(|draft, stream| draft.set_stream(stream, &two_copies).map(drop));
+    for _ in 0..40 {
+        world.run_for(Duration::from_millis(100));
+        assert_eq!(world.state().alarms().count(), 0);
+    }
+    world.run_for(seconds(5));
+    assert!(world.state().alarms().any(|(_, alarm)| alarm.cause.to_string().contains("fewer copies")));
+    world.mend_cuts();
+    world.run_for(seconds(5));
+    assert_eq!(world.state().alarms().count(), 0);
+}
