@@ -71,8 +71,14 @@ pub(super) struct Model {
     /// Every event, by id.
     pub(super) published: Vec<Published>,
     /// Each member's grants, from each policy version on.
-    grants: BTreeMap<String, BTreeMap<u64, Vec<ModelGrant>>>,
+    grants: GrantHistory,
+    /// The authority's present policy version.
+    policy: u64,
+    /// Each fall of that version, from which to which, with the history before it. A hasty recovery can cause one.
+    falls: Vec<(Range<u64>, GrantHistory)>,
 }
+
+type GrantHistory = BTreeMap<String, BTreeMap<u64, Vec<ModelGrant>>>;
 
 impl ModelFilter {
     pub(super) fn random(rng: &mut Rng) -> Self {
@@ -211,6 +217,10 @@ impl Model {
 
     /// Sets all of a member's grants from this policy version on, and forgets any later ones.
     pub(super) fn set_grants(&mut self, member: &str, policy: u64, grants: Vec<ModelGrant>) {
+        if policy < self.policy {
+            self.falls.push((policy..self.policy + 1, self.grants.clone()));
+        }
+        self.policy = policy;
         let history = self.grants.entry(member.into()).or_default();
         history.split_off(&policy);
         if history.values().next_back().map_or(&[][..], Vec::as_slice) != grants {
@@ -273,9 +283,15 @@ impl Model {
         self.applied(member, published).map(|grants| published.reading.project(grants, filter)).collect()
     }
 
+    /// The fall that left the event's policy version behind, if the authority has not reached that version again.
+    fn fall_after(&self, published: &Published) -> Option<&(Range<u64>, GrantHistory)> {
+        let policy = published.policies.start();
+        self.falls.iter().rfind(|(lost, _)| *policy > self.policy && lost.contains(policy))
+    }
+
     /// The member's grants under each policy that may apply to the event.
     fn applied(&self, member: &str, published: &Published) -> impl Iterator<Item = &[ModelGrant]> {
-        let history = self.grants.get(member);
+        let history = self.fall_after(published).map_or(&self.grants, |(_, before)| before).get(member);
         let first = history.and_then(|history| history.range(..=published.policies.start()).next_back());
         let policies = published.policies.clone();
         let others = history.into_iter().flat_map(move |history| history.range(policies.clone()));
@@ -284,7 +300,7 @@ impl Model {
 
     /// The member's grants under each policy from the event's first on.
     fn later(&self, member: &str, published: &Published) -> impl Iterator<Item = &[ModelGrant]> {
-        let from = *published.policies.start();
+        let from = self.fall_after(published).map_or(*published.policies.start(), |(lost, _)| lost.start);
         self.grants
             .get(member)
             .into_iter()

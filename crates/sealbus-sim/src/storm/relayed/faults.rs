@@ -153,5 +153,7 @@ impl RelayStorm<'_> {
         self.subscribe(AUDITOR);
         self.world.run_for(Duration::from_secs(8));
         (0..3).for_each(|_| self.world.run_for(Duration::from_secs(40)));
+        // A peer's members judge the owner's times by their own authority's clock, so to them all falls due later.
+        self.world.run_for(Duration::from_nanos(self.world.authority.clock_error.max(0).unsigned_abs()));
     }
 }
