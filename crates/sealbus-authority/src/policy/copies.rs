@@ -44,7 +44,8 @@ pub(crate) fn assign_copy_relays(draft: &mut Draft<'_>) {
             (stream.relay != Some(*left)).then(|| stream.begin_move(*left, draft.now));
         }
         // A new copy lacks the past until its relay says otherwise.
-        for new in stream.copy_relays.difference(&earlier).filter(|_| stream.has_had_runs) {
+        let has_past = !stream.is_new(draft.now);
+        for new in stream.copy_relays.difference(&earlier).filter(|_| has_past) {
             draft.raise(*new, AlarmCause::FewCopies { stream: stream.name.clone() });
         }
         if stream.copy_relays != earlier && !chosen.is_empty() {

@@ -12,7 +12,7 @@ use crate::state::State;
 
 /// How often a report that has not changed is looked at again, since the domain may have.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
-/// How long it may take to notice that a relay has stopped, or for a relay to hear of a new stream.
+/// How long it may take to notice that a relay which another cannot reach has stopped.
 const NOTICING_TIME: Duration = Duration::from_secs(5);
 
 /// What has been seen of one process's reports.
@@ -41,8 +41,8 @@ impl StorageWatch {
         let is_known = is_low || report.disk.is_some() || report.logs.is_empty();
         let mut conditions = Vec::from_iter(is_known.then_some((AlarmCause::DiskLow, is_low)));
         let mut sources = report.logs.iter().flat_map(|log| log.sources.values());
-        let has_failed = sources.any(|one| matches!(one, CopyProgress::Unreachable | CopyProgress::Failed));
-        self.cut_off_since = has_failed.then(|| self.cut_off_since.unwrap_or(now));
+        self.cut_off_since =
+            sources.any(|one| *one == CopyProgress::Unreachable).then(|| self.cut_off_since.unwrap_or(now));
         let is_cut_off = self.cut_off_since.is_some_and(|since| now.distance(since) >= NOTICING_TIME);
         let mut all = Vec::new();
         for log in &report.logs {
@@ -55,7 +55,7 @@ impl StorageWatch {
             ];
             all.extend(losses.into_iter().flatten().map(|cause| Observation::Storage { relay, cause, holds: true }));
             conditions.extend(
-                lacks_copy(state, relay, log, is_cut_off).map(|lacks| (AlarmCause::FewCopies { stream }, lacks)),
+                lacks_copy(state, relay, log, is_cut_off, now).map(|lacks| (AlarmCause::FewCopies { stream }, lacks)),
             );
             if !log.moved_to.is_empty() {
                 let content = ReportContent::Moved { to: log.moved_to.clone() };
@@ -73,13 +73,13 @@ fn name_of(state: &State, id: StreamId) -> Option<sealbus_model::StreamName> {
 }
 
 /// Whether a copy relay lacks part of the stream. `None` if it is no copy relay, or cannot tell.
-fn lacks_copy(state: &State, relay: NodeId, log: &LogReport, is_cut_off: bool) -> Option<bool> {
+fn lacks_copy(state: &State, relay: NodeId, log: &LogReport, is_cut_off: bool, now: Time) -> Option<bool> {
     let stream = state.stream(log.stream).filter(|stream| stream.copy_relays.contains(&relay))?;
     state.node(relay).filter(|node| !node.health.is_away)?;
     let network = state.network();
     let lacks = |(source, _): (NodeId, bool)| match log.sources.get(&source)? {
-        // A source refuses until it has heard of a new stream, and then there is nothing to lack.
-        CopyProgress::Failed if !stream.has_had_runs && !is_cut_off => None,
+        // A source refuses until it has heard of the stream.
+        CopyProgress::Failed if stream.is_new(now) => None,
         CopyProgress::Copying { .. } | CopyProgress::Failed => Some(true),
         CopyProgress::Complete => Some(false),
         // A source that is away has an alarm of its own, or has no publishers.

@@ -93,20 +93,32 @@ fn the_log_can_be_dropped_and_started_again_in_mid_stream() {
 }
 
 #[test]
-fn copies_of_an_empty_stream_raise_an_alarm_only_if_they_stay_apart() {
+fn copies_of_a_new_stream_raise_an_alarm_only_if_they_stay_apart() {
     let mut world = World::new(1, &StreamOptions::default());
     world.add_relay("west");
     world.settle();
     world.cut("west", "relay");
     let two_copies = StreamOptions { copies: Some(2), ..Default::default() };
     world.change(|draft, stream| draft.set_stream(stream, &two_copies).map(drop));
-    for _ in 0..40 {
+    for _ in 0..20 {
         world.run_for(Duration::from_millis(100));
         assert_eq!(world.state().alarms().count(), 0);
     }
     world.run_for(seconds(5));
     assert!(world.state().alarms().any(|(_, alarm)| alarm.cause.to_string().contains("fewer copies")));
     world.mend_cuts();
+    world.run_for(seconds(5));
+    assert_eq!(world.state().alarms().count(), 0);
+}
+
+#[test]
+fn a_copy_of_an_older_stream_counts_as_lacking_at_once_since_runs_may_be_unreported() {
+    let mut world = World::new(1, &StreamOptions::default());
+    world.add_relay("west");
+    world.run_for(seconds(20));
+    let two_copies = StreamOptions { copies: Some(2), ..Default::default() };
+    world.change(|draft, stream| draft.set_stream(stream, &two_copies).map(drop));
+    assert!(world.state().alarms().any(|(_, alarm)| alarm.cause.to_string().contains("fewer copies")));
     world.run_for(seconds(5));
     assert_eq!(world.state().alarms().count(), 0);
 }

@@ -93,6 +93,12 @@ impl Stored for Stream {
 }
 
 impl Stream {
+    /// Whether it was added a moment ago, and has had no run. An older one may have runs that nobody has reported.
+    pub(crate) fn is_new(&self, now: Time) -> bool {
+        const MOMENT: Duration = Duration::from_secs(5);
+        !self.has_had_runs && self.views.values().all(|view| now.distance(view.created_at) < MOMENT)
+    }
+
     /// Has a relay's log moved, unless publishers stay there. Its destination is chosen when they are placed.
     pub(in crate::policy) fn begin_move(&mut self, from: NodeId, now: Time) {
         self.former_relays.entry(from).or_insert(now);
