@@ -74,8 +74,16 @@ pub(super) struct Model {
     grants: GrantHistory,
     /// The authority's present policy version.
     policy: u64,
-    /// Each fall of that version, from which to which, with the history before it. A hasty recovery can cause one.
-    falls: Vec<(Range<u64>, GrantHistory)>,
+    falls: Vec<Fall>,
+}
+
+/// A fall of the policy version, which a hasty recovery can cause.
+struct Fall {
+    /// The versions that were left behind, from the new one on.
+    lost: Range<u64>,
+    /// How many events had been published.
+    published: usize,
+    grants_before: GrantHistory,
 }
 
 type GrantHistory = BTreeMap<String, BTreeMap<u64, Vec<ModelGrant>>>;
@@ -218,7 +226,8 @@ impl Model {
     /// Sets all of a member's grants from this policy version on, and forgets any later ones.
     pub(super) fn set_grants(&mut self, member: &str, policy: u64, grants: Vec<ModelGrant>) {
         if policy < self.policy {
-            self.falls.push((policy..self.policy + 1, self.grants.clone()));
+            let (lost, published) = (policy..self.policy + 1, self.published.len());
+            self.falls.push(Fall { lost, published, grants_before: self.grants.clone() });
         }
         self.policy = policy;
         let history = self.grants.entry(member.into()).or_default();
@@ -283,15 +292,17 @@ impl Model {
         self.applied(member, published).map(|grants| published.reading.project(grants, filter)).collect()
     }
 
-    /// The fall that left the event's policy version behind, if the authority has not reached that version again.
-    fn fall_after(&self, published: &Published) -> Option<&(Range<u64>, GrantHistory)> {
+    /// The later fall that left the event's policy version behind, if the authority has not reached that again.
+    fn fall_after(&self, published: &Published) -> Option<&Fall> {
         let policy = published.policies.start();
-        self.falls.iter().rfind(|(lost, _)| *policy > self.policy && lost.contains(policy))
+        self.falls
+            .iter()
+            .rfind(|fall| *policy > self.policy && fall.lost.contains(policy) && published.reading.id < fall.published)
     }
 
     /// The member's grants under each policy that may apply to the event.
     fn applied(&self, member: &str, published: &Published) -> impl Iterator<Item = &[ModelGrant]> {
-        let history = self.fall_after(published).map_or(&self.grants, |(_, before)| before).get(member);
+        let history = self.fall_after(published).map_or(&self.grants, |fall| &fall.grants_before).get(member);
         let first = history.and_then(|history| history.range(..=published.policies.start()).next_back());
         let policies = published.policies.clone();
         let others = history.into_iter().flat_map(move |history| history.range(policies.clone()));
@@ -300,7 +311,7 @@ impl Model {
 
     /// The member's grants under each policy from the event's first on.
     fn later(&self, member: &str, published: &Published) -> impl Iterator<Item = &[ModelGrant]> {
-        let from = self.fall_after(published).map_or(*published.policies.start(), |(lost, _)| lost.start);
+        let from = self.fall_after(published).map_or(*published.policies.start(), |fall| fall.lost.start);
         self.grants
             .get(member)
             .into_iter()
