@@ -5,6 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use sealbus_sim::phasors::Pmu;
+use serde_json::Value;
 
 use crate::harness::{Domain, eventually, files_under, numbered};
 use crate::logs::{SmallDisk, flip_bit, large};
@@ -175,8 +176,16 @@ fn outlast_a_kill(capture: &[u8]) {
         eventually(|| "the frames to be spooled".into(), || device.is_idle() && spooled_bytes(domain) > before);
         sleep(Duration::from_secs(2));
     };
+    let stored = |domain: &Domain, is_meant: &dyn Fn(&Value) -> bool| {
+        let batches = domain.run("relay", "inspect s --json --count 10000", 0).json()["batches"].take();
+        let chunks = batches.as_array().unwrap().iter().flat_map(|batch| batch["chunks"].as_array().unwrap());
+        let meant = chunks.filter(|chunk| chunk["view"] == 0 && is_meant(chunk));
+        meant.filter_map(|chunk| chunk["count"].as_u64()).sum::<u64>()
+    };
     send(0);
     live.await_lines(fifth as u64);
+    // A relay passes a batch on before it has written it.
+    eventually(|| "the frames to be stored".into(), || stored(&domain, &|_| true) == fifth as u64);
     drop(live);
 
     (domain.authority, domain.relay) = (None, None);
@@ -208,10 +217,7 @@ fn outlast_a_kill(capture: &[u8]) {
     assert!(data_frames(&whole.bytes) == all[..4 * fifth], "frames were lost, repeated or reordered");
     let narrow = domain.run("carol", "sub s --from start --no-follow", 5).stdout;
     assert_eq!(narrow, format!("{{\"idcode\":{idcode}}}\n").repeat(3 * fifth));
-    let batches = domain.run("relay", "inspect s --json --count 10000", 0).json()["batches"].take();
-    let chunks = batches.as_array().unwrap().iter().flat_map(|batch| batch["chunks"].as_array().unwrap());
-    let under_daves_key = chunks.filter(|chunk| chunk["view"] == 0 && chunk["key_version"] == old_key);
-    assert_eq!(under_daves_key.filter_map(|chunk| chunk["count"].as_u64()).sum::<u64>(), fifth as u64);
+    assert_eq!(stored(&domain, &|chunk| chunk["key_version"] == old_key), fifth as u64);
 }
 
 #[test]

@@ -52,8 +52,10 @@ impl Service {
             let before = old.logs.iter().find(|one| one.stream == log.stream);
             let damaged = log.damaged_bytes.saturating_sub(before.map_or(0, |before| before.damaged_bytes));
             if damaged > 0 {
-                let remedy = if log.sources.is_empty() { "there is no other copy" } else { "another copy mends that" };
-                tracing::warn!("{damaged} bytes of the log of {name} are damaged, and are passed over; {remedy}");
+                tracing::warn!(
+                    "{damaged} bytes of the log of {name} are damaged, and are passed over; \
+                     another copy mends that, if there is one"
+                );
             }
             if log.evicted_bytes > 0 && before.is_none_or(|before| before.evicted_bytes == 0) {
                 tracing::warn!("the size cap of {name} is evicting events before their time");
