@@ -22,6 +22,8 @@ pub(super) struct StorageWatch {
     last: Option<(StorageReport, Time)>,
     /// Since when each has had a source that it cannot reach.
     cut_off_since: Option<Time>,
+    /// Whether an alarm about a new stream is held back. The stream's first run must raise it at once.
+    holds_alarm_back: bool,
 }
 
 impl StorageWatch {
@@ -33,9 +35,15 @@ impl StorageWatch {
         report: &StorageReport,
         now: Time,
     ) -> Vec<Observation> {
-        if self.last.as_ref().is_some_and(|(seen, at)| seen == report && now.distance(*at) < REVIEW_INTERVAL) {
+        let is_seen = |(seen, at): &(StorageReport, Time)| seen == report && now.distance(*at) < REVIEW_INTERVAL;
+        if !self.holds_alarm_back && self.last.as_ref().is_some_and(is_seen) {
             return Vec::new();
         }
+        let is_held_back = |log: &LogReport| {
+            log.sources.values().any(|one| *one == CopyProgress::Failed)
+                && state.stream(log.stream).is_some_and(|stream| stream.is_new(now))
+        };
+        self.holds_alarm_back = report.logs.iter().any(is_held_back);
         let earlier = self.last.replace((report.clone(), now)).map(|(earlier, _)| earlier.logs).unwrap_or_default();
         let is_low = report.disk.is_some_and(DiskSpace::is_low) || report.logs.iter().any(|log| log.is_failing);
         let is_known = is_low || report.disk.is_some() || report.logs.is_empty();

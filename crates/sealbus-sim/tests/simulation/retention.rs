@@ -122,3 +122,19 @@ fn a_copy_of_an_older_stream_counts_as_lacking_at_once_since_runs_may_be_unrepor
     world.run_for(seconds(5));
     assert_eq!(world.state().alarms().count(), 0);
 }
+
+#[test]
+fn the_first_run_of_a_new_stream_raises_the_alarm_of_a_copy_that_is_cut_off() {
+    let mut world = World::new(1, &StreamOptions::default());
+    world.add_relay("west");
+    world.grant("meter", Action::Publish, scope("", ""));
+    world.settle();
+    world.cut("west", "relay");
+    let two_copies = StreamOptions { copies: Some(2), ..Default::default() };
+    world.change(|draft, stream| draft.set_stream(stream, &two_copies).map(drop));
+    world.run_for(Duration::from_millis(1300));
+    assert_eq!(world.state().alarms().count(), 0);
+    publish_bursts(&mut world, &["meter"], 1);
+    world.run_for(Duration::from_millis(300));
+    assert!(world.state().alarms().any(|(_, alarm)| alarm.cause.to_string().contains("fewer copies")));
+}
