@@ -297,7 +297,7 @@ impl Model {
         let policy = published.policies.start();
         self.falls
             .iter()
-            .rfind(|fall| *policy > self.policy && fall.lost.contains(policy) && published.reading.id < fall.published)
+            .find(|fall| *policy > self.policy && fall.lost.contains(policy) && published.reading.id < fall.published)
     }
 
     /// The member's grants under each policy that may apply to the event.
@@ -311,7 +311,8 @@ impl Model {
 
     /// The member's grants under each policy from the event's first on.
     fn later(&self, member: &str, published: &Published) -> impl Iterator<Item = &[ModelGrant]> {
-        let from = self.fall_after(published).map_or(*published.policies.start(), |fall| fall.lost.start);
+        let in_force = |fall: &Fall| self.grants.get(member)?.range(..=fall.lost.start).next_back().map(|(at, _)| *at);
+        let from = self.fall_after(published).map_or(*published.policies.start(), |fall| in_force(fall).unwrap_or(0));
         self.grants
             .get(member)
             .into_iter()
