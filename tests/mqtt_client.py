@@ -19,13 +19,19 @@ def properties(packet, **values):
 
 
 class Mqtt:
-    def __init__(self, gateway, version, name="", *, keep=0, will=None, login=None, ca=None, keepalive=60):
-        """`keep` is how many seconds its session should outlast it."""
+    def __init__(self, gateway, version, name="", *, keep=0, will=None, login=None, ca=None, keepalive=60, page=None):
+        """`keep` is how many seconds its session should outlast it. With `page`, it is a WebSocket from that origin."""
         self._answers, self._messages = queue.Queue(), queue.Queue()
         session = {"clean_session": not keep} if version == V3 else {}
         self.paho = paho.Client(
-            paho.CallbackAPIVersion.VERSION2, name, protocol=version, reconnect_on_failure=False, **session
+            paho.CallbackAPIVersion.VERSION2,
+            name,
+            protocol=version,
+            transport="websockets" if page else "tcp",
+            reconnect_on_failure=False,
+            **session,
         )
+        self.paho.ws_set_options(headers={"Origin": page})
         self.paho.on_message = lambda _client, _data, message: self._messages.put(message)
         for kind in ("connect", "publish", "subscribe", "unsubscribe", "disconnect"):
             setattr(

@@ -168,3 +168,20 @@ def test_a_malformed_packet_closes_only_its_client(gateways, topic, packet, reas
     last = answer[2 + answer[1] :]
     assert (answer[0], last[0], last[2]) == (0x20, 0xE0, reason)
     assert bystander.publish(topic) == 0
+
+
+@pytest.mark.parametrize("version", [V3, V5])
+def test_websockets_carry_mqtt_and_other_sites_pages_need_a_password(domain, version):
+    domain.admin("stream add s")
+    gateway = gateway_of(domain, "plant", "publish s", "subscribe s")
+    page, plain = Mqtt(gateway, version, page="http://localhost:3000"), Mqtt(gateway, version)
+    assert page.subscribe("#", 1) == 1 and plain.subscribe("#", 1) == 1
+    for payload in (b"small", bytes(range(256)) * 3000):
+        assert page.publish("t", payload) == 0
+        assert page.receive().payload == payload and plain.receive().payload == payload
+    for origin in ("https://other.example", "null", "http://localhost.other.example"):
+        assert Mqtt(gateway, version, page=origin).outcome == NOT_AUTHORIZED
+
+    password = domain.admin("gateway user page --users users.toml --publish t").stdout.strip()
+    guarded = domain.start("plant", f"{LISTEN} --name guarded --users users.toml")
+    assert Mqtt(guarded, version, page="https://other.example", login=("page", password)).publish("t") == 0

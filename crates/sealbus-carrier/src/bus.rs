@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::FixedBytes;
@@ -12,7 +13,7 @@ use sealbus_proto::wire::data::CallbackToken;
 
 use crate::context::StreamContext;
 use crate::health::{ANSWER_TIMEOUT, failure, timeout_for};
-use crate::inbox::{Inbox, PubSubClient};
+use crate::inbox::{CarrierInfo, Inbox, PubSubClient};
 use crate::{mqtt, nats};
 
 /// A connection to a carrier with no log. Where the carrier confirms nothing, an echo does: a message that the
@@ -31,12 +32,12 @@ impl Bus {
     /// Connects and subscribes to `topics`. Returns once an echo has come back, which shows that messages pass.
     pub(crate) async fn open(context: &StreamContext, topics: &[Topic]) -> io::Result<Self> {
         let echo = FixedBytes(SystemEntropy.id());
-        let inbox = Arc::new(Inbox::new(context.clone(), context.wrapping.name(Topic::Echo(echo))));
+        let inbox = Arc::new(Inbox::new(context.clone(), context.wrapping.name(Topic::Echo(Some(echo)))));
         let client = match context.via.carrier.url.protocol {
-            Protocol::Nats => nats::open_client(&context.via, inbox.clone()).await?,
+            Protocol::Nats => nats::open_client(context, inbox.clone()).await?,
             Protocol::Mqtt => mqtt::open_client(&context.via, inbox.clone()).await?,
         };
-        for topic in topics.iter().chain([&Topic::Echo(echo)]) {
+        for topic in topics.iter().chain([&Topic::Echo(Some(echo))]) {
             let subscribing = socket::within(ANSWER_TIMEOUT, client.subscribe(context.wrapping.name(*topic)));
             inbox.health.guard(subscribing).await?;
         }
@@ -44,11 +45,17 @@ impl Bus {
         bus.echo(0).await.map(|()| bus)
     }
 
+    pub(crate) fn info(&self) -> CarrierInfo {
+        self.client.info()
+    }
+
     /// Sends messages, and returns once the carrier has taken them all.
     pub(crate) async fn publish(&self, messages: Vec<CarrierMessage>) -> io::Result<()> {
         let bytes: usize = messages.iter().map(|message| message.payload.len()).sum();
+        let pause_after = |message: &CarrierMessage| self.context.via.carrier.pause_after(message.payload.len());
+        let limit = timeout_for(bytes) + 2 * messages.iter().map(pause_after).sum::<Duration>();
         let work = async { if self.client.publish(messages).await? { Ok(()) } else { self.round_trip(0).await } };
-        self.inbox.health.guard(socket::within(timeout_for(bytes), work)).await
+        self.inbox.health.guard(socket::within(limit, work)).await
     }
 
     /// Sends an echo with this much padding, and waits for it to come back.
@@ -64,7 +71,7 @@ impl Bus {
         *sent += 1;
         let mut body = sent.to_be_bytes().to_vec();
         body.resize(padding.max(body.len()), 0);
-        let echo = self.context.wrapping.pack(Topic::Echo(self.echo), &[body.into()]).map_err(failure)?;
+        let echo = self.context.wrapping.pack(Topic::Echo(Some(self.echo)), &[body.into()]).map_err(failure)?;
         self.client.publish(echo).await?;
         self.inbox.await_echo(*sent).await
     }

@@ -10,6 +10,9 @@ use sealbus_net::Clock;
 use sealbus_proto::carrier::{CarrierCodec, ResendBuffer};
 use sealbus_proto::wire::carrier::CarrierAccess;
 
+/// The prefix of JetStream's API, in the domain of the server that is dialled.
+pub(crate) const LOCAL_API: &str = "$JS.API";
+
 /// A stream, its carrier, and the key under which its messages are wrapped there.
 #[derive(Clone)]
 pub(crate) struct StreamContext {
@@ -29,6 +32,26 @@ pub struct SessionState {
 }
 
 impl StreamContext {
+    /// The name of the stream's log in JetStream.
+    pub(crate) fn log_name(&self) -> String {
+        format!("sealbus-{}", self.stream)
+    }
+
+    /// The name in JetStream of the stream that keeps publishers' policies.
+    pub(crate) fn policy_log_name(&self) -> String {
+        format!("{}-policy", self.log_name())
+    }
+
+    /// The start of the subjects of JetStream's API.
+    pub(crate) fn api_prefix(&self) -> String {
+        self.via.carrier.jetstream_domain.as_ref().map_or(LOCAL_API.into(), |domain| format!("$JS.{domain}.API"))
+    }
+
+    /// The start of the subjects on which NATS answers. It names the stream, so that permissions can.
+    pub(crate) fn inbox_prefix(&self) -> String {
+        format!("_INBOX.{}", self.stream)
+    }
+
     /// Unwraps a message into its parts. One that no member of the stream sent is counted, and has none.
     pub(crate) fn unpack(&self, topic: &str, payload: &[u8]) -> Vec<Bytes> {
         self.wrapping.unpack(topic, payload).unwrap_or_else(|| {

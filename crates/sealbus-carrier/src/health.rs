@@ -7,6 +7,8 @@ use tokio::sync::watch;
 
 /// The limit on any one answer from a carrier.
 pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// The error for a login that a carrier does not accept.
+pub(crate) const REFUSED: &str = "it refused the credentials";
 
 /// A connection's first failure, shared by all its users. A connection that has failed never recovers.
 #[derive(Clone, Default)]

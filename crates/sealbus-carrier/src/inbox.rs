@@ -16,9 +16,20 @@ use crate::health::{Health, failure};
 /// The most that waits for a slow subscriber on one connection. Later messages are dropped, and asked for again.
 const INBOX_BYTES: usize = 64 << 20;
 
+/// A carrier's description of itself.
+pub struct CarrierInfo {
+    /// Its limit on one message. `None` if it states none.
+    pub max_message_bytes: Option<u32>,
+    /// The addresses of a NATS cluster's servers.
+    pub cluster: Vec<String>,
+}
+
 /// A connection to a carrier that keeps nothing: core NATS or an MQTT broker.
 #[async_trait]
 pub(crate) trait PubSubClient: Send + Sync {
+    /// What the carrier has said of itself so far.
+    fn info(&self) -> CarrierInfo;
+
     /// Has the messages that match `filter` delivered to the connection's inbox.
     async fn subscribe(&self, filter: String) -> io::Result<()>;
 

@@ -17,12 +17,15 @@ mod live;
 mod mqtt;
 #[cfg_attr(not(feature = "nats"), path = "no_nats.rs")]
 mod nats;
+mod permissions;
 mod sender;
 mod session;
 mod setup;
 pub mod tls;
 
 pub use context::SessionState;
+pub use inbox::CarrierInfo;
+pub use permissions::MemberPermissions;
 pub use sender::{PolicyFeed, Sender};
 pub use session::{CarrierReader, CarrierSession};
-pub use setup::{CarrierInfo, check_limit, delete_log, provision, survey};
+pub use setup::{check_connections, check_limit, delete_log, may_change_log, provision, survey};

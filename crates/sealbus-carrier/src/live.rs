@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use sealbus_crypto::batch::Batch;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, ViewId};
-use sealbus_proto::carrier::Topic;
+use sealbus_net::Clock;
+use sealbus_proto::carrier::{ReorderBuffer, Topic};
 use sealbus_proto::wire;
-use sealbus_proto::wire::carrier::ResendRequest;
+use sealbus_proto::wire::carrier::{Protocol, ResendRequest};
 use sealbus_proto::wire::data::{Bookmark, RelayFrame, Signal, SubscribeRequest};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -22,6 +24,8 @@ use crate::health::failure;
 /// reader cannot know how many publishers there are.
 const ANSWERS_QUIET: Duration = Duration::from_secs(1);
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// How often to look whether a batch that came early has waited long enough.
+const REORDER_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A reader of one view on a carrier with no log.
 pub(crate) struct LiveReader {
@@ -32,6 +36,9 @@ pub(crate) struct LiveReader {
     asks: bool,
     /// When to signal `CaughtUp`. `None` once that is done.
     caught_up_at: Option<Instant>,
+    /// `None` on NATS, which keeps each publisher's order.
+    early: Option<ReorderBuffer>,
+    clock: Arc<Clock>,
 }
 
 impl LiveReader {
@@ -53,7 +60,9 @@ impl LiveReader {
         }
         let caught_up_at = Some(Instant::now() + ANSWERS_QUIET);
         let start = Bookmark { log: FixedBytes([0; 16]), offset: 0 };
-        let reader = Self { bus, answers: context.wrapping.name(Topic::Answers(token)), asks, caught_up_at };
+        let early = (context.via.carrier.url.protocol == Protocol::Mqtt).then(|| ReorderBuffer::new(view));
+        let (answers, clock) = (context.wrapping.name(Topic::Answers(token)), context.state.clock.clone());
+        let reader = Self { bus, answers, asks, caught_up_at, early, clock };
         Ok((Signal::Subscribed { start, from: 0, has_earlier: false }, reader))
     }
 
@@ -61,16 +70,37 @@ impl LiveReader {
         if self.caught_up_at.take_if(|_| !self.asks).is_some() {
             return Ok(RelayFrame::Signal(Signal::CaughtUp));
         }
-        let deadline = self.caught_up_at.unwrap_or_else(|| Instant::now() + IDLE_INTERVAL);
-        let Ok(arrival) = tokio::time::timeout_at(deadline, self.bus.inbox.next()).await else {
-            let signal = self.caught_up_at.take().map_or(Signal::Idle { resume: Some(0) }, |_| Signal::CaughtUp);
-            return Ok(RelayFrame::Signal(signal));
-        };
-        let arrival = arrival?;
-        if let Some(at) = self.caught_up_at.as_mut().filter(|_| *arrival.topic == self.answers) {
-            *at = Instant::now() + ANSWERS_QUIET;
+        loop {
+            if let Some(batch) = self.early.as_mut().and_then(|early| early.pop(self.clock.now())) {
+                return Ok(RelayFrame::Batch { resume: 0, end: 0, batch });
+            }
+            let is_holding = self.early.as_ref().is_some_and(|early| !early.is_empty());
+            let deadline = match is_holding {
+                true => Instant::now() + REORDER_INTERVAL,
+                false => self.caught_up_at.unwrap_or_else(|| Instant::now() + IDLE_INTERVAL),
+            };
+            let arrival = match tokio::time::timeout_at(deadline, self.bus.inbox.next()).await {
+                Ok(Ok(arrival)) => arrival,
+                // What came before a failure is given first.
+                _ if is_holding => {
+                    tokio::time::sleep_until(deadline).await;
+                    continue;
+                }
+                Ok(Err(error)) => return Err(error),
+                Err(_) => {
+                    let signal =
+                        self.caught_up_at.take().map_or(Signal::Idle { resume: Some(0) }, |_| Signal::CaughtUp);
+                    return Ok(RelayFrame::Signal(signal));
+                }
+            };
+            if let Some(at) = self.caught_up_at.as_mut().filter(|_| *arrival.topic == self.answers) {
+                *at = Instant::now() + ANSWERS_QUIET;
+            }
+            match self.early.as_mut().and_then(|early| Some((early, Batch::decode(arrival.part.clone()).ok()?))) {
+                Some((early, batch)) => early.push(batch, self.clock.now()),
+                None => return Ok(RelayFrame::Batch { resume: 0, end: 0, batch: arrival.part }),
+            }
         }
-        Ok(RelayFrame::Batch { resume: 0, end: 0, batch: arrival.part })
     }
 }
 

@@ -8,13 +8,5 @@ use sealbus_proto::wire::carrier::CarrierAccess;
 use crate::inbox::{Inbox, PubSubClient};
 
 pub(crate) async fn open_client(_: &CarrierAccess, _: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
-    disabled()
-}
-
-pub(crate) async fn max_packet_bytes(_: &CarrierAccess) -> io::Result<Option<u32>> {
-    disabled()
-}
-
-fn disabled<T>() -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "this program was built without the `mqtt` feature"))
 }

@@ -8,7 +8,6 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, Time, ViewId};
 use sealbus_net::OwnedTask;
 use sealbus_proto::carrier::{CarrierMessage, Topic};
-use sealbus_proto::wire::carrier::CarrierAccess;
 use sealbus_proto::wire::data::{RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::snapshot::Retention;
 use tokio::sync::watch;
@@ -55,7 +54,7 @@ impl LogReader {
     }
 }
 
-pub(crate) async fn open_client(_: &CarrierAccess, _: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
+pub(crate) async fn open_client(_: &StreamContext, _: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
     disabled()
 }
 
@@ -63,7 +62,7 @@ pub(crate) async fn scan(_: &StreamContext, _: Topic, _: impl FnMut(ViewId, Batc
     disabled()
 }
 
-pub(crate) async fn survey(_: &CarrierAccess) -> io::Result<(Option<u32>, Vec<String>)> {
+pub(crate) async fn may_change_log(_: &StreamContext) -> io::Result<bool> {
     disabled()
 }
 
@@ -71,7 +70,7 @@ pub(crate) async fn delete_log(_: &StreamContext) -> io::Result<()> {
     disabled()
 }
 
-pub(crate) async fn provision_log(_: &StreamContext, _: &Retention) -> io::Result<()> {
+pub(crate) async fn provision_log(_: &StreamContext, _: &StreamContext, _: &Retention) -> io::Result<()> {
     disabled()
 }
 

@@ -10,6 +10,7 @@ use sealbus_model::{NodeId, ViewId};
 use sealbus_net::OwnedTask;
 use sealbus_proto::carrier::{CarrierMessage, Topic};
 use sealbus_proto::wire;
+use sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES;
 use sealbus_proto::wire::data::PolicyOffer;
 use sealbus_proto::wire::policy::OFFER_DELAY;
 use tokio::sync::watch;
@@ -79,6 +80,12 @@ impl Sender {
             (Destination::Live(bus), first, task)
         };
         Ok((Self { context, destination, _task }, PolicyFeed { first: Some(first), later, due_at: None }))
+    }
+
+    /// The most to pass to one `send`. Each waits for the carrier's answer, so this bounds what one round trip moves.
+    pub fn max_send_bytes(&self) -> usize {
+        let carrier = &self.context.via.carrier;
+        if carrier.pause_after(1).is_zero() { MAX_MESSAGE_BYTES as usize } else { carrier.max_batch_bytes() }
     }
 
     /// Sends batches, and waits until the carrier has taken them all. Returns the last one's number, if there are any.

@@ -31,7 +31,7 @@ pub struct CarrierReader(ReaderKind);
 /// The source of a reader's frames: JetStream's log, or live topics.
 enum ReaderKind {
     Log(Box<nats::LogReader>),
-    Live(LiveReader),
+    Live(Box<LiveReader>),
 }
 
 impl CarrierSession {
@@ -74,7 +74,7 @@ impl CarrierSession {
                 (answer, CarrierReader(ReaderKind::Log(reader.into())))
             } else {
                 let (answer, reader) = LiveReader::open(&self.context, view, asks, start).await?;
-                (answer, CarrierReader(ReaderKind::Live(reader)))
+                (answer, CarrierReader(ReaderKind::Live(reader.into())))
             })
         })
     }

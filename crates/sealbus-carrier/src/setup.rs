@@ -3,48 +3,84 @@
 use std::io;
 
 use futures_util::future::BoxFuture;
-use sealbus_proto::wire::carrier::{CarrierAccess, Protocol};
+use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_model::{FixedBytes, NodeId, RunId, ViewId};
+use sealbus_proto::carrier::Topic;
 use sealbus_proto::wire::snapshot::Retention;
 
 use crate::bus::Bus;
+use crate::health::failure;
+use crate::inbox::CarrierInfo;
+use crate::nats;
 use crate::session::CarrierSession;
-use crate::{mqtt, nats};
 
-/// A carrier's description of itself.
-pub struct CarrierInfo {
-    /// Its limit on one message. `None` if it states none.
-    pub max_message_bytes: Option<u32>,
-    /// The addresses of a NATS cluster's servers.
-    pub cluster: Vec<String>,
+/// The connections that the smallest use of a stream has: a publisher's, a subscriber's two, and the authority's.
+const LEAST_CONNECTIONS: usize = 4;
+
+/// Checks that messages pass, and returns what the carrier says of itself.
+pub fn survey(session: &CarrierSession) -> BoxFuture<'_, io::Result<CarrierInfo>> {
+    // NATS states an account's limits only after the login. They have come once a message has gone there and back.
+    Box::pin(async move { Ok(Bus::open(&session.context, &[]).await?.info()) })
 }
 
-/// Connects to a carrier, and returns what it says of itself.
-pub fn survey(via: &CarrierAccess) -> BoxFuture<'_, io::Result<CarrierInfo>> {
+/// Checks that a message of the full size passes, since a carrier may drop large ones within the limit that it states.
+pub fn check_limit(session: &CarrierSession) -> BoxFuture<'_, io::Result<()>> {
     Box::pin(async move {
-        let (max_message_bytes, cluster) = match via.carrier.url.protocol {
-            Protocol::Mqtt => (mqtt::max_packet_bytes(via).await?, Vec::new()),
-            Protocol::Nats => nats::survey(via).await?,
-        };
-        Ok(CarrierInfo { max_message_bytes, cluster })
+        Bus::open(&session.context, &[]).await?.echo(session.context.via.carrier.max_batch_bytes()).await
     })
 }
 
-/// Checks that messages pass. For a stream with a log, also makes or updates its stream in JetStream.
-pub fn provision<'a>(session: &'a CarrierSession, retention: &'a Retention) -> BoxFuture<'a, io::Result<()>> {
+/// Checks that several connections can share the credentials, and may use the topics that members do.
+pub fn check_connections(CarrierSession { context }: &CarrierSession) -> BoxFuture<'_, io::Result<()>> {
     Box::pin(async move {
-        Bus::open(&session.context, &[]).await?;
-        if session.context.via.has_log { nats::provision_log(&session.context, retention).await } else { Ok(()) }
+        let id = SystemEntropy.id();
+        let (node, view) = (Some(NodeId::from_bytes(id)), Some(ViewId::FULL));
+        let (policy, answers) = (Topic::Policy(node), Topic::Answers(FixedBytes(id)));
+        let first = match context.via.has_log {
+            true => Bus::open(context, &[policy]).await?,
+            false => {
+                let live = Topic::Batches { view, signer: None, run: None };
+                let bus = Bus::open(context, &[policy, live, Topic::ResendRequests, answers]).await?;
+                // Nobody reads this view, and a publisher ignores a request that it cannot decode.
+                let unread =
+                    Topic::Batches { view: Some(ViewId(u32::MAX)), signer: node, run: Some(RunId::from_bytes(id)) };
+                let pack = |topic| context.wrapping.pack(topic, &[vec![0].into()]);
+                bus.publish([unread, Topic::ResendRequests, answers].into_iter().flat_map(pack).flatten().collect())
+                    .await?;
+                bus
+            }
+        };
+        let crowded = |error| failure(format!("it does not allow {LEAST_CONNECTIONS} connections at once: {error}"));
+        let mut others = Vec::new();
+        for _ in 1..LEAST_CONNECTIONS {
+            others.push(Bus::open(context, &[]).await.map_err(crowded)?);
+        }
+        first.echo(0).await.map_err(crowded)
+    })
+}
+
+/// Whether these credentials may shrink, purge or delete the stream's log in JetStream.
+pub fn may_change_log(session: &CarrierSession) -> BoxFuture<'_, io::Result<bool>> {
+    Box::pin(async move { Ok(session.context.via.has_log && nats::may_change_log(&session.context).await?) })
+}
+
+/// Makes or updates the stream's log in JetStream, if it has one, and checks that `member` can write and read it. A log
+/// that fails the check is left as it was found.
+pub fn provision<'a>(
+    setup: &'a CarrierSession,
+    member: &'a CarrierSession,
+    retention: &'a Retention,
+) -> BoxFuture<'a, io::Result<()>> {
+    Box::pin(async move {
+        if setup.context.via.has_log {
+            nats::provision_log(&setup.context, &member.context, retention).await
+        } else {
+            Ok(())
+        }
     })
 }
 
 /// Deletes the stream's log from JetStream, if it has one.
 pub fn delete_log(session: &CarrierSession) -> BoxFuture<'_, io::Result<()>> {
     Box::pin(async move { if session.context.via.has_log { nats::delete_log(&session.context).await } else { Ok(()) } })
-}
-
-/// Checks that a message of the full size passes, since a broker may drop large ones without having stated a limit.
-pub fn check_limit(session: &CarrierSession) -> BoxFuture<'_, io::Result<()>> {
-    Box::pin(async move {
-        Bus::open(&session.context, &[]).await?.echo(session.context.via.carrier.max_batch_bytes()).await
-    })
 }

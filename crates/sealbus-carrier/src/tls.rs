@@ -6,7 +6,8 @@ use std::sync::Arc;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, InconsistentKeys, RootCertStore};
 use sealbus_net::blocking;
 use sealbus_proto::wire::carrier::{CarrierAccess, Credentials};
 
@@ -14,29 +15,45 @@ use crate::health::failure;
 
 /// Makes the TLS configuration for a carrier. `None` if it is reached in the clear.
 pub(crate) async fn for_carrier(via: &CarrierAccess) -> io::Result<Option<Arc<ClientConfig>>> {
-    if !via.carrier.url.is_tls && !via.credentials.calls_for_tls() {
+    if !via.uses_tls() {
         return Ok(None);
     }
     let credentials = via.credentials.clone();
     blocking(move || config(&credentials)).await.map(|config| Some(config.into()))
 }
 
-/// Makes a TLS configuration from credentials. Without a `ca` it reads the machine's own roots, which may block.
-pub fn config(Credentials { ca, certificate, key, .. }: &Credentials) -> io::Result<ClientConfig> {
+/// Makes a TLS configuration from credentials. It may block, as [`roots`] does.
+pub fn config(credentials: &Credentials) -> io::Result<ClientConfig> {
+    let provider = Arc::new(aws_lc_rs::default_provider());
+    let builder = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions();
+    let builder = builder.map_err(failure)?.with_root_certificates(roots(credentials)?);
+    match (&credentials.certificate, &credentials.key) {
+        (None, None) => Ok(builder.with_no_client_auth()),
+        (Some(chain), Some(key)) => {
+            let key = PrivateKeyDer::from_pem_slice(key.as_bytes());
+            let key = key.map_err(|_| failure("the key is not PEM, or it is encrypted"))?;
+            let key = provider.key_provider.load_private_key(key).map_err(failure)?;
+            let own = CertifiedKey::new(certificates(chain, "certificate")?, key);
+            // Only the server needs to read the certificate. It may be of version 1, as OpenSSL 3.0 makes them.
+            if own.keys_match() == Err(InconsistentKeys::KeyMismatch.into()) {
+                return Err(failure("the key is not that of the certificate"));
+            }
+            Ok(builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own))))
+        }
+        _ => Err(failure("a certificate and a key go together")),
+    }
+}
+
+/// The roots that credentials trust. Without a `ca` it reads the machine's own, which may block.
+pub fn roots(credentials: &Credentials) -> io::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    match ca {
+    match &credentials.ca {
         Some(pem) => certificates(pem, "ca")?.into_iter().try_for_each(|root| roots.add(root)).map_err(failure)?,
         None => _ = roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs),
     }
-    let builder = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into());
-    let builder = builder.with_safe_default_protocol_versions().map_err(failure)?.with_root_certificates(roots);
-    match (certificate, key) {
-        (None, None) => Ok(builder.with_no_client_auth()),
-        (Some(chain), Some(key)) => {
-            let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| failure("the key is not PEM"))?;
-            builder.with_client_auth_cert(certificates(chain, "certificate")?, key).map_err(failure)
-        }
-        _ => Err(failure("a certificate and a key go together")),
+    match roots.is_empty() {
+        true => Err(failure("this machine has no root certificates; install ca-certificates, or name a CA")),
+        false => Ok(roots),
     }
 }
 

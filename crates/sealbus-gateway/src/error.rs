@@ -1,5 +1,7 @@
 //! A gateway's own errors, and how it treats those of the client library.
 
+use std::io;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -17,6 +19,8 @@ pub enum GatewayError {
     BadFile { path: PathBuf, cause: String },
     #[error("an MQTT gateway named {0} is already running for this stream in this home")]
     NameInUse(String),
+    #[error("cannot receive datagrams at {address}: {cause}")]
+    DataPort { address: SocketAddr, cause: io::Error },
     #[error("stopped before all that it had taken was acknowledged")]
     NotDrained,
 }

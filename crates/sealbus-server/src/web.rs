@@ -1,5 +1,6 @@
 //! Serving an axum router on a listener, within the limits that the console and metrics share.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -11,12 +12,17 @@ use axum::response::{IntoResponse, Response};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
+use sealbus_authority::{Presence, State};
 use sealbus_net::{Listener, OwnedTask};
+
+use crate::authority::Authority;
 
 /// The most that a request's line and headers may take.
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// How long a connection may last, however slowly its client sends or reads.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
+/// How long a request waits for the authority's database, before it says that the database does not answer.
+const DATABASE_WAIT: Duration = Duration::from_secs(2);
 
 /// Answers one GET or HEAD on each connection, until the task is dropped.
 ///
@@ -35,6 +41,12 @@ pub(crate) fn serve(listener: Listener, router: Router) -> OwnedTask {
             let _ = tokio::time::timeout(TIME_LIMIT, connection).await;
         }
     }))
+}
+
+/// The domain and its connected processes, or `None` if the database does not answer in time.
+pub(crate) async fn read_domain(authority: &Authority) -> Option<(Arc<State>, Vec<Presence>)> {
+    let reading = async { Some((authority.state().await.ok()?, authority.presence().await.ok()?)) };
+    tokio::time::timeout(DATABASE_WAIT, reading).await.ok()?
 }
 
 /// A response of plain text, with a line feed at its end.

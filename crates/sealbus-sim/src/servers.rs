@@ -19,11 +19,16 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    pub fn start(host: &str) -> Self {
+    fn empty(host: &str) -> Self {
         let user = (id(&[]) == 0).then(|| id(&["nobody"]));
         let this =
             Self { host: host.into(), port: free_port(host), user, folder: tempfile::tempdir().expect("a folder") };
         chown(this.folder.path(), user, None).expect("it is ours");
+        this
+    }
+
+    pub fn start(host: &str) -> Self {
+        let this = Self::empty(host);
         this.write("password", POSTGRES_PASSWORD.as_bytes());
         this.run(
             "initdb",
@@ -33,9 +38,44 @@ impl Postgres {
         this
     }
 
+    /// Starts a standby of this server, which it waits for at each commit.
+    pub fn standby(&self) -> Self {
+        let standby = Self::empty(&self.host);
+        standby.run("pg_basebackup", &["-D", "data", "-R", "-c", "fast", "--no-sync", "-d", &self.url()]);
+        standby.resume("");
+        self.sql("ALTER SYSTEM SET synchronous_standby_names = '*'");
+        self.sql("SELECT pg_reload_conf()");
+        standby
+    }
+
+    pub fn promote(&self) {
+        self.run("pg_ctl", &["-D", "data", "promote"]);
+    }
+
+    /// Sends a signal, such as `STOP`, to each of the server's processes.
+    pub fn signal(&self, name: &str) {
+        let text = fs::read_to_string(self.folder.path().join("data/postmaster.pid")).unwrap_or_default();
+        let Some(first) = text.lines().next() else { return };
+        let send = |ids: &str| Command::new("sh").args(["-c", &format!("kill -s {name} {ids}")]).output();
+        send(first).expect("`sh` is everywhere");
+        let others = fs::read_to_string(format!("/proc/{first}/task/{first}/children")).unwrap_or_default();
+        send(&others).expect("`sh` is everywhere");
+    }
+
+    pub fn address(&self) -> String {
+        format!("{}:{}", self.host, self.port)
+    }
+
+    /// `psql`, which reads statements from its standard input.
+    pub fn psql(&self, url: &str) -> Command {
+        let mut command = self.command("psql");
+        command.args(["-XAt", "-v", "ON_ERROR_STOP=1", url]);
+        command
+    }
+
     /// The server's URL without the password.
     pub fn bare_url(&self) -> String {
-        format!("postgres://sealbus@{}:{}/postgres", self.host, self.port)
+        format!("postgres://sealbus@{}/postgres", self.address())
     }
 
     pub fn url(&self) -> String {
@@ -87,6 +127,7 @@ impl Postgres {
 
 impl Drop for Postgres {
     fn drop(&mut self) {
+        self.signal("CONT");
         self.halt();
     }
 }

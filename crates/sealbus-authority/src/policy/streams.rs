@@ -54,7 +54,6 @@ impl StreamOptions {
     pub fn or_defaults(self) -> Self {
         let (usual, is_mesh) = (StreamSettings::default(), self.mesh.is_mesh == Some(true));
         let retain = self.retain.or((!is_mesh).then_some(usual.retention.time));
-        let has_replicas = self.carrier.url.is_some() && retain != Some(Duration::ZERO);
         Self {
             stack: Some(self.stack.unwrap_or_default()),
             lease: self.lease.or(Some(usual.lease)),
@@ -67,7 +66,7 @@ impl StreamOptions {
             trusts_foreign_publishers: Some(self.trusts_foreign_publishers.unwrap_or_default()),
             broker: self.broker.or_defaults(),
             mesh: self.mesh.or_defaults(),
-            carrier: CarrierOptions { replicas: self.carrier.replicas.or(has_replicas.then_some(1)), ..self.carrier },
+            carrier: self.carrier.or_defaults(retain != Some(Duration::ZERO)),
             ..self
         }
     }
@@ -104,6 +103,7 @@ impl Draft<'_> {
             broker_policy_hash: None,
             key_server: None,
             carrier_credentials: Default::default(),
+            carrier_setup_credentials: None,
             is_relay_fixed: false,
             has_had_runs: false,
             former_relays: BTreeMap::new(),

@@ -129,7 +129,8 @@ fn whole_loss(old: &StreamSettings, new: &StreamSettings) -> Option<Discarded> {
         _ if new.retention.time.is_zero() => Some(Discarded::WholeLog),
         (Some(old), Some(new)) => {
             let is_known = |server| old.url.servers.contains(server) || old.cluster.contains(server);
-            (!new.url.servers.iter().any(is_known)).then(|| Discarded::OnCarrier(old.url.clone()))
+            (!new.url.servers.iter().any(is_known) || old.jetstream_domain != new.jetstream_domain)
+                .then(|| Discarded::OnCarrier(old.url.clone()))
         }
         (None, None) if old.mode() == new.mode() => None,
         _ => Some(Discarded::InEarlierMode),

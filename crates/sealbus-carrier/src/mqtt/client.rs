@@ -13,12 +13,13 @@ use rmqtt_codec::types::{Publish, QoS};
 use rmqtt_codec::{MqttPacket, v3, v5};
 use sealbus_net::OwnedTask;
 use sealbus_proto::carrier::CarrierMessage;
-use sealbus_proto::wire::carrier::CarrierAccess;
+use sealbus_proto::wire::carrier::{Carrier, CarrierAccess};
 use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::time::Instant;
 
 use super::connect::{Connected, Packets, connect};
 use crate::health::failure;
-use crate::inbox::{Inbox, PubSubClient};
+use crate::inbox::{CarrierInfo, Inbox, PubSubClient};
 
 const PING_INTERVAL: Duration = Duration::from_secs(3);
 /// How long a broker may complete no packet before the connection counts as dead.
@@ -35,6 +36,12 @@ type AckSender = oneshot::Sender<io::Result<()>>;
 struct Client {
     session: Arc<Session>,
     in_flight: Semaphore,
+    carrier: Carrier,
+    /// The earliest time for the next message, if the carrier is paced.
+    next_send_at: tokio::sync::Mutex<Instant>,
+    max_packet_bytes: Option<u32>,
+    /// Whether the broker keeps retained messages. One that does not would end the connection.
+    can_retain: bool,
     _task: OwnedTask,
 }
 
@@ -50,19 +57,34 @@ struct Session {
 pub(crate) async fn open_client(via: &CarrierAccess, inbox: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
     let (Connected { packets, connect_ack }, (outgoing, queue)) = (connect(via).await?, mpsc::channel(OUTGOING_QUEUE));
     let session = Arc::new(Session { is_v5: connect_ack.is_some(), outgoing, awaited: Mutex::default() });
+    let max_packet_bytes = connect_ack.as_ref().and_then(|connect_ack| connect_ack.max_packet_size);
+    let can_retain = connect_ack.as_ref().is_none_or(|connect_ack| connect_ack.retain_available);
     let in_flight = connect_ack.map_or(MAX_IN_FLIGHT, |connect_ack| connect_ack.receive_max.get().min(MAX_IN_FLIGHT));
     let running = session.clone();
     let _task = OwnedTask::spawn(async move { inbox.health.fail(running.run(packets, queue, &inbox).await) });
-    Ok(Box::new(Client { session, in_flight: Semaphore::new(in_flight.into()), _task }))
+    let (in_flight, carrier, next_send_at) =
+        (Semaphore::new(in_flight.into()), via.carrier.clone(), Instant::now().into());
+    Ok(Box::new(Client { session, in_flight, carrier, next_send_at, max_packet_bytes, can_retain, _task }))
 }
 
 impl Client {
+    /// Waits until the carrier's pace allows a message of this size. Callers go in the order in which they came.
+    async fn await_turn(&self, bytes: usize) {
+        let pause = self.carrier.pause_after(bytes);
+        if !pause.is_zero() {
+            let mut next_send_at = self.next_send_at.lock().await;
+            tokio::time::sleep_until(*next_send_at).await;
+            *next_send_at = Instant::now() + pause;
+        }
+    }
+
     async fn publish_one(&self, CarrierMessage { topic, payload, is_retained }: CarrierMessage) -> io::Result<()> {
         let _permit = self.in_flight.acquire().await;
+        self.await_turn(topic.len() + payload.len()).await;
         let (qos, topic, is_v5) = (QoS::AtLeastOnce, topic.into(), self.session.is_v5);
         let publish = |id| Publish {
             dup: false,
-            retain: is_retained,
+            retain: is_retained && self.can_retain,
             qos,
             topic,
             packet_id: Some(id),
@@ -80,6 +102,10 @@ impl Client {
 
 #[async_trait]
 impl PubSubClient for Client {
+    fn info(&self) -> CarrierInfo {
+        CarrierInfo { max_message_bytes: self.max_packet_bytes, cluster: Vec::new() }
+    }
+
     async fn subscribe(&self, filter: String) -> io::Result<()> {
         let qos = QoS::AtLeastOnce;
         let options = v5::SubscriptionOptions { qos, ..Default::default() };

@@ -17,11 +17,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use tokio_util::codec::Framed;
 
-use crate::health::{ANSWER_TIMEOUT, failure};
+use crate::health::{ANSWER_TIMEOUT, REFUSED, failure};
 use crate::tls;
 
 const KEEP_ALIVE_SECONDS: u16 = 30;
-const REFUSED: &str = "it refused the credentials";
 
 /// A TCP connection, with or without TLS.
 pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -36,11 +35,6 @@ pub(super) struct Connected {
     pub(super) packets: Packets,
     /// The broker's CONNACK, with its limits. `None` in version 3.1.1, which states none.
     pub(super) connect_ack: Option<Box<v5::ConnectAck>>,
-}
-
-/// Connects, and returns the broker's limit on one packet if it states one.
-pub(crate) async fn max_packet_bytes(via: &CarrierAccess) -> io::Result<Option<u32>> {
-    Ok(connect(via).await?.connect_ack.and_then(|connect_ack| connect_ack.max_packet_size))
 }
 
 /// Connects to the first server that answers, in version 5 or failing that in 3.1.1.

@@ -16,4 +16,3 @@ mod client;
 mod connect;
 
 pub(crate) use client::open_client;
-pub(crate) use connect::max_packet_bytes;

@@ -1,6 +1,7 @@
 //! Core NATS and JetStream, on `async-nats`. `no_nats.rs` has the same interface.
 
 mod connection;
+mod cursor;
 mod log;
 mod policies;
 mod pubsub;
@@ -10,4 +11,4 @@ mod setup;
 pub(crate) use log::Log;
 pub(crate) use pubsub::open_client;
 pub(crate) use reader::{LogReader, scan};
-pub(crate) use setup::{delete_log, provision_log, survey};
+pub(crate) use setup::{delete_log, may_change_log, provision_log};

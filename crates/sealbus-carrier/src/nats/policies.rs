@@ -4,31 +4,23 @@
 use std::io;
 
 use async_nats::jetstream::ErrorCode;
-use async_nats::jetstream::stream::{Config, LastRawMessageErrorKind, StorageType};
+use async_nats::jetstream::stream::LastRawMessageErrorKind;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use sealbus_model::NodeId;
-use sealbus_net::{OwnedTask, socket};
+use sealbus_net::OwnedTask;
 use sealbus_proto::carrier::{CarrierMessage, Topic};
 use tokio::sync::watch;
 
-use super::log::{Log, name_of};
+use super::log::Log;
+use super::setup::make_policy_log;
 use crate::context::StreamContext;
 use crate::health::{ANSWER_TIMEOUT, failure};
 
 impl Log {
     /// Stores policies, after making their stream if it is missing.
     pub(crate) async fn post_policies(&self, context: &StreamContext, messages: Vec<CarrierMessage>) -> io::Result<()> {
-        let config = Config {
-            name: policy_stream(context),
-            subjects: vec![context.wrapping.name(Topic::Policy(None))],
-            max_messages_per_subject: 1,
-            storage: StorageType::File,
-            num_replicas: context.via.carrier.replicas.into(),
-            ..Config::default()
-        };
-        let making = async { self.jetstream.get_or_create_stream(config).await.map_err(failure) };
-        self.health.guard(socket::within(ANSWER_TIMEOUT, making)).await?;
+        make_policy_log(&self.api, context).await?;
         for message in messages {
             self.append(message).await?;
         }
@@ -43,9 +35,9 @@ impl Log {
         later: watch::Sender<Option<Bytes>>,
     ) -> io::Result<(Option<Bytes>, OwnedTask)> {
         let subject = context.wrapping.name(Topic::Policy(Some(publisher)));
-        let mut messages = self.client.subscribe(subject.clone()).await.map_err(failure)?;
+        let mut messages = self.api.client.subscribe(subject.clone()).await.map_err(failure)?;
         let fetching = async {
-            let stream = self.jetstream.get_stream_no_info(policy_stream(context)).await.map_err(failure)?;
+            let stream = self.api.jetstream.get_stream_no_info(context.policy_log_name()).await.map_err(failure)?;
             stream.get_last_raw_message_by_subject(&subject).await.map(Some).or_else(|error| match error.kind() {
                 LastRawMessageErrorKind::NoMessageFound => Ok(None),
                 LastRawMessageErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => {
@@ -54,7 +46,7 @@ impl Log {
                 _ => Err(failure(error)),
             })
         };
-        let stored = self.health.guard(socket::within(ANSWER_TIMEOUT, fetching)).await?;
+        let stored = self.api.bounded(ANSWER_TIMEOUT, fetching).await?;
         let (stored, context) =
             (stored.and_then(|message| context.unpack(&subject, &message.payload).pop()), context.clone());
         let following = async move {
@@ -67,8 +59,4 @@ impl Log {
         };
         Ok((stored, OwnedTask::spawn(following)))
     }
-}
-
-pub(super) fn policy_stream(context: &StreamContext) -> String {
-    format!("{}-policy", name_of(context.stream))
 }

@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use async_trait::async_trait;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
-use sealbus_net::OwnedTask;
+use sealbus_net::{OwnedTask, socket};
 use sealbus_proto::carrier::CarrierMessage;
-use sealbus_proto::wire::carrier::CarrierAccess;
 
 use super::connection::{Connection, LOST, connect};
+use crate::context::StreamContext;
 use crate::health::failure;
-use crate::inbox::{Inbox, PubSubClient};
+use crate::inbox::{CarrierInfo, Inbox, PubSubClient};
 
 /// A connection to core NATS, with a task for each subscription.
 struct CoreClient {
@@ -23,12 +23,19 @@ struct CoreClient {
 }
 
 /// Connects to core NATS. Messages on the topics that are then subscribed to go to `inbox`.
-pub(crate) async fn open_client(via: &CarrierAccess, inbox: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
-    Ok(Box::new(CoreClient { client: connect(via, &inbox.health).await?, inbox, readers: Mutex::default() }))
+pub(crate) async fn open_client(context: &StreamContext, inbox: Arc<Inbox>) -> io::Result<Box<dyn PubSubClient>> {
+    Ok(Box::new(CoreClient { client: connect(context, &inbox.health).await?, inbox, readers: Mutex::default() }))
 }
 
 #[async_trait]
 impl PubSubClient for CoreClient {
+    fn info(&self) -> CarrierInfo {
+        let mut info = self.client.server_info();
+        info.connect_urls.retain(|server| socket::split_address(server).is_some());
+        info.connect_urls.sort();
+        CarrierInfo { max_message_bytes: info.max_payload.try_into().ok(), cluster: info.connect_urls }
+    }
+
     async fn subscribe(&self, filter: String) -> io::Result<()> {
         let (mut messages, inbox) = (self.client.subscribe(filter).await.map_err(failure)?, self.inbox.clone());
         let (statistics, taken) = (self.client.statistics(), self.client.taken.clone());

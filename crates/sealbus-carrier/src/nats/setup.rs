@@ -1,79 +1,165 @@
-//! Asking a NATS server about itself, and making a stream in JetStream.
+//! Making, trying and deleting a stream's log in JetStream.
+//!
+//! Settings are handled as JSON, since the library's type for them would drop those that it does not know.
 
 use std::io;
+use std::time::Duration;
 
-use async_nats::jetstream::context::GetStreamErrorKind;
-use async_nats::jetstream::stream::{Config, DiscardPolicy, StorageType};
-use async_nats::jetstream::{self, ErrorCode};
-use sealbus_net::socket;
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::response::Response;
+use async_nats::{HeaderMap, header, jetstream};
+use futures_util::TryFutureExt;
+use sealbus_model::{NodeId, RunId, ViewId};
 use sealbus_proto::carrier::Topic;
-use sealbus_proto::wire::carrier::CarrierAccess;
+use sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES;
 use sealbus_proto::wire::snapshot::Retention;
+use serde_json::{Value, json};
 
-use super::connection::connect;
-use super::log::name_of;
-use super::policies::policy_stream;
+use super::cursor::Cursor;
+use super::log::{Api, Log};
 use crate::context::StreamContext;
-use crate::health::{Health, failure};
+use crate::health::{ANSWER_TIMEOUT, failure};
 
-/// Returns the server's limit on one message, and the addresses of its cluster.
-pub(crate) async fn survey(via: &CarrierAccess) -> io::Result<(Option<u32>, Vec<String>)> {
-    let mut info = connect(via, &Health::default()).await?.server_info();
-    info.connect_urls.retain(|server| socket::split_address(server).is_some());
-    info.connect_urls.sort();
-    Ok((info.max_payload.try_into().ok(), info.connect_urls))
+/// The size of the stream of policies, in an account that allows no stream without one.
+const POLICY_LOG_BYTES: u64 = 16 << 20;
+
+/// Makes the log in JetStream, or updates its settings if it exists. In between, `member` tries it.
+pub(crate) async fn provision_log(
+    setup: &StreamContext,
+    member: &StreamContext,
+    retention: &Retention,
+) -> io::Result<()> {
+    let (api, name) = (Api::open(setup).await?, setup.log_name());
+    let own = json!({
+        "subjects": [setup.wrapping.name(Topic::Batches { view: None, signer: None, run: None })],
+        "max_age": nanos(retention.time),
+        "max_bytes": retention.cap().map_or(-1, |cap| cap.try_into().unwrap_or(i64::MAX)),
+        // The default may be longer than the messages are kept, which the server refuses.
+        "duplicate_window": nanos(Duration::from_secs(1)),
+        "num_replicas": setup.via.carrier.replicas,
+    });
+    let Some(settings) = settings_of(&api, &name).await? else {
+        let fixed = json!({ "name": name, "storage": "file", "discard": "old", "max_msg_size": MAX_MESSAGE_BYTES });
+        request(&api, "CREATE", &name, &merged(fixed, own)).await?.map_err(refused)?;
+        let outcome = make_policy_log(&api, setup).and_then(|()| try_log(member)).await;
+        if outcome.is_err() {
+            let _ = delete_log(setup).await;
+        }
+        return outcome;
+    };
+    make_policy_log(&api, setup).await?;
+    try_log(member).await?;
+    let replicas = json!({ "num_replicas": setup.via.carrier.replicas });
+    let policies =
+        settings_of(&api, &setup.policy_log_name()).await?.map(|old| (setup.policy_log_name(), old, replicas));
+    for (name, old, own) in policies.into_iter().chain([(name, settings, own)]) {
+        let new = merged(old.clone(), own);
+        if new != old {
+            let unknown = |error| failure(format!("JetStream may or may not have applied the new limits: {error}"));
+            request(&api, "UPDATE", &name, &new).await.map_err(unknown)?.map_err(refused)?;
+        }
+    }
+    Ok(())
 }
 
-/// Makes the stream in JetStream, or updates its settings if it exists.
-pub(crate) async fn provision_log(context: &StreamContext, retention: &Retention) -> io::Result<()> {
-    let health = Health::default();
-    let connection = connect(&context.via, &health).await?;
-    let jetstream = jetstream::new(connection.clone());
-    let name = name_of(context.stream);
-    let config = Config {
-        name: name.clone(),
-        subjects: vec![context.wrapping.name(Topic::Batches { view: None, signer: None, run: None })],
-        max_age: retention.time,
-        max_bytes: retention.cap().map_or(-1, |cap| cap.try_into().unwrap_or(i64::MAX)),
-        max_message_size: sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES.cast_signed(),
-        // The default may be longer than the messages are kept, which the server refuses.
-        duplicate_window: std::time::Duration::from_secs(1),
-        discard: DiscardPolicy::Old,
-        storage: StorageType::File,
-        num_replicas: context.via.carrier.replicas.into(),
-        ..Config::default()
-    };
-    let refused = |error| failure(format!("JetStream would not keep the stream: {error}"));
-    let setting_up = async {
-        match jetstream.get_stream(&name).await.map_err(|error| (error.kind(), error)) {
-            Ok(_) => jetstream.update_stream(config).await.map(drop).map_err(refused),
-            Err((GetStreamErrorKind::JetStream(cause), _)) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND => {
-                jetstream.create_stream(config).await.map(drop).map_err(refused)
-            }
-            Err((_, error)) => Err(failure(format!(
-                "JetStream is not enabled there, or is not ready ({error}); without it the stream needs --retain 0"
-            ))),
+/// Makes the stream that keeps publishers' policies, if it is missing.
+pub(super) async fn make_policy_log(api: &Api, context: &StreamContext) -> io::Result<()> {
+    let name = context.policy_log_name();
+    if settings_of(api, &name).await?.is_some() {
+        return Ok(());
+    }
+    let settings = json!({
+        "name": name, "subjects": [context.wrapping.name(Topic::Policy(None))], "storage": "file",
+        "max_msgs_per_subject": 1, "num_replicas": context.via.carrier.replicas,
+    });
+    let answer = match request(api, "CREATE", &name, &settings).await? {
+        Err(error) if error.error_code() == ErrorCode::STREAM_MAX_BYTES_REQUIRED => {
+            request(api, "CREATE", &name, &merged(settings, json!({ "max_bytes": POLICY_LOG_BYTES }))).await?
         }
+        answer => answer,
     };
-    health.guard(setting_up).await
+    answer.map(drop).map_err(refused)
 }
 
 /// Deletes the stream's log and its publishers' policies from JetStream, if they are there.
 pub(crate) async fn delete_log(context: &StreamContext) -> io::Result<()> {
-    let health = Health::default();
-    let connection = connect(&context.via, &health).await?;
-    let jetstream = jetstream::new(connection.clone());
-    let is_absent = |kind| match kind {
-        GetStreamErrorKind::JetStream(cause) => cause.error_code() == ErrorCode::STREAM_NOT_FOUND,
-        _ => false,
-    };
-    let deleting = async {
-        for name in [name_of(context.stream), policy_stream(context)] {
-            if let Some(error) = jetstream.delete_stream(name).await.err().filter(|error| !is_absent(error.kind())) {
-                return Err(failure(format!("JetStream would not delete the stream: {error}")));
-            }
+    let api = Api::open(context).await?;
+    for name in [context.log_name(), context.policy_log_name()] {
+        let answer = request(&api, "DELETE", &name, &json!({})).await?;
+        if let Some(error) = answer.err().filter(|error| error.error_code() != ErrorCode::STREAM_NOT_FOUND) {
+            return Err(failure(format!("JetStream would not delete the stream: {error}")));
         }
-        Ok(())
-    };
-    health.guard(deleting).await
+    }
+    Ok(())
+}
+
+/// Whether JetStream hears any request from these credentials that could remove messages from the log.
+pub(crate) async fn may_change_log(context: &StreamContext) -> io::Result<bool> {
+    for action in ["UPDATE", "PURGE", "MSG.DELETE", "DELETE"] {
+        // A denial ends the connection. The request is not JSON, so where it is allowed it is answered and not obeyed.
+        let api = Api::open(context).await?;
+        let subject = format!("{}.STREAM.{action}.{}", context.api_prefix(), context.log_name());
+        let asking = async { api.client.request(subject, "?".into()).await.map_err(failure) };
+        match api.bounded(ANSWER_TIMEOUT, asking).await {
+            Ok(_) => return Ok(true),
+            Err(error) if error.to_string().to_lowercase().contains("permissions violation") => {}
+            Err(error) => return Err(not_enabled(&error)),
+        }
+    }
+    Ok(false)
+}
+
+/// Makes each kind of request that publishers and subscribers do, and stores nothing.
+async fn try_log(member: &StreamContext) -> io::Result<()> {
+    let (log, node) = (Log::open(member).await?, NodeId::from_bytes([0; 16]));
+    log.follow_policy(member, node, Default::default()).await?;
+    let unused = Topic::Batches { view: Some(ViewId::FULL), signer: Some(node), run: Some(RunId::from_bytes([0; 16])) };
+    let mut headers = HeaderMap::new();
+    // JetStream answers a message that is meant for another stream, and does not store it.
+    headers.insert(header::NATS_EXPECTED_STREAM, "none");
+    let writing = log.api.client.request_with_headers(member.wrapping.name(unused), headers, "".into());
+    log.api.bounded(ANSWER_TIMEOUT, async { writing.await.map_err(failure) }).await?;
+    Cursor::try_reading(member, log, unused).await
+}
+
+/// A stream's settings. `None` if JetStream has no such stream.
+async fn settings_of(api: &Api, name: &str) -> io::Result<Option<Value>> {
+    match request(api, "INFO", name, &json!({})).await.map_err(|error| not_enabled(&error))? {
+        Ok(mut info) => Ok(info.get_mut("config").map(Value::take)),
+        Err(error) if error.error_code() == ErrorCode::STREAM_NOT_FOUND => Ok(None),
+        Err(error) => Err(not_enabled(&error)),
+    }
+}
+
+/// Makes a request about one stream. The inner error is JetStream's refusal.
+async fn request(api: &Api, action: &str, name: &str, body: &Value) -> io::Result<Result<Value, jetstream::Error>> {
+    let asking = async { api.jetstream.request(format!("STREAM.{action}.{name}"), body).await.map_err(failure) };
+    Ok(match api.bounded(2 * ANSWER_TIMEOUT, asking).await? {
+        Response::Ok(answer) => Ok(answer),
+        Response::Err { error } => Err(error),
+    })
+}
+
+fn merged(mut settings: Value, changes: Value) -> Value {
+    if let (Some(settings), Value::Object(changes)) = (settings.as_object_mut(), changes) {
+        settings.extend(changes);
+    }
+    settings
+}
+
+fn nanos(time: Duration) -> i64 {
+    time.as_nanos().try_into().unwrap_or(i64::MAX)
+}
+
+fn refused(error: jetstream::Error) -> io::Error {
+    failure(format!("JetStream would not keep the stream: {error}"))
+}
+
+fn not_enabled(cause: &dyn std::fmt::Display) -> io::Error {
+    match cause.to_string() {
+        cause if cause.contains("iolation") => failure(cause),
+        cause => failure(format!(
+            "JetStream is not enabled there, or is not ready ({cause}); without it the stream needs --retain 0"
+        )),
+    }
 }

@@ -32,7 +32,7 @@ pub(crate) use network::{Attach, Broker, Drain, LinkCommand, LinkEnds, Serve, St
 pub(crate) use ops::{AuditCommand, AuditSource, Backup, Doctor, Period, Restore};
 pub(crate) use policy::grants::{Action, Apply, Grant, GrantLimits, Preview, Revoke};
 pub(crate) use policy::modules::{ModuleCommand, ModuleFiles};
-pub(crate) use policy::streams::{CarrierFlags, Mode, Overflow, Stream, StreamCommand};
+pub(crate) use policy::streams::{CarrierDangers, CarrierFlags, Mode, Overflow, Stream, StreamCommand};
 
 const AFTER_HELP: &str = "\
 Getting started:

@@ -22,6 +22,9 @@ pub(crate) struct Serve {
     /// Keep the domain in this PostgreSQL database, after moving it there as `sealbus store move` does. It is remembered
     #[arg(long, value_name = "URL")]
     pub(crate) store: Option<String>,
+    /// Send the database's password across a network without TLS
+    #[arg(long, requires = "store")]
+    pub(crate) danger_plaintext: bool,
     /// How long certificates last. They renew at half-life [default: 7d, or twice the longest lease]
     #[arg(long, value_name = "TIME", value_parser = values::at_least::<4>)]
     pub(crate) certificate_lifetime: Option<Duration>,
@@ -54,6 +57,9 @@ pub(crate) enum StoreCommand {
     Move {
         /// postgres://USER@HOST[:PORT]/DATABASE[?sslrootcert=FILE]. A password is taken from PGPASSWORD, and remembered
         url: String,
+        /// Send the password across a network without TLS
+        #[arg(long)]
+        danger_plaintext: bool,
     },
     /// Stop telling nodes of a further server that is gone for good
     Forget {

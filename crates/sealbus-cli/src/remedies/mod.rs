@@ -240,7 +240,8 @@ impl From<PolicyError> for Failure {
             PolicyError::NoCarrier => return continued("; name one with --via"),
             PolicyError::CredentialsForOtherServers => {
                 return worded(
-                    "name the credentials for the new servers with --via-credentials; an empty file gives none",
+                    "name the credentials for the new servers with --via-credentials, and --via-setup-credentials if it has \
+                     those; an empty file gives none",
                 );
             }
             PolicyError::RetentionOnMqtt => return continued(", so the stream needs --retain 0"),
@@ -320,6 +321,8 @@ impl From<GatewayError> for Failure {
             GatewayError::Home(error) => error.into(),
             GatewayError::BadFile { .. } => Self::new(Exit::BadInput, error),
             GatewayError::NameInUse(_) => Self::new(Exit::Other, error).help("give this one another with --name"),
+            GatewayError::DataPort { .. } => Self::new(Exit::Unreachable, error)
+                .help("data= names a free port of this machine, or a multicast group; write it alike for devices that share it"),
             GatewayError::NotDrained => Error::Unreachable(error.to_string().into()).into(),
         }
     }
@@ -351,6 +354,10 @@ impl From<StoreError> for Failure {
                 "check that PostgreSQL runs and lets this user create and write tables, and the URL, its sslmode and \
                  sslrootcert, and PGPASSWORD; `sealbus store move URL` takes new ones",
             ),
+            StoreError::OutcomeUnknown { .. } => unusable
+                .help("once the database answers, `sealbus audit log` shows whether it was; if not, run this again"),
+            StoreError::Plaintext(_) => Self::new(Exit::BadInput, error)
+                .help("leave out sslmode=disable; on a network that you trust, add --danger-plaintext"),
             StoreError::Empty(_) => unusable.help("check the URL; to move a domain between databases, use pg_dump"),
             StoreError::OtherKey(_) => unusable.help("each domain needs a database of its own").help(COPY_THE_KEY),
             _ => Self::new(Exit::Other, error),

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use sealbus_sim::servers::free_port;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::harness::{Domain, Process, eventually};
 
@@ -51,9 +51,27 @@ impl Server {
         self
     }
 
+    /// Stops the server as its service manager would.
+    pub(crate) fn stop(&mut self) {
+        let process = self.process.take().unwrap();
+        process.signal(rustix::process::Signal::TERM);
+        process.exit_code();
+    }
+
     pub(crate) fn url(&self) -> String {
         format!("{}://{}", if self.is_nats { "nats" } else { "mqtt" }, self.address)
     }
+}
+
+/// Whether the nats-server on the path is 2.10 or later, and so has `handshake_first` and streams' metadata.
+pub(crate) fn is_nats_recent() -> bool {
+    let version = Command::new("nats-server").arg("--version").output().unwrap().stdout;
+    String::from_utf8(version).unwrap().split('.').nth(1).unwrap().parse::<u32>().unwrap() >= 10
+}
+
+/// Runs `openssl` in the folder.
+pub(crate) fn openssl(folder: &Domain, arguments: &str) {
+    folder.launch(Command::new("openssl").args(arguments.split(' ')), "openssl".into()).exits(0);
 }
 
 /// Writes `ca.pem`, and under it `cert.pem` and `key.pem` for the domain's loopback address.
@@ -64,7 +82,7 @@ pub(crate) fn write_certificates(folder: &Domain) {
         "-subj /CN=ca -keyout ca.key -out ca.pem".to_owned(),
         format!("-subj /CN=leaf -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key {leaf}"),
     ] {
-        folder.launch(Command::new("openssl").args(new.split(' ')).args(rest.split(' ')), "openssl".into()).exits(0);
+        openssl(folder, &format!("{new} {rest}"));
     }
 }
 
@@ -78,15 +96,21 @@ pub(crate) enum Tenant<'a> {
 }
 
 impl<'a> Tenant<'a> {
+    /// Logs in to NATS as a user whose password is its name, and subscribes. The server's errors arrive as messages
+    /// on `-ERR`.
+    pub(crate) fn as_user(server: &Server, user: &str, subject: &str) -> Self {
+        let mut stream = TcpStream::connect(&server.address).unwrap();
+        let login = json!({ "verbose": false, "user": user, "pass": user });
+        stream.write_all(format!("CONNECT {login}\r\nSUB {subject} 1\r\n").as_bytes()).unwrap();
+        let (reader, writer, received) = (stream.try_clone().unwrap(), Arc::new(Mutex::new(stream)), Arc::default());
+        let ends = (writer.clone(), Arc::clone(&received));
+        std::thread::spawn(move || listen(reader, &ends.0, &ends.1));
+        Self::Nats(writer, received)
+    }
+
     pub(crate) fn of(server: &'a Server) -> Self {
         let tenant = if server.is_nats {
-            let mut stream = TcpStream::connect(&server.address).unwrap();
-            stream.write_all(b"CONNECT {\"verbose\":false}\r\nSUB > 1\r\n").unwrap();
-            let (reader, writer, received) =
-                (stream.try_clone().unwrap(), Arc::new(Mutex::new(stream)), Arc::default());
-            let ends = (writer.clone(), Arc::clone(&received));
-            std::thread::spawn(move || listen(reader, &ends.0, &ends.1));
-            Self::Nats(writer, received)
+            Self::as_user(server, "", ">")
         } else {
             Self::Mqtt(server, mosquitto(server, "mosquitto_sub", &["-t", "#", "-F", "%t %x"]))
         };
@@ -127,8 +151,12 @@ impl<'a> Tenant<'a> {
         }
     }
 
-    /// Asks JetStream until it answers with no error.
     pub(crate) fn api(&self, subject: &str, request: &str) -> Value {
+        self.ask(&format!("$JS.API.{subject}"), request)
+    }
+
+    /// Asks JetStream until it answers with no error.
+    pub(crate) fn ask(&self, subject: &str, request: &str) -> Value {
         let (reply, mut answer) = (format!("reply.{}", self.received().len()), None);
         let find = || {
             let answers = self.received().into_iter().filter(|(topic, _)| *topic == reply);
@@ -139,7 +167,7 @@ impl<'a> Tenant<'a> {
         eventually(
             || format!("an answer to {subject}"),
             || {
-                self.send(&format!("$JS.API.{subject} {reply}"), request.as_bytes());
+                self.send(&format!("{subject} {reply}"), request.as_bytes());
                 std::thread::sleep(std::time::Duration::from_millis(100));
                 answer = find();
                 answer.is_some()
@@ -154,7 +182,7 @@ impl<'a> Tenant<'a> {
     }
 }
 
-fn mosquitto(server: &Server, program: &str, arguments: &[&str]) -> Process {
+pub(crate) fn mosquitto(server: &Server, program: &str, arguments: &[&str]) -> Process {
     let (host, port) = server.address.split_once(':').unwrap();
     server
         .folder
@@ -166,6 +194,7 @@ fn listen(stream: TcpStream, writer: &Mutex<TcpStream>, received: &Mutex<Message
     while reader.read_line(&mut line).ok()? > 0 {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["PING"] => writer.lock().unwrap().write_all(b"PONG\r\n").ok()?,
+            ["-ERR", ..] => received.lock().unwrap().push(("-ERR".into(), line.clone().into())),
             ["MSG", subject, .., length] => {
                 let mut payload = vec![0; length.parse().ok()?];
                 reader.read_exact(&mut payload).ok()?;

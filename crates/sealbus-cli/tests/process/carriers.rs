@@ -253,7 +253,9 @@ fn tls_and_credentials_work_and_stay_out_of_what_is_shown() {
             .exits(0);
         "cafile ca.pem\ncertfile cert.pem\nkeyfile key.pem\nrequire_certificate true\npassword_file passwords".into()
     });
-    for (server, scheme, flags) in [(nats.started(), "tls", ""), (mosquitto.started(), "mqtts", "--retain 0")] {
+    for (server, scheme, flags) in
+        [(nats.started(), "tls", "--danger-share-setup"), (mosquitto.started(), "mqtts", "--retain 0")]
+    {
         let good = "user = 'acme'\npassword = 'hunter2'\nca = 'ca.pem'\ncertificate = 'cert.pem'\nkey = 'key.pem'\n";
         let via = |name: &str, text: &str| {
             server.folder.write(name, text);
@@ -346,15 +348,10 @@ fn a_server_that_announces_an_endless_message_is_cut_off() {
     let listener = std::net::TcpListener::bind((domain.host.as_str(), 0)).unwrap();
     let add = format!("stream add s --via nats://{} --retain 0", listener.local_addr().unwrap());
     let server = std::thread::spawn(move || {
-        let greet = |mut stream: std::net::TcpStream| {
-            stream.write_all(b"INFO {\"max_payload\":1048576}\r\nPONG\r\n").unwrap();
-            stream
-        };
-        // The first connection only asks what the server is.
-        let (_first, mut second) = (greet(listener.accept().unwrap().0), greet(listener.accept().unwrap().0));
+        let mut stream = listener.accept().unwrap().0;
         drop(listener);
-        second.write_all(b"MSG x 1 9000000000\r\n").unwrap();
-        (0..1000).take_while(|_| second.write_all(&vec![0; 1 << 20]).is_ok()).count()
+        stream.write_all(b"INFO {\"max_payload\":1048576}\r\nPONG\r\nMSG x 1 9000000000\r\n").unwrap();
+        (0..1000).take_while(|_| stream.write_all(&vec![0; 1 << 20]).is_ok()).count()
     });
     domain.run("admin", &add, 4).says("far more than any message can hold");
     assert!(server.join().unwrap() < 1000);

@@ -20,7 +20,7 @@ fn ask(address: &str, request: &str, headers: &str) -> (u16, String) {
     (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
 }
 
-fn get(server: &Process, path: &str) -> (u16, String) {
+pub(crate) fn get(server: &Process, path: &str) -> (u16, String) {
     ask(&server.web_address("metrics"), &format!("GET {path}"), "Host: localhost")
 }
 

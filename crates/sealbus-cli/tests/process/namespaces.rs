@@ -9,10 +9,10 @@ use crate::harness::{Domain, Flow, eventually};
 const WIRES: [u8; 3] = [1, 2, 3];
 
 /// A network namespace with a firewall, by name. Dropping it deletes it.
-struct Namespace(String);
+pub(crate) struct Namespace(pub(crate) String);
 
 impl Namespace {
-    fn new(side: &str) -> Self {
+    pub(crate) fn new(side: &str) -> Self {
         let name = format!("sealbus-test-{}-{side}", std::process::id());
         assert!(Command::new("ip").args(["netns", "add", &name]).status().unwrap().success());
         let namespace = Self(name);
@@ -28,7 +28,7 @@ impl Namespace {
     }
 
     #[track_caller]
-    fn run(&self, command: &str) {
+    pub(crate) fn run(&self, command: &str) {
         assert!(self.succeeds(&command.split(' ').collect::<Vec<_>>()), "{command}");
     }
 

@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use sealbus_sim::phasors::{PHASORS, Pmu};
+use sealbus_sim::phasors::{PHASORS, Pmu, checksum};
 
 use crate::harness::{Domain, files_under};
-use crate::pmu::data_frames;
+use crate::pmu::{Device, data_frames};
 use crate::real_data::data;
 use crate::tshark;
 
@@ -105,4 +105,44 @@ fn damage_in_a_capture_is_counted_and_what_is_no_capture_is_refused() {
     domain.run("alice", "pub s headless", 2).says("no sound CFG-2 or CFG-3");
     domain.publish("alice", "{}\n");
     domain.run("bob", AS_FRAMES, 2).says("not a C37.118 frame");
+}
+
+/// The frame with some bytes replaced, and a new checksum.
+fn altered(mut frame: Vec<u8>, at: usize, bytes: &[u8]) -> Vec<u8> {
+    frame[at..at + bytes.len()].copy_from_slice(bytes);
+    frame.truncate(frame.len() - 2);
+    [&frame[..], &checksum(&frame).to_be_bytes()].concat()
+}
+
+#[test]
+#[ignore = "needs tshark"]
+fn a_rectangular_phasor_with_one_part_absent_is_absent_as_in_tshark() {
+    let (domain, source) = (Domain::new("", &["bob"]), Pmu { format: 0, ..Pmu::new(7, &["North"]) });
+    // The real part of the first phasor, and the imaginary part of the second.
+    let capture = [source.config(), altered(altered(source.data(0), 16, &[0x80, 0]), 22, &[0x80, 0])].concat();
+    let by_tshark: Vec<bool> =
+        tshark::read(&domain, &capture).frames[0].phasors.iter().map(|(_, value)| value.0.is_finite()).collect();
+    domain.write("capture", capture);
+    domain.run("alice", "pub s capture", 0);
+    let phasors = domain.run("bob", "sub s --from start --no-follow", 0).json()["stations"]["North"]["phasors"].take();
+    assert_eq!(by_tshark, [false, false, true]);
+    assert_eq!(by_tshark, PHASORS.map(|name| !phasors[name].is_null()), "{phasors}");
+}
+
+#[test]
+fn frames_of_the_2024_standard_are_named_as_such() {
+    let (domain, source) = (Domain::new("", &[]), Pmu::new(7, &["North"]));
+    let (config, data) = (altered(source.config(), 1, &[0x33]), altered(source.data(1), 1, &[0x03]));
+    domain.write("mixed", [source.capture([0]), data.clone(), source.data(2)].concat());
+    domain.run("alice", "pub s mixed", 0).says("published 2 events").says("version 3");
+    domain.write("capture", [config.clone(), data].concat());
+    domain.run("alice", "pub s capture", 2).says("version 3");
+    let device = Device::tcp(&format!("{}:0", domain.host), &config);
+    let collector = domain.start("alice", &format!("gateway c37118 s --connect {}/7", device.address));
+    collector.await_words("set it to that of 2011");
+}
+
+#[test]
+fn serving_beyond_loopback_needs_allowed_addresses() {
+    Domain::new("", &[]).run("admin", "gateway c37118 s --listen 0.0.0.0:0", 2).says("--allow");
 }

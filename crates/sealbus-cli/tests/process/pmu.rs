@@ -31,7 +31,8 @@ pub(crate) struct Device {
 /// A device's socket, with its peer once it has one.
 enum Port {
     Tcp(TcpListener, Option<TcpStream>),
-    Udp(UdpSocket, Option<SocketAddr>),
+    /// The last field is the socket from which it answers.
+    Udp(UdpSocket, Option<SocketAddr>, UdpSocket),
 }
 
 impl Device {
@@ -43,8 +44,13 @@ impl Device {
 
     pub(crate) fn udp(address: &str, config: &[u8]) -> Self {
         let socket = UdpSocket::bind(address).unwrap();
+        Self::answering_from(socket.try_clone().unwrap(), socket, config)
+    }
+
+    /// A device that takes commands on one UDP socket, and answers from another.
+    pub(crate) fn answering_from(outlet: UdpSocket, socket: UdpSocket, config: &[u8]) -> Self {
         socket.set_read_timeout(Some(POLL)).unwrap();
-        Self::on(socket.local_addr().unwrap(), Port::Udp(socket, None), config)
+        Self::on(socket.local_addr().unwrap(), Port::Udp(socket, None, outlet), config)
     }
 
     /// Queues bytes, which the device sends once it has been started.
@@ -101,7 +107,7 @@ impl Port {
     fn receive(&mut self) -> Option<[u8; 18]> {
         let mut command = [0; 18];
         match self {
-            Self::Udp(socket, peer) => *peer = Some(socket.recv_from(&mut command).ok()?.1),
+            Self::Udp(socket, peer, _) => *peer = Some(socket.recv_from(&mut command).ok()?.1),
             Self::Tcp(listener, connection @ None) => {
                 thread::sleep(POLL);
                 *connection = listener.accept().ok().map(|(stream, _)| stream);
@@ -121,7 +127,7 @@ impl Port {
     fn send(&mut self, bytes: &[u8]) {
         let _ = match self {
             Self::Tcp(_, connection) => connection.as_ref().map(|mut stream| stream.write_all(bytes)),
-            Self::Udp(socket, peer) => peer.map(|peer| socket.send_to(bytes, peer).map(drop)),
+            Self::Udp(_, peer, socket) => peer.map(|peer| socket.send_to(bytes, peer).map(drop)),
         };
     }
 }

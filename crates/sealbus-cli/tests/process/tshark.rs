@@ -39,8 +39,9 @@ pub(crate) fn read(domain: &Domain, bytes: &[u8]) -> Dissection {
 
 fn parse(packet: &str) -> DataFrame {
     let after = |label: &'static str| packet.lines().filter_map(move |line| Some(line.split_once(label)?.1));
-    let number =
-        |text: &str| text.trim_start().split(['V', 'A', '°', 'H']).next().unwrap().trim().parse::<f64>().unwrap();
+    let number = |text: &str| {
+        text.replace("NAN", "nan").split(['V', 'A', '°', 'H']).next().unwrap().trim().parse::<f64>().unwrap()
+    };
     let phasor = |line: &str| {
         let (name, values) = line.split_once('"').unwrap().1.split_once("\",").unwrap();
         (name.trim().to_owned(), (number(values), number(values.split_once('∠').unwrap().1)))

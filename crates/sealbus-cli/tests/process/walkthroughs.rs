@@ -48,6 +48,10 @@ fn run(page: &str, domain: &Domain, mut check: impl FnMut(&str, &str, &str)) {
             )
         };
         match command.strip_suffix(" &") {
+            Some(server) if server.starts_with("mosquitto") => {
+                servers.push(launch(&format!("exec {server}")));
+                servers.last().unwrap().await_words(" running");
+            }
             Some(server) => servers.push(launch(&format!("exec {server}")).ready()),
             None => check(command, &launch(command).exits(0).stdout, shown),
         }
@@ -129,6 +133,12 @@ fn a_study_gets_exactly_its_own_entries_of_a_real_bundle() {
 #[ignore = "needs openssl and Mosquitto's clients"]
 fn devices_speak_mqtt_through_a_distrusted_cloud() {
     follow("devices.md");
+}
+
+#[test]
+#[ignore = "needs Mosquitto and its clients"]
+fn a_site_bridges_its_broker_to_a_gateway() {
+    follow("bridging.md");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use sealbus_model::phasor::{Config, Frame, FrameKind, Header, MAX_CONFIG_BYTES, body_of};
-pub use split::{Damage, DamageCause};
+pub use split::{Damage, DamageCause, begins_with_frame};
 use split::{Segment, Splitter};
 
 /// The most sources, each with its IDCODE, whose configurations one stream may hold.
@@ -55,7 +55,8 @@ pub enum Decoded {
 /// [`Decoded`] lacks.
 #[derive(Default)]
 pub struct Decoder {
-    splitter: Splitter,
+    /// One for `push`, and one for `push_aside`.
+    splitters: [Splitter; 2],
     configs: ConfigTable,
     /// The fragments of a CFG-3 so far: its first header, its last CONT_IDX and its body. `None` between
     /// configurations.
@@ -65,12 +66,17 @@ pub struct Decoder {
 impl Decoder {
     /// Adds input. If `poll` is called until it gives `None` before each push, at most one frame is ever held.
     pub fn push(&mut self, bytes: &[u8]) {
-        self.splitter.push(bytes);
+        self.splitters[0].push(bytes);
+    }
+
+    /// Adds input from a second channel, which shares the first one's configurations.
+    pub fn push_aside(&mut self, bytes: &[u8]) {
+        self.splitters[1].push(bytes);
     }
 
     /// Says that no frame goes on past the bytes so far, as at the end of a file or a datagram.
     pub fn mark_end(&mut self) {
-        self.splitter.mark_end();
+        self.splitters.iter_mut().for_each(Splitter::mark_end);
     }
 
     /// The next piece of the input. `None` if more input is needed.
@@ -79,10 +85,11 @@ impl Decoder {
             let configs = &self.configs.by_idcode;
             let is_expected =
                 |header: Header, size| configs.get(&header.idcode).is_some_and(|config| config.describes(header, size));
-            let (offset, header, frame) = match self.splitter.poll(is_expected)? {
-                Segment::Frame(offset, header, frame) => (offset, header, frame),
-                Segment::Damage(damage) => return Some(Decoded::Damage(damage)),
-            };
+            let (offset, header, frame) =
+                match self.splitters.iter_mut().find_map(|splitter| splitter.poll(is_expected))? {
+                    Segment::Frame(offset, header, frame) => (offset, header, frame),
+                    Segment::Damage(damage) => return Some(Decoded::Damage(damage)),
+                };
             let damage = |cause| Damage { offset, length: frame.len() as u64, cause };
             let config = match header.kind {
                 FrameKind::Data => {

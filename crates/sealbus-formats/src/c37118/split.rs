@@ -3,7 +3,7 @@
 use std::fmt;
 
 use bytes::{Buf, Bytes, BytesMut};
-use sealbus_model::phasor::{HEADER_BYTES, Header, SYNC, has_good_checksum};
+use sealbus_model::phasor::{FrameKind, HEADER_BYTES, Header, SYNC, has_good_checksum};
 
 /// The most bytes of wasted checksum work that may be outstanding. Each false header could cost a checksum of 64 KiB.
 /// Failed checksums therefore add to a debt, each byte that is passed pays some back, and past this limit only expected
@@ -28,6 +28,8 @@ pub enum DamageCause {
     Truncated,
     #[error("noise, which is no frame")]
     Noise,
+    #[error("a frame of version 3 (IEEE C37.118.2-2024), and only versions 1 and 2 can be read")]
+    Version3,
     #[error("a data frame that no configuration before it describes")]
     NoConfig,
     #[error("a malformed configuration")]
@@ -84,7 +86,7 @@ impl Splitter {
             if self.buffer.len() < HEADER_BYTES && !self.is_at_end {
                 return None;
             }
-            let Some((header, size)) = Header::read(&self.buffer) else {
+            let Some((header, size)) = Header::read(&self.buffer).or_else(|| outline_of_version3(&self.buffer)) else {
                 let is_cut_header = self.buffer[0] == SYNC && self.buffer.len() < HEADER_BYTES;
                 self.skip(is_cut_header.then_some(HEADER_BYTES));
                 continue;
@@ -98,6 +100,11 @@ impl Splitter {
             let is_valid = is_checked && has_good_checksum(&self.buffer[..size]);
             if (is_valid || is_known) && self.skipping.is_some() {
                 return self.end_damage();
+            }
+            if is_valid && header.version == 3 {
+                self.buffer.advance(size);
+                let (offset, length) = (self.pass(size), size as u64);
+                return Some(Segment::Damage(Damage { offset, length, cause: DamageCause::Version3 }));
             }
             if is_valid {
                 return Some(Segment::Frame(self.pass(size), header, self.buffer.split_to(size).freeze()));
@@ -146,4 +153,18 @@ impl Splitter {
         };
         Some(Segment::Damage(Damage { offset, length, cause }))
     }
+}
+
+/// Whether the bytes begin with the header of a frame, of any version of the standard.
+pub fn begins_with_frame(bytes: &[u8]) -> bool {
+    Header::read(bytes).or_else(|| outline_of_version3(bytes)).is_some()
+}
+
+/// The size of a frame of version 3, with a header that no configuration expects. Such a frame is found only so that it
+/// can be named.
+fn outline_of_version3(bytes: &[u8]) -> Option<(Header, usize)> {
+    let mut header: [u8; HEADER_BYTES] =
+        *bytes.first_chunk().filter(|header: &&[u8; HEADER_BYTES]| header[1] & 0xF == 3)?;
+    header[1] = (FrameKind::Text as u8) << 4 | 2;
+    Header::read(&header).map(|(header, size)| (Header { version: 3, ..header }, size))
 }

@@ -2,14 +2,13 @@
 
 use std::io::BufRead;
 
-use sealbus_model::phasor::Header;
-
 use super::encoding::{self, Encoding};
 use super::error::ReadError;
 use super::fault::{CsvOption, InputFault};
 use super::input::PushbackReader;
 use super::options::{InputFormat, ReadOptions};
 use super::{csv, lines};
+use crate::c37118::begins_with_frame;
 
 impl ReadOptions {
     /// Decides the format, and refuses options that do not apply to it. Text input comes back decoded, with its
@@ -19,7 +18,7 @@ impl ReadOptions {
         mut input: PushbackReader,
     ) -> Result<(PushbackReader, InputFormat, Option<Encoding>), ReadError> {
         let start = input.fill_buf()?;
-        let known = self.format.or(Header::read(start).map(|_| InputFormat::C37118));
+        let known = self.format.or(begins_with_frame(start).then_some(InputFormat::C37118));
         if known == Some(InputFormat::C37118) && is_packet_capture(start) {
             return refuse(
                 "it is a packet capture; save the bytes that the device sent, as Wireshark's Follow Stream does",

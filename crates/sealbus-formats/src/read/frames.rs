@@ -5,7 +5,7 @@ use std::io::BufRead;
 use sealbus_model::phasor::Frame;
 
 use super::error::ReadError;
-use crate::c37118::{Decoded, Decoder};
+use crate::c37118::{Damage, DamageCause, Decoded, Decoder};
 
 /// A reader of the data frames in a capture.
 #[derive(Default)]
@@ -23,6 +23,10 @@ impl FrameReader {
         loop {
             match self.decoder.poll() {
                 Some(Decoded::Data(frame)) => return Ok(Some(frame)),
+                Some(Decoded::Damage(Damage { cause: cause @ DamageCause::Version3, .. })) if !self.has_config => {
+                    self.has_input = false;
+                    return Err(ReadError::Unusable(format!("it begins with {cause}").into()));
+                }
                 Some(Decoded::Damage(damage) | Decoded::Unconfigured(_, damage)) => {
                     return Err(ReadError::Damaged(damage));
                 }

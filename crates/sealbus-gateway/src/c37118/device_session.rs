@@ -1,10 +1,10 @@
 //! A concentrator's side of one connection to a device. The caller owns the socket and the clock.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_formats::c37118::{Command, Damage, Decoded, Decoder};
+use sealbus_formats::c37118::{Command, Damage, DamageCause, Decoded, Decoder};
 use sealbus_model::Time;
 use sealbus_model::phasor::{Config, Frame, Header};
 
@@ -14,7 +14,10 @@ const DEFAULT_IDCODE: u16 = 1;
 const CONFIG_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long, beyond three periods, a device may give no usable frame.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(7);
-const MAX_PENDING_BYTES: usize = 4 << 20;
+/// How long a configuration is awaited from a device that cannot be asked. Such devices send one each minute, and a
+/// datagram may be lost.
+const SPONTANEOUS_CONFIG_TIMEOUT: Duration = Duration::from_secs(130);
+const MAX_PENDING_BYTES: usize = 16 << 20;
 
 /// Something that a [`DeviceSession`] asks its caller to do or to report.
 pub(super) enum SessionOutput {
@@ -37,7 +40,11 @@ pub(super) struct DeviceSession {
     idcode: Option<u16>,
     /// The IDCODE that was named for the device, if any.
     required_idcode: Option<u16>,
+    /// Whether the device takes no commands.
+    is_spontaneous: bool,
     wants_config3: bool,
+    /// Whether it has sent a frame of a version that cannot be read.
+    is_too_new: bool,
     config: Option<Config>,
     /// The requests for a configuration since the last one came.
     unanswered: u32,
@@ -47,6 +54,8 @@ pub(super) struct DeviceSession {
     flags_change: HashMap<u16, bool>,
     pending: Vec<PendingFrame>,
     pending_bytes: usize,
+    /// The sources that have frames in `pending`.
+    waiting: HashSet<u16>,
     silent_since: Time,
     period: Duration,
     outputs: VecDeque<SessionOutput>,
@@ -54,17 +63,27 @@ pub(super) struct DeviceSession {
 
 /// A data frame that waits for a configuration, with what it becomes if that does not fit it.
 struct PendingFrame {
+    idcode: u16,
     data: Bytes,
     otherwise: Result<Frame, Damage>,
 }
 
 impl DeviceSession {
     pub(super) fn new(idcode: Option<u16>, wants_config3: bool, now: Time) -> Self {
-        let mut session = Self {
+        let mut session = Self { is_spontaneous: false, wants_config3, ..Self::spontaneous(idcode, now) };
+        session.request_config(now);
+        session
+    }
+
+    /// A session with a device that sends its data and its configuration unasked.
+    pub(super) fn spontaneous(idcode: Option<u16>, now: Time) -> Self {
+        Self {
             decoder: Decoder::default(),
             idcode,
             required_idcode: idcode,
-            wants_config3,
+            is_spontaneous: true,
+            wants_config3: false,
+            is_too_new: false,
             config: None,
             unanswered: 0,
             asked_at: None,
@@ -72,16 +91,22 @@ impl DeviceSession {
             flags_change: HashMap::new(),
             pending: Vec::new(),
             pending_bytes: 0,
+            waiting: HashSet::new(),
             silent_since: now,
             period: Duration::ZERO,
             outputs: VecDeque::new(),
-        };
-        session.request_config(now);
-        session
+        }
     }
 
+    /// Takes bytes from the socket on which commands are sent.
     pub(super) fn handle_bytes(&mut self, bytes: &[u8], now: Time) {
         self.decoder.push(bytes);
+        self.drain_decoder(now);
+    }
+
+    /// Takes a datagram from the port to which the device has been set to send.
+    pub(super) fn handle_datagram(&mut self, bytes: &[u8], now: Time) {
+        self.decoder.push_aside(bytes);
         self.drain_decoder(now);
     }
 
@@ -89,24 +114,35 @@ impl DeviceSession {
     pub(super) fn handle_end(&mut self, now: Time) {
         self.decoder.mark_end();
         self.drain_decoder(now);
-        self.release_pending();
+        self.release_pending(None);
     }
 
     /// Repeats requests and detects silence. Call it about once a second. An error says why the connection should be
     /// made afresh.
     pub(super) fn handle_tick(&mut self, now: Time) -> Result<(), String> {
-        if now.since(self.silent_since) > SILENCE_TIMEOUT + 3 * self.period {
+        let config_timeout = if self.is_spontaneous { SPONTANEOUS_CONFIG_TIMEOUT } else { CONFIG_TIMEOUT };
+        // Giving up would drop the frames that wait.
+        let is_holding = self.is_spontaneous && !self.pending.is_empty();
+        if !is_holding && now.since(self.silent_since) > SILENCE_TIMEOUT + 3 * self.period {
             return Err(match self.config {
-                Some(_) => "it sends no data".into(),
-                None => format!(
-                    "it does not answer to IDCODE {}; name its own as HOST:PORT/IDCODE",
+                _ if self.is_too_new => "it sends version 3 of the standard; set it to that of 2011 or 2005".into(),
+                None if !self.is_spontaneous => format!(
+                    "it does not answer; check its address and port, and if its IDCODE is not {}, name that as \
+                     HOST:PORT/IDCODE",
                     self.idcode.unwrap_or(DEFAULT_IDCODE)
                 ),
+                _ => "it sends no data that arrives here".into(),
             });
         }
-        if self.asked_at.is_some_and(|asked_at| now.distance(asked_at) >= CONFIG_TIMEOUT) {
+        if self.asked_at.is_some_and(|asked_at| now.distance(asked_at) >= config_timeout) {
             match self.config {
-                Some(_) => self.release_pending(),
+                Some(_) => self.release_pending(None),
+                None if self.is_spontaneous => {
+                    return Err(
+                        "it sends no configuration; set it to send one each minute, or name its port for commands"
+                            .into(),
+                    );
+                }
                 None => self.request_config(now),
             }
         } else if self.config.is_some() && !self.has_started && now.since(self.silent_since) >= CONFIG_TIMEOUT {
@@ -148,11 +184,15 @@ impl DeviceSession {
             match piece {
                 Decoded::Data(frame) => self.take_frame(frame, now),
                 Decoded::Unconfigured(data, damage) => {
-                    self.idcode = self.idcode.or(Header::read(&data).map(|(header, _)| header.idcode));
-                    self.defer(PendingFrame { data, otherwise: Err(damage) }, now);
+                    let idcode = source.map_or(DEFAULT_IDCODE, |(header, _)| header.idcode);
+                    self.idcode.get_or_insert(idcode);
+                    self.defer(PendingFrame { idcode, data, otherwise: Err(damage) }, now);
                 }
                 Decoded::Config(config) => self.take_config(config, now),
-                Decoded::Damage(damage) => self.outputs.push_back(SessionOutput::Damage(damage)),
+                Decoded::Damage(damage) => {
+                    self.is_too_new |= damage.cause == DamageCause::Version3;
+                    self.outputs.push_back(SessionOutput::Damage(damage));
+                }
                 Decoded::Command(..) => {}
             }
         }
@@ -162,10 +202,12 @@ impl DeviceSession {
         (self.silent_since, self.has_started) = (now, true);
         // In the 2005 standard the flag rises with a change, and in the 2011 one it falls. A frame's size may not show
         // the change.
-        let is_flagged = frame.flags_change();
-        let has_toggled = self.flags_change.insert(frame.header().idcode, is_flagged) == Some(!is_flagged);
-        if has_toggled || !self.pending.is_empty() {
-            self.defer(PendingFrame { data: frame.data().clone(), otherwise: Ok(frame) }, now);
+        let (is_flagged, Header { idcode, version, .. }) = (frame.flags_change(), frame.header());
+        let has_toggled = self.flags_change.insert(idcode, is_flagged) == Some(!is_flagged);
+        // A configuration that comes unasked may be long in coming, and so be later than the next change.
+        let may_have_changed = has_toggled && (!self.is_spontaneous || is_flagged == (version == 1));
+        if may_have_changed || self.waiting.contains(&idcode) {
+            self.defer(PendingFrame { idcode, data: frame.data().clone(), otherwise: Ok(frame) }, now);
         } else {
             self.outputs.push_back(SessionOutput::Frame(frame));
         }
@@ -181,8 +223,9 @@ impl DeviceSession {
         if self.config.as_ref().is_none_or(|known| !known.is_same_as(&config)) {
             self.outputs.push_back(SessionOutput::Configured(config.clone()));
         }
+        let idcode = config.header().idcode;
         self.config = Some(config);
-        self.release_pending();
+        self.release_pending(Some(idcode));
     }
 
     fn defer(&mut self, pending: PendingFrame, now: Time) {
@@ -190,18 +233,23 @@ impl DeviceSession {
             self.request_config(now);
         }
         self.pending_bytes += pending.data.len() + size_of::<PendingFrame>();
+        self.waiting.insert(pending.idcode);
         self.pending.push(pending);
         if self.pending_bytes > MAX_PENDING_BYTES {
-            self.release_pending();
+            self.release_pending(None);
         }
     }
 
-    fn release_pending(&mut self) {
-        (self.asked_at, self.pending_bytes) = (self.asked_at.filter(|_| self.config.is_none()), 0);
-        for PendingFrame { data, otherwise } in self.pending.drain(..) {
+    /// Passes on the waiting frames of one source, or of all.
+    fn release_pending(&mut self, source: Option<u16>) {
+        let is_meant = |idcode: u16| source.is_none_or(|source| source == idcode);
+        for PendingFrame { data, otherwise, .. } in self.pending.extract_if(.., |pending| is_meant(pending.idcode)) {
+            self.pending_bytes -= data.len() + size_of::<PendingFrame>();
             let decoded = self.decoder.decode(data).map_or(otherwise, Ok);
             self.outputs.push_back(decoded.map_or_else(SessionOutput::Damage, SessionOutput::Frame));
         }
+        self.waiting.retain(|idcode| !is_meant(*idcode));
+        self.asked_at.take_if(|_| self.config.is_some() && self.pending.is_empty());
     }
 
     /// Asks for a configuration. A device may know only one of CFG-2 and CFG-3, so requests alternate between them.
@@ -212,7 +260,9 @@ impl DeviceSession {
     }
 
     fn send(&mut self, command: Command, now: Time) {
-        self.outputs.push_back(SessionOutput::Send(self.command(command, now)));
+        if !self.is_spontaneous {
+            self.outputs.push_back(SessionOutput::Send(self.command(command, now)));
+        }
     }
 }
 
@@ -251,6 +301,31 @@ mod tests {
         session.handle_bytes(&[source.data(0), source.capture([1])].concat(), at(0));
         assert_eq!(outputs(&mut session), "command 5, command 2, configured, frame, frame");
         assert!(session.handle_tick(at(10)).is_ok() && session.handle_tick(at(11)).is_err());
+    }
+
+    #[test]
+    fn frames_wait_a_minute_for_a_configuration_that_comes_unasked() {
+        let (one, other, mut session) =
+            (Pmu::new(60, &["A"]), Pmu::new(61, &["B"]), DeviceSession::spontaneous(None, at(0)));
+        session.handle_datagram(&[one.data(0), other.data(0)].concat(), at(1));
+        (2..=61).for_each(|second| session.handle_tick(at(second)).unwrap());
+        session.handle_datagram(&one.capture([1]), at(61));
+        assert_eq!(outputs(&mut session), "configured, frame, frame");
+        session.handle_datagram(&other.config(), at(62));
+        assert_eq!(outputs(&mut session), "configured, frame");
+
+        let mut session = DeviceSession::spontaneous(None, at(0));
+        session.handle_datagram(&one.data(0), at(0));
+        assert!(session.handle_tick(at(130)).unwrap_err().contains("no configuration"));
+    }
+
+    #[test]
+    fn a_datagram_may_come_in_the_middle_of_a_configuration() {
+        let (source, mut session) = (Pmu::new(60, &["A"]), DeviceSession::new(Some(60), false, at(0)));
+        session.handle_bytes(&source.config()[..30], at(0));
+        session.handle_datagram(&source.data(0), at(0));
+        session.handle_bytes(&source.config()[30..], at(0));
+        assert_eq!(outputs(&mut session), "command 5, command 2, configured, frame");
     }
 
     #[test]

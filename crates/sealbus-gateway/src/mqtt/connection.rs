@@ -8,18 +8,21 @@ use bytes::BytesMut;
 use rmqtt_codec::v5::{Connect, ConnectAck, ConnectAckReason, DisconnectReasonCode as DisconnectReason, Packet};
 use sealbus_net::socket::within;
 use sealbus_net::{HandshakePermit, blocking, system_time};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_rustls::TlsAcceptor;
 
+use super::access::common_name;
 use super::context::GatewayContext;
 use super::hub::{ConnectRequest, LinkId};
-use super::users::User;
+use super::users::{Login, User};
+use super::websocket;
 use super::wire::{BadConnect, Version, take_connect};
 use crate::timeouts::WRITE_TIMEOUT;
 
-/// The time allowed for TLS, and again for CONNECT and the check of its password. Small devices are slow at both.
+/// The time allowed for each of TLS, a WebSocket, and CONNECT with the check of its password. Small devices are slow.
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 /// The least time before a wrong password is refused. It is longer than a check takes, so that timing does not show
 /// which names exist.
@@ -29,14 +32,16 @@ const LINGER: Duration = Duration::from_secs(2);
 /// What is read at once from a quiet client, and from a busy one.
 const READ_BYTES: [usize; 2] = [1 << 10, 64 << 10];
 
+/// A client's bytes, over TCP, TLS or a WebSocket.
+trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
+
 pub(super) async fn serve(stream: TcpStream, permit: HandshakePermit, context: Arc<GatewayContext>) {
     let (Ok(peer), tls) = (stream.peer_addr(), context.access.lock().tls.clone()) else { return };
-    let outcome = match tls {
-        None => run_connection(stream, permit, &context).await,
-        Some(tls) => match within(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
-            Ok(stream) => run_connection(stream, permit, &context).await,
-            Err(error) => Err(io::Error::new(error.kind(), format!("TLS failed: {error}"))),
-        },
+    let outcome = match open_transport(stream, tls).await {
+        Ok((stream, login)) => run_connection(stream, login, permit, &context).await,
+        Err(error) => Err(error),
     };
     match outcome {
         // Health checks connect and leave.
@@ -47,22 +52,47 @@ pub(super) async fn serve(stream: TcpStream, permit: HandshakePermit, context: A
     }
 }
 
+/// Completes TLS and a WebSocket's upgrade, where there are those. Returns what they show of the client too.
+async fn open_transport(stream: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<(Box<dyn Transport>, Login)> {
+    let (mut login, has_tls) = (Login::default(), tls.is_some());
+    let stream: Box<dyn Transport> = match tls {
+        None => Box::new(stream),
+        Some(tls) => {
+            let failed = |error: io::Error| io::Error::new(error.kind(), format!("TLS failed: {error}"));
+            let stream = within(HANDSHAKE_TIMEOUT, tls.accept(stream)).await.map_err(failed)?;
+            login.certified_name = stream.get_ref().1.peer_certificates().and_then(|chain| common_name(chain.first()?));
+            Box::new(stream)
+        }
+    };
+    let mut stream = BufReader::with_capacity(1, stream);
+    if within(HANDSHAKE_TIMEOUT, stream.fill_buf()).await? != [websocket::FIRST_BYTE] {
+        return Ok((Box::new(stream), login));
+    }
+    let (stream, is_cross_site) = within(HANDSHAKE_TIMEOUT, websocket::accept(stream, has_tls)).await?;
+    Ok((Box::new(stream), Login { is_cross_site, ..login }))
+}
+
 /// Serves a client from its CONNECT to its end. Fails only if the client is not let in.
 async fn run_connection(
-    stream: impl AsyncRead + AsyncWrite,
+    stream: Box<dyn Transport>,
+    login: Login,
     permit: HandshakePermit,
     context: &GatewayContext,
 ) -> io::Result<()> {
     let ((mut reader, mut writer), mut input, wake) =
         (tokio::io::split(stream), BytesMut::new(), Arc::new(Notify::new()));
-    let handshaken = within(HANDSHAKE_TIMEOUT, handshake(&mut reader, &mut input, &wake, context)).await?;
+    let handshaken = within(HANDSHAKE_TIMEOUT, handshake(&mut reader, &mut input, login, &wake, context)).await?;
     let outcome = match handshaken {
         Ok(link) => {
             drop(permit);
             let mut writing = std::pin::pin!(link.write(&mut writer, &wake));
+            let mut reading = std::pin::pin!(link.read(&mut reader, input));
             tokio::select! {
-                _ = &mut writing => {}
-                reason = link.read(&mut reader, input) => {
+                // A client that has gone may have left acknowledgements, without which it would get those messages twice.
+                written = &mut writing => if written.is_err() {
+                    let _ = timeout(LINGER, reading).await;
+                },
+                reason = &mut reading => {
                     context.hub.lock().close(link.id, reason, system_time());
                     let _ = timeout(LINGER, writing).await;
                 }
@@ -96,10 +126,11 @@ struct ConnectRefusal {
 async fn handshake<'a>(
     reader: &mut (impl AsyncRead + Unpin),
     input: &mut BytesMut,
+    login: Login,
     wake: &Arc<Notify>,
     context: &'a GatewayContext,
 ) -> io::Result<Result<Connection<'a>, ConnectRefusal>> {
-    let (version, connect) = loop {
+    let greeting = loop {
         match take_connect(input) {
             Ok(Some(first)) => break first,
             Ok(None) => input.reserve(READ_BYTES[0]),
@@ -112,26 +143,25 @@ async fn handshake<'a>(
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     };
-    let (who, has_will) = (
-        format!(", for client {:?}", &connect.client_id[..connect.client_id.floor_char_boundary(64)]),
-        connect.last_will.is_some(),
-    );
+    let (version, connect) = (greeting.version, &greeting.connect);
+    let cut = |text: &str| format!("{:?}", &text[..text.floor_char_boundary(64)]);
+    let (mut who, has_will) = (format!(", for client {}", cut(&connect.client_id)), connect.last_will.is_some());
+    who.extend(login.certified_name.as_deref().map(|name| format!(" with a certificate for {}", cut(name))));
+    who.extend(login.is_cross_site.then_some(" on a web page of another site, which needs a password"));
     let idle_timeout = (connect.keep_alive > 0).then(|| Duration::from_millis(u64::from(connect.keep_alive) * 1500));
-    let checked = authenticate(&connect, context).await;
+    let checked = authenticate(connect, login, context).await;
     // The lock is held until the session exists, so that a change to the users file cannot come between this check and
     // that.
     let access = context.access.lock();
     let user = checked.and_then(|user| match &access.users {
-        Some(users) => users
-            .get(&user.name)
-            .filter(|now| now.has_password_of(&user))
-            .cloned()
-            .ok_or(ConnectAckReason::NotAuthorized),
+        Some(users) => {
+            users.get(&user.name).filter(|now| now.has_login_of(&user)).cloned().ok_or(ConnectAckReason::NotAuthorized)
+        }
         None => Ok(user),
     });
     let is_known = user.is_ok();
     let id = user.and_then(|user| {
-        context.hub.lock().connect(ConnectRequest { version, connect, user, wake: wake.clone() }, system_time())
+        context.hub.lock().connect(ConnectRequest { greeting, user, wake: wake.clone() }, system_time())
     });
     Ok(id.map(|id| Connection { id, version, idle_timeout, context }).map_err(|refusal| {
         let is_for_will = is_known && has_will && refusal == ConnectAckReason::NotAuthorized;
@@ -143,14 +173,24 @@ async fn handshake<'a>(
     }))
 }
 
-async fn authenticate(connect: &Connect, context: &GatewayContext) -> Result<Arc<User>, ConnectAckReason> {
-    let Some(users) = context.access.lock().users.clone() else { return Ok(Arc::default()) };
-    let name = connect.username.clone().ok_or(ConnectAckReason::NotAuthorized)?;
-    let (password, permit) =
-        (connect.password.clone().unwrap_or_default(), context.hashing.clone().acquire_owned().await);
+async fn authenticate(
+    connect: &Connect,
+    login: Login,
+    context: &GatewayContext,
+) -> Result<Arc<User>, ConnectAckReason> {
+    let Some(users) = context.access.lock().users.clone() else {
+        return if login.is_cross_site { Err(ConnectAckReason::NotAuthorized) } else { Ok(Arc::default()) };
+    };
+    let (name, password) =
+        (connect.username.as_deref().map(String::from), connect.password.as_deref().unwrap_or_default());
+    let login = Login { name, password: password.into(), ..login };
+    if login.name.is_none() && login.certified_name.is_none() {
+        return Err(ConnectAckReason::NotAuthorized);
+    }
+    let permit = context.hashing.clone().acquire_owned().await;
     let check = move || {
         let _permit = permit;
-        users.authenticate(&name, &password)
+        users.authenticate(&login)
     };
     let (refuse_at, user) = (Instant::now() + REFUSAL_DELAY, blocking(check).await);
     if user.is_none() {

@@ -8,6 +8,7 @@ mod hub;
 mod message;
 mod uplink;
 mod users;
+mod websocket;
 mod wire;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use access::AccessControl;
 pub use access::AccessFiles;
 use context::{GatewayContext, coverage, publish_grant};
 use downlink::Downlink;
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hub::Hub;
 use rmqtt_codec::v5::DisconnectReasonCode as DisconnectReason;
@@ -37,6 +39,8 @@ use crate::timeouts::DRAIN_TIMEOUT;
 
 const TICK: Duration = Duration::from_millis(250);
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a gateway that is stopping lets its clients' exchanges end.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The configuration of an MQTT gateway.
 pub struct MqttSettings {
@@ -160,7 +164,7 @@ impl Gateway {
             };
             let (mut published, mut pumped) = (None, None);
             tokio::select! {
-                () = stop => {}
+                () = stop.then(|()| settle(&context)) => {}
                 () = ticking => {}
                 ended = uplink.join_next() => published = ended,
                 ended = pump.join_next() => pumped = ended,
@@ -190,6 +194,13 @@ impl Gateway {
             published.ok_or(GatewayError::NotDrained)??;
             Ok(context.hub.lock().dropped)
         })
+    }
+}
+
+async fn settle(context: &GatewayContext) {
+    let deadline = Instant::now() + SETTLE_TIMEOUT;
+    while !context.hub.lock().settle() && Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(5)).await;
     }
 }
 

@@ -62,14 +62,19 @@ async fn refuse_until_granted(context: &GatewayContext) -> Option<Publisher> {
     let refuse = async {
         while let Some(round) = next_round(context).await {
             let (mut hub, now) = (context.hub.lock(), system_time());
-            context.warnings.warn(
-                now,
-                format_args!("refused a message: {} may not publish on {}", context.client.name(), context.stream),
-            );
-            round
-                .iter()
-                .filter_map(|one| one.ack_target)
-                .for_each(|ack_target| hub.confirm(ack_target, PublishAckReason::NotAuthorized, now));
+            for UplinkMessage { event, ack_target } in round {
+                let verdict = match event {
+                    Ok(None) => PublishAckReason::Success,
+                    _ => {
+                        let (member, stream) = (context.client.name(), &context.stream);
+                        context
+                            .warnings
+                            .warn(now, format_args!("refused a message: {member} may not publish on {stream}"));
+                        PublishAckReason::NotAuthorized
+                    }
+                };
+                ack_target.into_iter().for_each(|ack_target| hub.confirm(ack_target, verdict, now));
+            }
         }
     };
     let ask = async {

@@ -60,7 +60,8 @@ impl<'a> StationBlock<'a> {
             return [magnitude as f32, angle as f32];
         }
         let (magnitude, angle) = match (self.station.has(POLAR), bytes.get_i16(), bytes.get_i16()) {
-            (true, _, ABSENT) | (false, ABSENT, ABSENT) => return [f32::NAN; 2],
+            // A polar magnitude is unsigned, so there the same bits are a value.
+            (_, _, ABSENT) | (false, ABSENT, _) => return [f32::NAN; 2],
             (true, magnitude, angle) => (magnitude.cast_unsigned().into(), f64::from(angle) / 1e4),
             (false, real, imaginary) => polar(real.into(), imaginary.into()),
         };

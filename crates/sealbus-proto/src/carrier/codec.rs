@@ -7,7 +7,7 @@ use sealbus_crypto::batch::{Batch, BatchKind};
 use sealbus_crypto::exchange::Envelope;
 use sealbus_model::{NodeId, RunId, StreamId, ViewId};
 
-use crate::wire::carrier::{Carrier, CarrierAccess, Protocol};
+use crate::wire::carrier::{Carrier, CarrierAccess, MAX_PAUSE, Protocol};
 use crate::wire::data::CallbackToken;
 
 const VERSION: u8 = 1;
@@ -27,7 +27,8 @@ pub enum Topic {
     /// Where publishers answer the resend request that has this token.
     Answers(CallbackToken),
     /// Where a client sends itself a message, to learn that the carrier has taken all that came before.
-    Echo(CallbackToken),
+    /// `None` is a wildcard.
+    Echo(Option<CallbackToken>),
 }
 
 /// The codec for one stream's messages on a carrier. It names their topics, and packs and unpacks them.
@@ -73,9 +74,17 @@ impl CarrierCodec {
             Topic::Policy(publisher) => vec!["policy".into(), publisher.map_or(any.into(), |id| id.to_string())],
             Topic::ResendRequests => vec!["ask".to_owned()],
             Topic::Answers(token) => vec!["again".into(), token.to_string()],
-            Topic::Echo(token) => vec!["echo".into(), token.to_string()],
+            Topic::Echo(token) => vec!["echo".into(), token.map_or(any.into(), |token| token.to_string())],
         };
         ["sealbus", &self.stream.to_string(), &rest.join(separator)].join(separator)
+    }
+
+    /// The filter that matches all of the stream's topics.
+    pub fn all_topics(&self) -> String {
+        match self.protocol {
+            Protocol::Nats => format!("sealbus.{}.>", self.stream),
+            Protocol::Mqtt => format!("sealbus/{}/#", self.stream),
+        }
     }
 
     /// The view whose readers are sent what is stored under this subject.
@@ -147,8 +156,9 @@ pub(super) fn copy_for(view: ViewId, batch: &Batch) -> Bytes {
 }
 
 impl Carrier {
-    /// The largest batch that fits in one message.
+    /// The largest batch that fits in one message. A low bandwidth makes it smaller.
     pub fn max_batch_bytes(&self) -> usize {
-        (self.max_message_bytes as usize).saturating_sub(MESSAGE_OVERHEAD_BYTES + LENGTH_BYTES)
+        let paced = self.max_bandwidth.map_or(f64::MAX, |bandwidth| bandwidth.0 as f64 / 8.0 * MAX_PAUSE.as_secs_f64());
+        (self.max_message_bytes as usize).min(paced as usize).saturating_sub(MESSAGE_OVERHEAD_BYTES + LENGTH_BYTES)
     }
 }

@@ -5,11 +5,17 @@
 //! as a route of its own, and the subscription puts those in order as it does the routes of a network.
 //!
 //! A publisher's driver turns batches into messages with [`CarrierCodec::split`], and a subscriber's turns them back
-//! with [`CarrierCodec::unpack`]. Two helpers do jobs that a relay would do: a [`ResendBuffer`] answers subscribers
-//! that missed batches, and a [`CutoffScan`] finds where a revoked publisher's runs end.
+//! with [`CarrierCodec::unpack`]. The rest does jobs that a relay would do:
+//!
+//! - A [`ResendBuffer`] answers subscribers that missed batches.
+//! - A [`ReorderBuffer`] restores the order that an MQTT broker did not keep.
+//! - A [`LogPlace`] decides where a subscriber resumes in JetStream.
+//! - A [`CutoffScan`] finds where a revoked publisher's runs end.
 
 mod codec;
 mod cutoff;
+mod place;
+mod reorder;
 mod resend;
 mod routes;
 #[cfg(test)]
@@ -17,4 +23,6 @@ mod tests;
 
 pub use codec::{CarrierCodec, CarrierMessage, Oversized, Topic};
 pub use cutoff::CutoffScan;
+pub use place::{LogPlace, LogSpan, Resumption};
+pub use reorder::ReorderBuffer;
 pub use resend::ResendBuffer;

@@ -24,7 +24,7 @@ fn second(count: u64) -> Time {
 
 fn wrapping() -> CarrierCodec {
     let url = "mqtt://a".parse().unwrap();
-    let carrier = Carrier { url, cluster: Vec::new(), replicas: 1, max_message_bytes: MIN_MESSAGE_BYTES };
+    let carrier = Carrier { max_message_bytes: MIN_MESSAGE_BYTES, ..Carrier::new(url) };
     let key = Secret::generate(&mut SystemEntropy);
     CarrierCodec::new(STREAM, &CarrierAccess { carrier, credentials: Default::default(), has_log: false, key })
 }
@@ -125,4 +125,19 @@ fn a_pin_is_not_moved_by_a_replay_a_forgery_or_what_came_late_or_out_of_sight() 
     scan.note(ViewId::FULL, &batch(8, &[0]), second(9));
     let ReportContent::Ends { ends, .. } = scan.report_cutoff().content else { panic!() };
     assert_eq!((ends.len(), ends[0].last_batch, ends[0].views[0].next), (1, 5, 6));
+}
+
+#[test]
+fn a_batch_that_comes_early_waits_for_the_others_and_then_goes_on() {
+    let mut buffer = ReorderBuffer::new(ViewId(0));
+    let mut arrive = |numbers: &[u64], now| {
+        numbers.iter().for_each(|number| buffer.push(batch(*number, &[0]), second(now)));
+        let passed = contents(std::iter::from_fn(|| buffer.pop(second(now))).collect());
+        passed.into_iter().map(|(number, _)| number).collect::<Vec<_>>()
+    };
+    assert_eq!(arrive(&[2, 1], 0), [0; 0]);
+    assert_eq!(arrive(&[0, 5], 0), [0, 1, 2]);
+    assert_eq!(arrive(&[4, 1], 0), [1]);
+    assert_eq!(arrive(&[6], 1), [4, 5, 6]);
+    assert_eq!(arrive(&[3, 7], 1), [3, 7]);
 }

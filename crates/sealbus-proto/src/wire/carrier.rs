@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use sealbus_crypto::Secret;
-use sealbus_model::{RunId, Time, ViewId};
+use sealbus_model::{Bandwidth, RunId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::data::CallbackToken;
@@ -17,6 +17,8 @@ pub const MIN_MESSAGE_BYTES: u32 = 64 << 10;
 pub const MAX_MESSAGE_BYTES: u32 = 2 << 20;
 /// The limit on one message for a carrier that states none of its own.
 pub const DEFAULT_MESSAGE_BYTES: u32 = 1 << 20;
+/// The longest that pacing may hold a message back, since a subscriber waits only so long for what is resent.
+pub const MAX_PAUSE: Duration = Duration::from_millis(500);
 
 /// The protocol that a carrier speaks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,9 +46,18 @@ pub struct Carrier {
     pub replicas: u8,
     /// The largest message, counting its subject or topic and the carrier's own framing.
     pub max_message_bytes: u32,
+    /// The most messages that one connection sends in a second.
+    #[serde(default)]
+    pub max_rate: Option<u32>,
+    /// The most that one connection sends.
+    #[serde(default)]
+    pub max_bandwidth: Option<Bandwidth>,
+    /// The JetStream domain that keeps the log, if it is not that of the server which is dialled.
+    #[serde(default)]
+    pub jetstream_domain: Option<String>,
 }
 
-/// The secrets with which a member logs in to a carrier. Certificates and keys are PEM.
+/// The secrets with which to log in to a carrier. Certificates and keys are PEM.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Credentials {
     pub user: Option<String>,
@@ -54,6 +65,9 @@ pub struct Credentials {
     pub token: Option<String>,
     /// The text of a NATS credentials file.
     pub nats_creds: Option<String>,
+    /// The seed of a NATS user's key.
+    #[serde(default)]
+    pub nkey: Option<String>,
     pub ca: Option<String>,
     pub certificate: Option<String>,
     pub key: Option<String>,
@@ -89,9 +103,45 @@ impl ResendRequest {
     pub const LIFETIME: Duration = Duration::from_secs(30);
 }
 
+impl Carrier {
+    /// A carrier at this address, with the default limits.
+    pub fn new(url: CarrierUrl) -> Self {
+        let (cluster, max_rate, max_bandwidth, jetstream_domain) = Default::default();
+        let max_message_bytes = DEFAULT_MESSAGE_BYTES;
+        Self { url, cluster, replicas: 1, max_message_bytes, max_rate, max_bandwidth, jetstream_domain }
+    }
+
+    /// The servers of the URL, and then the others of their cluster.
+    pub fn servers(&self) -> impl Iterator<Item = &String> {
+        self.url.servers.iter().chain(self.cluster.iter().filter(|server| !self.url.servers.contains(server)))
+    }
+
+    /// How long a connection must wait after it has sent a message of this size.
+    pub fn pause_after(&self, bytes: usize) -> Duration {
+        let by_rate = self.max_rate.and_then(|rate| Duration::from_secs(1).checked_div(rate));
+        by_rate.max(self.max_bandwidth.map(|bandwidth| bandwidth.time_for(bytes))).unwrap_or_default()
+    }
+}
+
+impl CarrierAccess {
+    pub fn uses_tls(&self) -> bool {
+        self.carrier.url.is_tls || self.credentials.calls_for_tls()
+    }
+}
+
 impl Credentials {
     pub fn calls_for_tls(&self) -> bool {
         self.ca.is_some() || self.certificate.is_some()
+    }
+
+    /// Whether they name anyone, and do not only say which servers to trust.
+    pub fn has_login(&self) -> bool {
+        *self != Self { ca: self.ca.clone(), ..Self::default() }
+    }
+
+    /// Whether logging in sends a secret that an eavesdropper could use.
+    pub fn sends_secret(&self) -> bool {
+        self.password.is_some() || self.token.is_some()
     }
 }
 

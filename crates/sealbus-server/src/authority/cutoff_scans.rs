@@ -56,7 +56,7 @@ async fn report_cutoff(
     let found = state
         .cutoff_scans()
         .find(|(stream, one)| (stream.id, one.publisher(), one.cutoff()) == (id, publisher, cutoff));
-    let Some((via, scan)) = found.and_then(|(stream, scan)| Some((stream.via()?, scan))) else {
+    let Some((via, scan)) = found.and_then(|(stream, scan)| Some((stream.setup_via()?, scan))) else {
         return Ok(());
     };
     let stream_report =

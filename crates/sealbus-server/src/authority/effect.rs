@@ -25,8 +25,10 @@ impl Authority {
         loop {
             let looked_at = Instant::now();
             let (presence, state, is_serving) = (self.presence().await?, self.state().await?, self.is_serving().await?);
-            let effect = change.effect(&state, &presence, is_serving, system_time());
-            if !effect.is_pending || Instant::now() >= deadline {
+            // A server shows in a newly promoted database only once it has found it.
+            let is_on_its_way = !is_serving && self.is_serving_here()?;
+            let effect = change.effect(&state, &presence, is_serving || is_on_its_way, system_time());
+            if !(effect.is_pending || is_on_its_way) || Instant::now() >= deadline {
                 return Ok(effect);
             }
             // With many members each poll is costly, and takes time from the server that is being waited for.

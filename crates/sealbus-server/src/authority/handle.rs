@@ -137,9 +137,14 @@ impl Authority {
     pub async fn running_servers(&self) -> Result<Vec<String>, ServerError> {
         Ok(match &self.shared {
             Some(shared) => shared.servers().await?.into_iter().map(|entry| entry.address).collect(),
-            None if self.home.try_lock(SERVE_LOCK)?.is_some() => Vec::new(),
+            None if !self.is_serving_here()? => Vec::new(),
             None => vec![self.state.lock().await.settings().address().to_owned()],
         })
+    }
+
+    /// Whether a server is running in this home.
+    pub(super) fn is_serving_here(&self) -> Result<bool, ServerError> {
+        Ok(self.home.try_lock(SERVE_LOCK)?.is_none())
     }
 
     /// Whether any server is running.

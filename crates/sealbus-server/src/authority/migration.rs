@@ -15,9 +15,15 @@ const PENDING_KEY: &str = "store.pending";
 impl Authority {
     /// Makes `url` the home's store, and returns whether the domain had to be moved there. It can be run again if it is
     /// interrupted. The SQLite file is wiped only once the copy has been read back.
-    pub async fn use_store(home: &Home, url: StoreUrl) -> Result<bool, ServerError> {
-        if let Some(known) = home.read::<StoreLocation>(STORE_KEY)? {
-            let location = StoreLocation { url: url.in_place_of(&known.url), key: known.key };
+    pub async fn use_store(home: &Home, url: StoreUrl, allows_plaintext: bool) -> Result<bool, ServerError> {
+        let known = home.read::<StoreLocation>(STORE_KEY)?;
+        let earlier = known.as_ref().map(|known| &known.url);
+        let url = earlier.into_iter().fold(url, StoreUrl::in_place_of);
+        if url.newly_exposes_password(earlier) && !allows_plaintext {
+            return Err(StoreError::Plaintext(url.to_string()).into());
+        }
+        if let Some(known) = known {
+            let location = StoreLocation { url, key: known.key };
             PostgresStore::new(&location).check().await?;
             home.write(STORE_KEY, &location)?;
             return remove_leftovers(home).map(|()| false);

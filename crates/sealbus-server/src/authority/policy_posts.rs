@@ -57,7 +57,8 @@ pub(super) async fn post_policies(
     id: StreamId,
 ) -> Result<u32, Box<dyn std::error::Error + Send + Sync>> {
     let state = authority.state().await?;
-    let found = state.stream(id).filter(|_| !state.is_recovering()).and_then(|stream| Some((stream, stream.via()?)));
+    let found =
+        state.stream(id).filter(|_| !state.is_recovering()).and_then(|stream| Some((stream, stream.setup_via()?)));
     let Some((stream, via)) = found else { return Ok(0) };
     let offer = |(publisher, sealed)| {
         (publisher, PolicyOffer { sealed: Some(sealed), head: state.head().clone(), ..PolicyOffer::default() })

@@ -30,7 +30,7 @@ impl Fixture {
         let home = Home::new(folder.path());
         Authority::create(&home, new_domain, None).await.unwrap();
         if let Some(postgres) = &postgres {
-            assert!(Authority::use_store(&home, postgres.url().parse().unwrap()).await.unwrap());
+            assert!(Authority::use_store(&home, postgres.url().parse().unwrap(), false).await.unwrap());
         }
         Self { home, postgres, _folder: folder }
     }

@@ -100,7 +100,7 @@ impl Console {
 
 async fn overview(State(console): State<Arc<Console>>) -> Response {
     let ConsoleOptions { authority, traffic, .. } = &console.options;
-    let (Ok(state), Ok(presence)) = (authority.state().await, authority.presence().await) else {
+    let Some((state, presence)) = web::read_domain(authority).await else {
         return web::plain(StatusCode::SERVICE_UNAVAILABLE, "The authority's database does not answer.");
     };
     ([(CONTENT_TYPE, "application/json")], overview::describe(&state, &presence, traffic).to_string()).into_response()

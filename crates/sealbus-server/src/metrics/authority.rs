@@ -5,10 +5,10 @@ use sealbus_model::Time;
 
 use super::scrape::Scrape;
 use crate::authority::{Authority, TrafficLog};
-use crate::status;
+use crate::{status, web};
 
 pub(super) async fn read(authority: &Authority, traffic: &TrafficLog, scrape: &mut Scrape) {
-    let (Ok(state), Ok(presence)) = (authority.state().await, authority.presence().await) else {
+    let Some((state, presence)) = web::read_domain(authority).await else {
         return scrape.problems.push("its database does not answer".into());
     };
     let connected = presence.iter().filter(|one| one.is_connected).count() as u64;

@@ -13,6 +13,10 @@ pub enum StoreError {
     Contended,
     #[error("cannot use the database at {store}: {cause}")]
     Unreachable { store: String, cause: String },
+    #[error("it is not known whether the change was made, since the database at {store} did not confirm it: {cause}")]
+    OutcomeUnknown { store: String, cause: String },
+    #[error("without TLS, the password of the database at {0} would cross the network in the clear")]
+    Plaintext(String),
     #[error("the database at {0} holds no domain")]
     Empty(String),
     #[error("the database at {0} holds a domain that this home has no key to")]

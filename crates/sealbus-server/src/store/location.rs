@@ -1,7 +1,6 @@
 //! Where a domain's PostgreSQL database is, and the key under which all in it is wrapped.
 
 use std::str::FromStr;
-use std::time::Duration;
 use std::{fmt, io};
 
 use sealbus_crypto::Secret;
@@ -9,15 +8,15 @@ use sealbus_net::socket;
 use sealbus_proto::wire::carrier::Credentials;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
-use tokio_postgres::Config;
-use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::config::SslMode;
 use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::libpq::{Parameters, Server};
+use super::tls;
 
 /// The file in an authority's home that holds its store's location. A copy of it makes another folder the home of a
 /// further server.
 pub const STORE_KEY: &str = "store.key";
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const DEFAULT_PORT: u16 = 5432;
 
 /// The URL of a domain's database, and the key that encrypts its values.
 #[derive(Serialize, Deserialize)]
@@ -33,12 +32,20 @@ impl Stored for StoreLocation {
 /// A PostgreSQL URL with its password and TLS settings. It is displayed as its servers and database alone.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct StoreUrl {
-    /// The URL without the parameters for TLS, which the driver reads differently from libpq.
+    /// The URL. Its parameters for TLS are not read again, since their files may have gone.
     text: String,
     password: Option<String>,
     is_tls: bool,
     /// The certificates in `sslrootcert`, as PEM. `None` for the machine's own roots.
     ca: Option<String>,
+    /// Whether `sslmode` is `verify-ca`.
+    #[serde(default)]
+    takes_any_name: bool,
+    /// The contents of `sslcert` and `sslkey`.
+    #[serde(default)]
+    certificate: Option<String>,
+    #[serde(default)]
+    key: Option<String>,
 }
 
 impl StoreUrl {
@@ -54,18 +61,31 @@ impl StoreUrl {
         self.or_password(earlier.password.clone().filter(|_| is_same))
     }
 
-    /// The driver's configuration, and its TLS connector unless TLS is off. It may block, to read the machine's root
-    /// certificates.
-    pub(super) fn prepare(&self) -> io::Result<(Config, Option<MakeRustlsConnect>)> {
-        let mut config: Config = self.text.parse().map_err(io::Error::other)?;
-        config.ssl_mode(if self.is_tls { SslMode::Require } else { SslMode::Disable });
-        config.connect_timeout(CONNECT_TIMEOUT).application_name("sealbus");
-        if let (None, Some(password)) = (config.get_password(), &self.password) {
-            config.password(password);
+    /// Whether this sends a password beyond this machine without TLS, where `earlier` did not send it there.
+    pub(crate) fn newly_exposes_password(&self, earlier: Option<&Self>) -> bool {
+        let is_same = |earlier: &Self| (earlier.to_string(), &earlier.password) == (self.to_string(), &self.password);
+        self.exposes_password() && !earlier.is_some_and(|earlier| earlier.exposes_password() && is_same(earlier))
+    }
+
+    fn exposes_password(&self) -> bool {
+        self.password.is_some() && !self.is_tls && !self.parameters().servers().is_ok_and(|servers| are_local(&servers))
+    }
+
+    /// The servers, and a connector for those that use TLS. It may block, to read the machine's root certificates.
+    pub(super) fn prepare(&self) -> io::Result<(Vec<Server>, Option<MakeRustlsConnect>)> {
+        let mut servers = self.parameters().servers().map_err(io::Error::other)?;
+        for Server { name, config, .. } in &mut servers {
+            config.ssl_mode(if self.is_tls && !name.starts_with('/') { SslMode::Require } else { SslMode::Disable });
+            self.password.iter().for_each(|password| _ = config.password(password));
         }
-        let credentials = Credentials { ca: self.ca.clone(), ..Credentials::default() };
-        let tls = self.is_tls.then(|| sealbus_carrier::tls::config(&credentials)).transpose()?;
-        Ok((config, tls.map(MakeRustlsConnect::new)))
+        let (ca, certificate, key) = (self.ca.clone(), self.certificate.clone(), self.key.clone());
+        let credentials = Credentials { ca, certificate, key, ..Credentials::default() };
+        let tls = self.is_tls.then(|| tls::config(&credentials, self.takes_any_name)).transpose()?;
+        Ok((servers, tls.map(MakeRustlsConnect::new)))
+    }
+
+    fn parameters(&self) -> Parameters {
+        Parameters::parse(&self.text).unwrap_or_default()
     }
 }
 
@@ -74,40 +94,31 @@ impl FromStr for StoreUrl {
     type Err = String;
 
     fn from_str(url: &str) -> Result<Self, String> {
-        let malformed = || {
-            "a store's URL has the form postgres://USER@HOST[:PORT]/DATABASE, with only libpq's parameters".to_owned()
+        let parameters = Parameters::parse(url)?;
+        let read = |name| {
+            let path = parameters.get(name).filter(|path| (name, *path) != ("sslrootcert", "system"));
+            path.map(|path| std::fs::read_to_string(path).map_err(|error| format!("cannot read {path}: {error}")))
+                .transpose()
         };
-        let (base, query) = url.split_once('?').unwrap_or((url, ""));
-        let (tls, rest): (Vec<&str>, Vec<&str>) = query
-            .split('&')
-            .filter(|pair| !pair.is_empty())
-            .partition(|pair| pair.starts_with("sslmode=") || pair.starts_with("sslrootcert="));
-        let text = if rest.is_empty() { base.to_owned() } else { format!("{base}?{}", rest.join("&")) };
-        let is_url = ["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme));
-        let config = text.parse::<Config>().ok().filter(|config| is_url && !config.get_hosts().is_empty());
-        let config = config.ok_or_else(malformed)?;
-        let (servers, password) =
-            (servers(&config), config.get_password().map(|bytes| String::from_utf8_lossy(bytes).into()));
-        let value = |name| tls.iter().rev().find_map(|pair| pair.strip_prefix(name));
-        let read = |path| std::fs::read_to_string(path).map_err(|error| format!("cannot read {path}: {error}"));
-        let ca = value("sslrootcert=").filter(|path| *path != "system").map(read).transpose()?;
-        let is_local = |server: &String| server.starts_with('/') || socket::is_local_only(server);
-        let is_tls = match value("sslmode=") {
-            None => ca.is_some() || !servers.iter().all(is_local),
+        let (servers, ca, certificate) = (parameters.servers()?, read("sslrootcert")?, read("sslcert")?);
+        let is_tls = match parameters.get("sslmode") {
+            None => parameters.get("sslrootcert").is_some() || certificate.is_some() || !are_local(&servers),
             Some("disable") => false,
             Some("require" | "verify-ca" | "verify-full") => true,
-            Some(_) => {
-                return Err("sslmode is verify-full, which require and verify-ca also mean here, or disable".into());
-            }
+            Some(_) => return Err("sslmode is verify-full, which require also means here, verify-ca or disable".into()),
         };
-        Ok(Self { text, password, is_tls, ca })
+        // Anyone can get a certificate for some name under the machine's roots.
+        let takes_any_name = parameters.get("sslmode") == Some("verify-ca") && ca.is_some();
+        let password = parameters.get("password").map(String::from);
+        Ok(Self { text: url.into(), password, is_tls, ca, takes_any_name, certificate, key: read("sslkey")? })
     }
 }
 
 impl fmt::Display for StoreUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let config: Config = self.text.parse().unwrap_or_default();
-        write!(f, "postgres://{}/{}", servers(&config).join(","), config.get_dbname().unwrap_or_default())
+        let parameters = self.parameters();
+        let servers: Vec<String> = parameters.servers().into_iter().flatten().map(|server| server.name).collect();
+        write!(f, "postgres://{}/{}", servers.join(","), parameters.get("dbname").unwrap_or_default())
     }
 }
 
@@ -117,15 +128,8 @@ impl fmt::Debug for StoreUrl {
     }
 }
 
-fn servers(config: &Config) -> Vec<String> {
-    let ports = config.get_ports();
-    let server =
-        |(place, host): (usize, &Host)| match (host, ports.get(place).or(ports.first()).unwrap_or(&DEFAULT_PORT)) {
-            (Host::Tcp(name), port) if name.contains(':') => format!("[{name}]:{port}"),
-            (Host::Tcp(name), port) => format!("{name}:{port}"),
-            (Host::Unix(folder), _) => folder.display().to_string(),
-        };
-    config.get_hosts().iter().enumerate().map(server).collect()
+fn are_local(servers: &[Server]) -> bool {
+    servers.iter().all(|server| server.address.starts_with('/') || socket::is_local_only(&server.address))
 }
 
 #[cfg(test)]
@@ -137,6 +141,10 @@ mod tests {
         let read = |text: &str| text.parse::<StoreUrl>().map(|url| (url.to_string(), url.is_tls));
         assert_eq!(read("postgres://u:secret@a,b:1/d?password=secret"), Ok(("postgres://a:5432,b:1/d".into(), true)));
         assert_eq!(read("postgresql://u@[::1]/d"), Ok(("postgres://[::1]:5432/d".into(), false)));
+        assert_eq!(read("postgres:///d%20e?host=a,b&port=1,2&user=u@v"), Ok(("postgres://a:1,b:2/d e".into(), true)));
+        assert_eq!(read("postgres://%2Frun%2Fpg/d"), Ok(("postgres:///run/pg/d".into(), false)));
+        assert!(read("postgres://localhost/d?hostaddr=192.0.2.1").unwrap().1);
+        assert!(read("postgres://a/d?passfile=secret").unwrap_err().contains("`passfile`"));
         assert!(
             read("postgres://localhost/d?sslmode=require").unwrap().1
                 && !read("postgres://a/d?sslmode=disable").unwrap().1

@@ -1,11 +1,14 @@
 //! The authority's storage: an SQLite file in its home, or a PostgreSQL database that several servers share.
 
 mod backend;
+mod connection;
 mod error;
+mod libpq;
 mod location;
 mod postgres;
 mod roster;
 mod sqlite;
+mod tls;
 
 pub(crate) use backend::{Store, StoreContents};
 pub use error::StoreError;

@@ -2,7 +2,6 @@
 //!
 //! Each operation is one statement, so a server that stalls never holds a lock that the others need.
 
-use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,14 +10,13 @@ use futures_util::TryStreamExt;
 use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry, codec};
 use sealbus_crypto::exchange::Envelope;
 use sealbus_crypto::{Entropy, SystemEntropy};
-use sealbus_net::{OwnedTask, blocking};
 use sealbus_proto::wire::stored::StoredError;
 use tokio::sync::Mutex;
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, NoTls};
 use zeroize::Zeroizing;
 
 use super::backend::{ENTRIES_AT_ONCE, Store, StoreContents};
+use super::connection::{CONNECT_TIMEOUT, Connection, Fault, FaultKind};
 use super::error::StoreError;
 use super::location::{StoreLocation, StoreUrl};
 
@@ -39,19 +37,24 @@ const SCHEMA: &str = "
         started_at timestamptz NOT NULL, seen_at timestamptz NOT NULL, edition bigint NOT NULL, notes bytea);
 ";
 /// The statement that commits a change. A writer that loses the race for the head's row finds the revision moved on,
-/// and writes nothing.
+/// and writes nothing. It waits for the disk and for synchronous standbys, whatever the database's default.
 const COMMIT: &str = "
-    WITH head AS (UPDATE sealbus_head SET revision = $1 WHERE revision = $1 - 1 RETURNING 1),
+    WITH head AS (
+        UPDATE sealbus_head SET revision = $1 WHERE revision = $1 - 1
+        RETURNING set_config('synchronous_commit',
+            CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)),
     records AS (
         INSERT INTO sealbus_records SELECT key, $1, value FROM head, unnest($2, $3) AS new (key, value)
         ON CONFLICT (key) DO UPDATE SET revision = excluded.revision, value = excluded.value),
     changes AS (
         INSERT INTO sealbus_changes (revision, at, change)
         SELECT $1, $4, change FROM head, unnest($5) WITH ORDINALITY AS new (change, place) ORDER BY place)
-    SELECT 1 FROM head";
-/// The limit on connecting, on a statement's first row and on each later one.
-const READ_TIMEOUT: Duration = Duration::from_secs(10);
-const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+    SELECT * FROM head";
+/// The limit on a statement's first row and on each later one. A commit has a second more for each 256 KiB.
+const STATEMENT_TIMEOUT: Duration = Duration::from_secs(10);
+const IMPORT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a statement is run before a conflict or a failover counts as an error.
+const MAX_ATTEMPTS: u32 = 20;
 /// A server that has sent no heartbeat for this long is taken for dead. [`IS_ALIVE`] says the same in SQL.
 pub(crate) const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -70,7 +73,7 @@ pub(crate) struct PostgresStore {
     /// The random id under which this process is listed, if it serves.
     pub(super) server: i64,
     envelope: Envelope,
-    connection: Mutex<Option<Arc<(Client, OwnedTask)>>>,
+    connection: Mutex<Option<Arc<Connection>>>,
 }
 
 impl PostgresStore {
@@ -103,12 +106,17 @@ impl PostgresStore {
         };
         let (revision, proof) = (contents.revision.cast_signed(), self.wrap(PROOF_LABEL, &[]));
         // The import has a connection of its own, so that losing it loses the whole transaction.
-        let own = self.connect().await?;
+        let own = Connection::open(&self.url).await.map_err(|fault| self.failed(fault.cause))?;
         let run = async |content: &str, parameters: Parameters<'_>| {
-            self.bounded(WRITE_TIMEOUT, own.0.query_typed(content, parameters)).await.map(drop)
+            let outcome = own.bounded(IMPORT_TIMEOUT, own.client().query_typed(content, parameters)).await;
+            outcome.map(drop).map_err(|fault| self.failed(fault.cause))
         };
         let clear = if is_new { "" } else { "TRUNCATE sealbus_head, sealbus_records, sealbus_changes" };
-        self.bounded(READ_TIMEOUT, own.0.batch_execute(&format!("BEGIN; {SCHEMA} {clear}"))).await?;
+        let begin =
+            format!("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on; {SCHEMA} {clear}");
+        own.bounded(STATEMENT_TIMEOUT, own.client().batch_execute(&begin))
+            .await
+            .map_err(|fault| self.failed(fault.cause))?;
         let head: Parameters<'_> = &[(&SCHEMA_VERSION, Type::INT2), (&revision, Type::INT8), (&proof, Type::BYTEA)];
         run("INSERT INTO sealbus_head VALUES (true, $1, $2, $3)", head).await?;
         for rows in contents.rows.chunks(IMPORTED_AT_ONCE) {
@@ -139,81 +147,61 @@ impl PostgresStore {
         content: &str,
         parameters: Parameters<'_>,
     ) -> Result<Vec<tokio_postgres::Row>, StoreError> {
-        let mut rows = Vec::new();
-        let mut keep = |row| {
-            rows.push(row);
-            Ok(())
-        };
-        self.visit(content, parameters, READ_TIMEOUT, &mut keep).await.map(|()| rows)
+        self.fold(content, parameters, Vec::push).await
     }
 
-    /// Runs a statement, and hands each row to `visit`. After an error the next call connects afresh, perhaps to
+    /// Runs a statement that can safely be run again, and gathers its rows with `add`.
+    async fn fold<T: Default + Send>(
+        &self,
+        content: &str,
+        parameters: Parameters<'_>,
+        add: impl Fn(&mut T, tokio_postgres::Row) + Sync,
+    ) -> Result<T, StoreError> {
+        let mut attempts = 0;
+        loop {
+            let mut all = T::default();
+            match self.run(content, parameters, STATEMENT_TIMEOUT, &mut |row| add(&mut all, row)).await {
+                Ok(()) => return Ok(all),
+                Err(Fault { kind: FaultKind::Conflict | FaultKind::Superseded, .. }) if attempts < MAX_ATTEMPTS => {}
+                Err(fault) => return Err(self.failed(fault.cause)),
+            }
+            attempts += 1;
+            tokio::time::sleep(Duration::from_millis(attempts.into())).await;
+        }
+    }
+
+    /// Runs a statement once, and hands each row to `visit`. After an error the next call connects afresh, perhaps to
     /// another of the URL's servers.
-    async fn visit(
+    async fn run(
         &self,
         content: &str,
         parameters: Parameters<'_>,
         timeout: Duration,
-        visit: &mut (dyn FnMut(tokio_postgres::Row) -> Result<(), StoreError> + Send),
-    ) -> Result<(), StoreError> {
+        visit: &mut (dyn FnMut(tokio_postgres::Row) + Send),
+    ) -> Result<(), Fault> {
         let connection = self.connection().await?;
         let work = async {
-            let rows = self.bounded(timeout, connection.0.query_typed_raw(content, parameters.to_vec())).await?;
+            let rows =
+                connection.bounded(timeout, connection.client().query_typed_raw(content, parameters.to_vec())).await?;
             let mut rows = std::pin::pin!(rows);
-            while let Some(row) = self.bounded(timeout, rows.try_next()).await? {
-                visit(row)?;
+            while let Some(row) = connection.bounded(timeout, rows.try_next()).await? {
+                visit(row);
             }
-            Ok(())
+            Ok::<(), Fault>(())
         };
         let outcome = work.await;
-        if outcome.is_err() {
+        if outcome.as_ref().is_err_and(|fault| fault.kind != FaultKind::Conflict) {
             self.connection.lock().await.take_if(|known| Arc::ptr_eq(known, &connection));
         }
         outcome
     }
 
-    async fn connection(&self) -> Result<Arc<(Client, OwnedTask)>, StoreError> {
-        let waiting = tokio::time::timeout(READ_TIMEOUT, self.connection.lock());
-        let mut known = waiting.await.map_err(|_| self.failed("it does not answer"))?;
-        match known.as_ref().filter(|known| !known.0.is_closed()) {
+    async fn connection(&self) -> Result<Arc<Connection>, Fault> {
+        let waiting = tokio::time::timeout(CONNECT_TIMEOUT, self.connection.lock());
+        let mut known = waiting.await.map_err(|_| Fault::refused("it does not answer"))?;
+        match known.as_ref().filter(|known| known.is_usable()) {
             Some(open) => Ok(open.clone()),
-            None => Ok(known.insert(self.connect().await?.into()).clone()),
-        }
-    }
-
-    async fn connect(&self) -> Result<(Client, OwnedTask), StoreError> {
-        let url = self.url.clone();
-        let (config, tls) = blocking(move || url.prepare()).await.map_err(|error| self.failed(error))?;
-        let connecting = async {
-            Ok(match tls {
-                Some(tls) => {
-                    config.connect(tls).await.map(|(client, io)| (client, OwnedTask::spawn(async { _ = io.await })))?
-                }
-                None => config
-                    .connect(NoTls)
-                    .await
-                    .map(|(client, io)| (client, OwnedTask::spawn(async { _ = io.await })))?,
-            })
-        };
-        self.bounded(READ_TIMEOUT * config.get_hosts().len() as u32, connecting).await
-    }
-
-    async fn bounded<T>(
-        &self,
-        limit: Duration,
-        work: impl Future<Output = Result<T, tokio_postgres::Error>>,
-    ) -> Result<T, StoreError> {
-        let outcome =
-            tokio::time::timeout(limit, work).await.map_err(|_| self.failed(format!("no answer within {limit:?}")))?;
-        outcome.map_err(|error| self.explain(&error))
-    }
-
-    fn explain(&self, error: &tokio_postgres::Error) -> StoreError {
-        match (error.as_db_error(), error.source()) {
-            // Only the message is passed on, since the details may quote a row.
-            (Some(refusal), _) => self.failed(refusal.message()),
-            (None, Some(cause)) => self.failed(format!("{error}: {cause}")),
-            (None, None) => self.failed(error),
+            None => Ok(known.insert(Connection::open(&self.url).await?.into()).clone()),
         }
     }
 
@@ -258,23 +246,28 @@ impl Store for PostgresStore {
     async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
         let content = "SELECT head.revision, key, value FROM sealbus_head head
                          LEFT JOIN sealbus_records records ON head.revision > $1 AND records.revision > $1";
-        let (mut head, mut rows) = (None, Vec::new());
-        let mut take = |row: tokio_postgres::Row| {
-            head = Some(self.column::<i64>(&row, 0)?.cast_unsigned());
-            if let Some(key) = self.column::<Option<String>>(&row, 1)? {
+        let read = |row: tokio_postgres::Row| {
+            let open = |key: String| {
                 let value =
                     self.column::<Option<&[u8]>>(&row, 2)?.map(|value| self.unwrap(&format!("record/{key}"), value));
-                rows.push(Row { value: value.transpose()?, key });
-            }
-            Ok(())
+                Ok::<Row, StoreError>(Row { value: value.transpose()?, key })
+            };
+            let record = self.column::<Option<String>>(&row, 1)?.map(open).transpose()?;
+            Ok::<_, StoreError>((self.column::<i64>(&row, 0)?.cast_unsigned(), record))
         };
-        self.visit(content, &[(&revision.cast_signed(), Type::INT8)], READ_TIMEOUT, &mut take).await?;
-        Ok((head.ok_or_else(|| StoreError::Empty(self.url.to_string()))?, rows))
+        // Each row is opened as it comes, so that a large domain is not held twice.
+        let all =
+            self.fold(content, &[(&revision.cast_signed(), Type::INT8)], |all, row| Vec::push(all, read(row))).await?;
+        let (heads, rows): (Vec<u64>, Vec<Option<Row>>) = all.into_iter().collect::<Result<_, _>>()?;
+        Ok((
+            *heads.first().ok_or_else(|| StoreError::Empty(self.url.to_string()))?,
+            rows.into_iter().flatten().collect(),
+        ))
     }
 
     async fn commit(&self, commit: &Commit) -> Result<bool, StoreError> {
         let (revision, at) = (commit.state.revision().cast_signed(), commit.at.unix_nanos());
-        let ((keys, values), mut has_won) = (self.wrap_rows(&commit.rows), false);
+        let (keys, values) = self.wrap_rows(&commit.rows);
         let changes: Vec<_> =
             commit.entries.iter().map(|line| self.wrap(&entry_label(revision, at), line.as_bytes())).collect();
         let parameters: Parameters<'_> = &[
@@ -284,11 +277,22 @@ impl Store for PostgresStore {
             (&at, Type::INT8),
             (&changes, Type::BYTEA_ARRAY),
         ];
-        let mut note = |_| {
-            has_won = true;
-            Ok(())
+        let bytes: usize = values.iter().flatten().chain(&changes).map(Vec::len).sum();
+        let timeout = STATEMENT_TIMEOUT + Duration::from_secs((bytes >> 18) as u64);
+        let attempt = async || {
+            let mut has_won = false;
+            self.run(COMMIT, parameters, timeout, &mut |_| has_won = true).await.map(|()| has_won)
         };
-        self.visit(COMMIT, parameters, WRITE_TIMEOUT, &mut note).await.map(|()| has_won)
+        match attempt().await {
+            Ok(has_won) => Ok(has_won),
+            Err(Fault { kind: FaultKind::Conflict, .. }) => Ok(false),
+            Err(Fault { kind: FaultKind::Refused, cause }) => Err(self.failed(cause)),
+            // At most one attempt can win. If the second does not, the first may have.
+            Err(Fault { cause, .. }) => match attempt().await {
+                Ok(true) => Ok(true),
+                _ => Err(StoreError::OutcomeUnknown { store: self.url.to_string(), cause }),
+            },
+        }
     }
 
     async fn entries_after(&self, id: i64) -> Result<Vec<(i64, StoredEntry)>, StoreError> {
@@ -314,8 +318,10 @@ impl Store for PostgresStore {
     }
 
     async fn put_presence(&self, entries: Vec<(SessionId, Option<Presence>)>) -> Result<(), StoreError> {
+        // It does not wait for a standby, which may be down.
         let content = "
-            WITH new AS (SELECT * FROM unnest($2, $3) AS new (session, value)),
+            WITH new AS (
+                SELECT *, set_config('synchronous_commit', 'off', true) FROM unnest($2, $3) AS new (session, value)),
             gone AS (DELETE FROM sealbus_presence WHERE session IN (SELECT session FROM new WHERE value IS NULL))
             INSERT INTO sealbus_presence SELECT session, $1, value FROM new WHERE value IS NOT NULL
             ON CONFLICT (session) DO UPDATE SET server = excluded.server, value = excluded.value";

@@ -8,7 +8,6 @@ use bytes::Bytes;
 use sealbus_carrier::{CarrierReader, CarrierSession, PolicyFeed, Sender, SessionState};
 use sealbus_model::StreamId;
 use sealbus_node::Agent;
-use sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES;
 use sealbus_proto::wire::data::{Intent, RelayFrame, Request, Signal};
 use sealbus_proto::wire::snapshot::Path;
 use tokio::sync::watch;
@@ -83,9 +82,8 @@ impl Outbound for CarrierSender {
         Ok(())
     }
 
-    /// Each send waits for the carrier's answer, so this bounds what one round trip moves.
     fn max_send_bytes(&self) -> usize {
-        MAX_MESSAGE_BYTES as usize
+        self.0.max_send_bytes()
     }
 }
 

@@ -40,6 +40,9 @@ pub struct Stream {
     pub(crate) key_server: Option<KeyServer>,
     /// What members log in to the carrier with. It is apart from the settings, which go into the audit log.
     pub(crate) carrier_credentials: Credentials,
+    /// What the authority logs in to the carrier with. No other node is given it.
+    #[serde(default)]
+    pub(crate) carrier_setup_credentials: Option<Credentials>,
     /// Whether the relay was chosen by name, or already holds the stream's log.
     #[serde(rename = "is_relay_settled")]
     pub(crate) is_relay_fixed: bool,
@@ -143,6 +146,12 @@ impl Stream {
             has_log: self.is_in_jetstream(),
             key: self.pseudonym_seed.derive("sealbus/v1/carrier-key", &[]),
         })
+    }
+
+    /// How the authority reaches the stream's carrier: as members do, unless it has credentials of its own.
+    pub fn setup_via(&self) -> Option<CarrierAccess> {
+        let via = self.via()?;
+        Some(CarrierAccess { credentials: self.carrier_setup_credentials.clone().unwrap_or(via.credentials), ..via })
     }
 
     /// Whether JetStream keeps the stream's log.

@@ -26,7 +26,7 @@ pub(crate) enum GatewayCommand {
 pub(crate) struct Mqtt {
     /// The stream
     pub(crate) stream: String,
-    /// Where to listen. Beyond loopback it needs --users, --cert and --key
+    /// Where to listen, for MQTT and for MQTT over WebSocket. Beyond loopback it needs --users, --cert and --key
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:1883", value_parser = values::address)]
     pub(crate) listen: String,
     /// Who may connect, and each one's topics, as `sealbus gateway user` writes it. Changes apply while it runs
@@ -38,6 +38,12 @@ pub(crate) struct Mqtt {
     /// Its private key, in PEM
     #[arg(long, value_name = "FILE", requires = "cert")]
     pub(crate) key: Option<PathBuf>,
+    /// Accept clients' certificates under these, in PEM. A certificate's common name is the user's name
+    #[arg(long, value_name = "FILE", requires_all = ["cert", "users"])]
+    pub(crate) client_ca: Option<PathBuf>,
+    /// Listen beyond loopback without TLS, so that passwords and messages cross the network in the clear
+    #[arg(long, requires = "users", conflicts_with = "cert")]
+    pub(crate) danger_plaintext: bool,
     /// Keeps its sessions apart from those of other gateways of this stream in this home [default: default]
     #[arg(long)]
     pub(crate) name: Option<String>,
@@ -56,8 +62,9 @@ pub(crate) struct Mqtt {
 pub(crate) struct C37118 {
     /// The stream
     pub(crate) stream: String,
-    /// A device to collect from, over TCP unless it says udp://. May be repeated
-    #[arg(long, value_name = "[udp://]HOST:PORT[/IDCODE]")]
+    /// A device to collect from, with commands over TCP unless it says udp://. ADDR is the UDP port or the multicast
+    /// GROUP:PORT to which it is set to send. Without a PORT it is sent no commands. May be repeated
+    #[arg(long, value_name = "[udp://]HOST[:PORT][/IDCODE][,data=ADDR]")]
     pub(crate) connect: Vec<Device>,
     /// Where to serve concentrators, over TCP
     #[arg(long, value_name = "ADDR", value_parser = values::address)]
@@ -74,7 +81,7 @@ pub(crate) struct C37118 {
     /// Keep up to this much on disk while frames cannot be delivered; 0 for nothing [default: 1GiB]
     #[arg(long, value_name = "SIZE|0", value_parser = values::size, conflicts_with = "listen", help_heading = "With --connect")]
     pub(crate) spool: Option<u64>,
-    /// Take connections only from this address. May be repeated
+    /// Take connections only from this address. Beyond loopback it is required. May be repeated
     #[arg(long, value_name = "IP", conflicts_with = "connect", help_heading = "With --listen")]
     pub(crate) allow: Vec<IpAddr>,
     /// Only frames that match this SQL expression
@@ -104,9 +111,15 @@ pub(crate) struct User {
     /// Topics on which it may publish. May be repeated
     #[arg(long, value_name = "FILTER")]
     pub(crate) publish: Vec<TopicFilter>,
+    /// What its messages must also match, as an SQL expression
+    #[arg(long = "where", value_name = "FILTER")]
+    pub(crate) filter: Option<String>,
     /// Topics that it may read. May be repeated
     #[arg(long, value_name = "FILTER")]
     pub(crate) subscribe: Vec<TopicFilter>,
+    /// It logs in with a certificate whose common name is NAME, and needs a password only with --password-stdin
+    #[arg(long)]
+    pub(crate) certificate: bool,
     /// Take the password that it already has from standard input [default: generate one, and print it]
     #[arg(long)]
     pub(crate) password_stdin: bool,

@@ -11,7 +11,7 @@ use sealbus_model::mesh::Attribute;
 use sealbus_model::{Bandwidth, Rate, TrafficShape, parse_duration};
 use sealbus_proto::wire::mesh;
 
-use crate::args::common::Discard;
+use crate::args::common::{Discard, Json};
 use crate::values;
 
 /// A subcommand of `stream`.
@@ -26,6 +26,13 @@ pub(crate) enum StreamCommand {
         discard: Discard,
         #[command(flatten)]
         stream: Stream,
+    },
+    /// Print the least that a stream's carrier must allow its members, for the server's configuration
+    Permissions {
+        /// The stream's name
+        name: String,
+        #[command(flatten)]
+        json: Json,
     },
     /// Remove a stream, with its grants and its logs
     Remove {
@@ -115,16 +122,41 @@ pub(crate) struct CarrierFlags {
     /// Use this in place of relays: nats://HOST[,HOST...] or mqtt://HOST; with TLS, tls:// or mqtts://
     #[arg(long, value_name = "URL")]
     pub(crate) via: Option<String>,
-    /// A NATS .creds file, or TOML with any of user, password, token, and the files nats_creds, ca, certificate and key.
-    /// The stream's members are given them
+    /// What the stream's members log in with: a NATS .creds file or nkey seed, or TOML with any of user, password,
+    /// token, and the files nats_creds, nkey, ca, certificate and key
     #[arg(long, value_name = "FILE")]
     pub(crate) via_credentials: Option<PathBuf>,
+    /// What the authority sets the carrier up with, in the same form. No member is given it
+    #[arg(long, value_name = "FILE")]
+    pub(crate) via_setup_credentials: Option<PathBuf>,
+    /// The JetStream domain that keeps the log; '' for that of the server [default: '']
+    #[arg(long, value_name = "NAME")]
+    pub(crate) via_domain: Option<String>,
     /// How many servers JetStream keeps the stream on [default: 1]
     #[arg(long, value_name = "N")]
     pub(crate) replicas: Option<u8>,
     /// The carrier's limit on one message [default: what it states, or 1MiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub(crate) via_limit: Option<u64>,
+    /// The most messages a second that one connection sends to an MQTT broker; 0 for no limit [default: 0]
+    #[arg(long, value_name = "N")]
+    pub(crate) via_rate: Option<u32>,
+    /// The most that one connection sends to an MQTT broker, as in 500kB/s; 0 for no limit [default: 0]
+    #[arg(long, value_name = "RATE")]
+    pub(crate) via_bandwidth: Option<Bandwidth>,
+    #[command(flatten)]
+    pub(crate) dangers: CarrierDangers,
+}
+
+/// The flags that accept unsafe credentials for a carrier.
+#[derive(Args, Clone, Copy)]
+pub(crate) struct CarrierDangers {
+    /// Send the carrier's password or token across a network without TLS
+    #[arg(long)]
+    pub(crate) danger_plaintext: bool,
+    /// Give members credentials with which any of them can delete the stream's log
+    #[arg(long)]
+    pub(crate) danger_share_setup: bool,
 }
 
 /// The flags for a stream in broker mode.

@@ -1,10 +1,11 @@
 //! `gateway mqtt`, `gateway c37118` and `gateway user`.
 
 use std::io::{self, BufRead, Read, Write};
+use std::net::SocketAddr;
 
 use sealbus::{Client, Error, Event, Publisher, SubscribeOptions};
 use sealbus_gateway::GatewayError;
-use sealbus_gateway::c37118::{Collector, CollectorStats, Server, ServerOptions};
+use sealbus_gateway::c37118::{Collector, CollectorStats, Devices, Server, ServerOptions};
 use sealbus_gateway::mqtt::{AccessFiles, Gateway, MqttSettings, NewUser, save_user};
 use sealbus_model::{StreamName, check_label};
 use sealbus_net::{Listener, OwnedTask};
@@ -47,17 +48,16 @@ async fn open(
 }
 
 async fn mqtt(home: Home, flags: args::Mqtt) -> Result<(), Failure> {
-    let files = AccessFiles { users: flags.users, tls: flags.cert.zip(flags.key) };
+    let files = AccessFiles { users: flags.users, tls: flags.cert.zip(flags.key), client_ca: flags.client_ca };
     let addresses = Listener::resolve(&flags.listen).await?;
-    if (files.users.is_none() || files.tls.is_none())
-        && !addresses.iter().all(|one| one.ip().to_canonical().is_loopback())
-    {
+    if (files.users.is_none() || (files.tls.is_none() && !flags.danger_plaintext)) && !are_loopback(&addresses) {
         return Err(Failure::new(
             Exit::BadInput,
             format!("to listen on {}, it needs TLS and a users file", flags.listen),
         )
         .note("whoever can connect acts with this member's grants")
-        .help("add --users, --cert and --key, after `sealbus gateway user`; or listen on 127.0.0.1"));
+        .help("add --users, --cert and --key, after `sealbus gateway user`; or listen on 127.0.0.1")
+        .help("on a network that you trust, --danger-plaintext takes the place of --cert and --key"));
     }
     let name = flags.name.clone().unwrap_or(DEFAULT_NAME.into());
     check_label("gateway", &name)?;
@@ -110,10 +110,11 @@ async fn collect_phasors(home: &Home, flags: args::C37118) -> Result<(), Failure
     if let Some(Err(error)) = flags.topic.as_ref().map(|topic| Event::opaque("")?.with_topic(topic)) {
         return Err(Failure::new(Exit::BadInput, error).at("--topic"));
     }
+    let (count, devices) = (devices.len() as u64, Devices::bind(devices)?);
     let (client, _metrics) = open(home, &flags.port, &flags.monitoring).await?;
     let (publisher, has_spool) = spooled_publisher(&client, &flags.stream, flags.spool).await?;
     let mut stop = StopSignal::listen()?;
-    say!("ready: collecting from {} for {}", counted(devices.len() as u64, "device"), flags.stream);
+    say!("ready: collecting from {} for {}", counted(count, "device"), flags.stream);
     let collector = Collector { publisher, has_spool, devices, wants_config3: flags.cfg3, topic: flags.topic };
     let (collected, outcome) = collector.run(Box::pin(stop.requested())).await;
     let CollectorStats { published, is_spooled, damaged_parts, damaged_bytes, refused, first_refusal } = collected;
@@ -149,12 +150,18 @@ async fn serve_phasors(home: &Home, address: &str, flags: args::C37118) -> Resul
         .fold(SubscribeOptions::default(), SubscribeOptions::filter);
     let options = flags.rate.into_iter().fold(options, SubscribeOptions::rate);
     let options = flags.paths.into_iter().fold(options, SubscribeOptions::paths);
-    let (client, _metrics) = open(home, &flags.port, &flags.monitoring).await?;
-    let listener = Listener::bind(address).await?;
-    let subscription = client.subscribe(&flags.stream, options).await?;
-    if flags.allow.is_empty() && !listener.address.ip().to_canonical().is_loopback() {
-        say!("warning: C37.118 has no security, so whoever reaches this port reads the stream; --allow limits who may");
+    let addresses = Listener::resolve(address).await?;
+    if flags.allow.is_empty() && !are_loopback(&addresses) {
+        return Err(Failure::new(
+            Exit::BadInput,
+            format!("to listen on {address}, it needs a list of allowed addresses"),
+        )
+        .note("C37.118 has no security, so whoever can connect reads the stream")
+        .help("add --allow IP for each concentrator, or listen on 127.0.0.1"));
     }
+    let (client, _metrics) = open(home, &flags.port, &flags.monitoring).await?;
+    let listener = Listener::bind_one_of(&addresses).await?;
+    let subscription = client.subscribe(&flags.stream, options).await?;
     let mut stop = StopSignal::listen()?;
     say!("ready: C37.118 gateway for {}, listening on {}", flags.stream, listener.address);
     let allowed = flags.allow.iter().map(|address| address.to_canonical()).collect();
@@ -165,6 +172,10 @@ async fn serve_phasors(home: &Home, address: &str, flags: args::C37118) -> Resul
         say!("frames were missing: see the {} above", counted(losses, "notice"));
     }
     Ok(())
+}
+
+fn are_loopback(addresses: &[SocketAddr]) -> bool {
+    addresses.iter().all(|address| address.ip().to_canonical().is_loopback())
 }
 
 fn user(flags: &args::User) -> Result<(), Failure> {
@@ -180,12 +191,13 @@ fn user(flags: &args::User) -> Result<(), Failure> {
     if password.is_some_and(|password| !(1..=MAX_PASSWORD_BYTES).contains(&(password.len() as u64))) {
         return Err(Failure::new(Exit::BadInput, "the password is one line of 1 to 1,024 bytes on standard input"));
     }
-    let user = NewUser { name: &flags.name, password, publish: &flags.publish, subscribe: &flags.subscribe };
-    let password = save_user(&flags.users, &user)?;
-    if flags.password_stdin {
+    values::filter(flags.filter.as_deref(), None)?;
+    let args::User { name, publish, subscribe, filter, certificate, .. } = flags;
+    let user = NewUser { name, password, has_certificate: *certificate, filter: filter.as_deref(), publish, subscribe };
+    let Some(password) = save_user(&flags.users, &user)? else {
         say!("saved {} in {}", flags.name, flags.users.display());
         return Ok(());
-    }
+    };
     say!("saved {} in {}; its password, which cannot be shown again, is:", flags.name, flags.users.display());
     Ok(writeln!(io::stdout(), "{password}")?)
 }

@@ -31,10 +31,11 @@ pub(crate) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
         certificate_lifetime,
         console,
         monitoring,
+        danger_plaintext,
     } = serve;
     let (metrics, console) = (MetricsPort::bind(&monitoring).await?, ConsolePort::bind(console).await?);
     if let Some(url) = store {
-        store::move_domain(home, &url).await?;
+        store::move_domain(home, &url, danger_plaintext).await?;
     }
     if no_relay {
         check_relay_can_go(home, discard).await?;

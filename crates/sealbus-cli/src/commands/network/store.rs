@@ -9,8 +9,8 @@ use crate::failure::{Exit, Failure};
 
 pub(crate) async fn run(home: &Home, command: StoreCommand) -> Result<(), Failure> {
     match command {
-        StoreCommand::Move { url } => {
-            if let Some(url) = move_domain(home, &url).await? {
+        StoreCommand::Move { url, danger_plaintext } => {
+            if let Some(url) = move_domain(home, &url, danger_plaintext).await? {
                 say!("the domain is at {url}");
             }
         }
@@ -29,10 +29,10 @@ pub(crate) async fn run(home: &Home, command: StoreCommand) -> Result<(), Failur
 }
 
 /// Moves the domain to `url`, and says so. If it was there already, this says nothing and returns the URL.
-pub(super) async fn move_domain(home: &Home, url: &str) -> Result<Option<StoreUrl>, Failure> {
+pub(super) async fn move_domain(home: &Home, url: &str, allows_plaintext: bool) -> Result<Option<StoreUrl>, Failure> {
     let url: StoreUrl = url.parse().map_err(|problem| Failure::new(Exit::Unreachable, problem))?;
     let url = url.or_password(std::env::var("PGPASSWORD").ok());
-    if !Authority::use_store(home, url.clone()).await? {
+    if !Authority::use_store(home, url.clone(), allows_plaintext).await? {
         return Ok(Some(url));
     }
     let key = home.path().join(STORE_KEY);

@@ -29,11 +29,17 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
     let (is_new, stream, discard) = match command {
         StreamCommand::Add(stream) => (true, stream, args::Discard::default()),
         StreamCommand::Set { stream, discard } => (false, stream, discard),
+        StreamCommand::Permissions { name, json } => {
+            let (state, name) = (authority.state().await?, StreamName::parse_in(&name, &domain)?);
+            let stream = state.stream_named(&name).ok_or(PolicyError::NoSuchStream(name))?;
+            return carrier::print_permissions(stream, json.json);
+        }
         StreamCommand::Remove { name, discard } => {
             return remove(home, &authority, &StreamName::parse_in(&name, &domain)?, discard).await;
         }
     };
     let name = StreamName::parse_in(&stream.name, &domain)?;
+    let dangers = stream.carrier_flags.dangers;
     let mut options = options_of(stream, &domain)?;
     if !is_new && options == StreamOptions::default() {
         return Err(Failure::new(Exit::BadInput, "no setting was given").help("`sealbus stream set --help` lists them"));
@@ -57,7 +63,7 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
         let id = guard.check(&mut draft, |draft| decide(draft, options))?;
         draft.state().stream(id).cloned().ok_or_else(|| PolicyError::NoSuchStream(name.clone()).into())
     };
-    carrier::prepare(&mut options, rehearse).await?;
+    carrier::prepare(&mut options, state.stream_named(&name), dangers, rehearse).await?;
     let may_move = options.relay.is_some() || options.copies.is_some();
     if may_move {
         check_targets(&authority, |draft| decide(draft, &options), "start it, or name a relay that runs with --relay")

@@ -18,7 +18,8 @@ pub(crate) fn await_effect<T>(
 }
 
 async fn await_and_report(authority: &Authority, before: &State, after: &State) -> Result<(), Failure> {
-    let effect = authority.await_effect(before, after).await?;
+    let unconfirmed = |error| Failure::from(error).note("the change was made, but it is not known who has heard of it");
+    let effect = authority.await_effect(before, after).await.map_err(unconfirmed)?;
     let named: BTreeSet<String> = (effect.stragglers.iter())
         .map(|late| {
             let why = if late.is_connected { "has not confirmed the change" } else { "is not connected" };

@@ -9,7 +9,7 @@ use sealbus::{Event, Share};
 use sealbus_formats::c37118::Damage;
 use sealbus_formats::{BadRecord, EventReader, InputFormat, ReadError, ReadOptions};
 use sealbus_model::mesh::Schema;
-use sealbus_model::phasor::{HEADER_BYTES, Header};
+use sealbus_model::phasor::HEADER_BYTES;
 use sealbus_model::{ParsedEvent, share};
 use sealbus_proto::wire::snapshot::StreamInfo;
 
@@ -101,7 +101,8 @@ impl InputSource {
 
 fn begins_with_frame(path: &Path) -> bool {
     let mut start = [0; HEADER_BYTES];
-    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && Header::read(&start).is_some()
+    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && sealbus_formats::c37118::begins_with_frame(&start)
 }
 
 /// A count of the damaged stretches of a capture, which are skipped.

@@ -1,5 +1,6 @@
 //! CONNECT and DISCONNECT, and changes to a session's user (5.0, 3.1, 3.2 and 3.14).
 
+use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,23 +10,23 @@ use rmqtt_codec::v5::{
 use sealbus_model::{ParsedEvent, Time};
 use tokio::sync::Notify;
 
+use super::bridge::{BRIDGE_WINDOW, is_state_topic};
 use super::ids::{LinkId, SessionId};
 use super::link::{Link, MAX_TOPIC_ALIASES};
 use super::session::{Session, Will};
 use super::state::Hub;
 use crate::mqtt::message::{Message, is_reserved, is_topic_name};
 use crate::mqtt::users::{User, Users};
-use crate::mqtt::wire::{MAX_PACKET_BYTES, Version};
+use crate::mqtt::wire::{Greeting, MAX_PACKET_BYTES};
 
 const MAX_SESSIONS: usize = 65_536;
 const MAX_CLIENT_ID_BYTES: usize = 256;
 /// The longest that a session outlives its connection. Abandoned sessions would otherwise fill the table for good.
 const MAX_EXPIRY_SECONDS: u32 = 30 * 24 * 3600;
 
-/// The CONNECT of a client whose password was right.
+/// The CONNECT of a client that has logged in.
 pub(crate) struct ConnectRequest {
-    pub(crate) version: Version,
-    pub(crate) connect: Box<Connect>,
+    pub(crate) greeting: Greeting,
     pub(crate) user: Arc<User>,
     /// Notified when there is something to send.
     pub(crate) wake: Arc<Notify>,
@@ -34,12 +35,14 @@ pub(crate) struct ConnectRequest {
 impl Hub {
     /// Makes a link for the client, with a new or resumed session, and queues its CONNACK.
     pub(crate) fn connect(&mut self, request: ConnectRequest, now: Time) -> Result<LinkId, ConnectAckReason> {
-        let ConnectRequest { version, mut connect, user, wake } = request;
+        let ConnectRequest { greeting: Greeting { version, mut connect, has_bridge_level }, user, wake } = request;
+        // In version 5, only its will shows a bridge. That will is not for the stream.
+        let is_bridge = connect.last_will.take_if(|will| is_state_topic(&will.topic)).is_some() || has_bridge_level;
         let will = connect.last_will.take().map(|will| self.check_will(will, &user, now)).transpose()?;
         match &*connect {
             // A will is queued even when the uplink is full, so clients that come and go could otherwise queue them
             // without end.
-            _ if self.is_closing || (will.is_some() && self.is_uplink_full()) => {
+            _ if self.is_settling || self.is_closing || (will.is_some() && self.is_uplink_full()) => {
                 return Err(ConnectAckReason::ServerUnavailable);
             }
             Connect { auth_method: Some(_), .. } => return Err(ConnectAckReason::BadAuthenticationMethod),
@@ -55,8 +58,17 @@ impl Hub {
         let resumed = self.take_over(&user.name, client_id, connect.clean_start, now);
         let id = resumed.map_or_else(|| self.begin_session(&user, client_id, now), Ok)?;
 
-        let (asked, session) = (connect.session_expiry_interval_secs, self.session(id));
+        // Mosquitto 2.0 cannot ask for an expiry interval, although its bridge expects the session to be kept.
+        let asked = match connect.session_expiry_interval_secs {
+            0 if is_bridge && !connect.clean_start => u32::MAX,
+            asked => asked,
+        };
+        let session = self.session(id);
         (session.link, session.will, session.expiry) = (Some(link_id), will, expiry_of(asked));
+        (session.is_bridge, session.has_no_local) = (is_bridge, session.has_no_local || is_bridge);
+        if is_bridge {
+            tracing::info!("{session} has connected as a bridge");
+        }
         session.outbox.begin_connection();
         self.is_dirty |= self.sessions[&id].needs_saving() || resumed.is_some();
         let mut link = Link::new(id, version, &connect, wake, now);
@@ -66,6 +78,7 @@ impl Hub {
             session_expiry_interval_secs: (asked > MAX_EXPIRY_SECONDS).then_some(MAX_EXPIRY_SECONDS),
             max_packet_size: Some(MAX_PACKET_BYTES as u32),
             topic_alias_max: MAX_TOPIC_ALIASES,
+            receive_max: if is_bridge { BRIDGE_WINDOW } else { NonZeroU16::MAX },
             ..Default::default()
         }));
         self.links.insert(link_id, link);
@@ -83,7 +96,7 @@ impl Hub {
         for id in self.sessions.keys().copied().collect::<Vec<_>>() {
             // Redelivering an ended session's messages can overflow another session and end that too.
             let Some(session) = self.sessions.get_mut(&id) else { continue };
-            match users.get(&session.user.name).filter(|user| user.has_password_of(&session.user)) {
+            match users.get(&session.user.name).filter(|user| user.has_login_of(&session.user)) {
                 Some(user) if *user == session.user => continue,
                 Some(user) => self.set_user(id, user.clone()),
                 None => {
@@ -100,7 +113,7 @@ impl Hub {
     /// Gives a session its user's new topics, and drops the will and the messages that those forbid.
     pub(super) fn set_user(&mut self, id: SessionId, user: Arc<User>) {
         let session = self.session(id);
-        session.will.take_if(|will| !user.may_publish(&will.message.topic));
+        session.will.take_if(|will| !will.message.to_event().is_ok_and(|event| user.check_publish(&event).is_ok()));
         let freed = session.outbox.withdraw(|message| !user.may_read(&message.topic));
         session.user = user;
         self.queued_bytes -= freed;
@@ -137,7 +150,7 @@ impl Hub {
             {
                 Err(ConnectAckReason::NotAuthorized)
             }
-            Ok(_) if self.may_publish && user.may_publish(&message.topic) && !is_reserved(&message.topic) => {
+            Ok(event) if self.may_publish && user.check_publish(&event).is_ok() && !is_reserved(&message.topic) => {
                 Ok(Will { message, delay })
             }
             Ok(_) => Err(ConnectAckReason::NotAuthorized),

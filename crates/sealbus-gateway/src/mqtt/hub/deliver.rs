@@ -4,6 +4,7 @@
 //! messages to other members of its shared subscriptions.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -109,10 +110,10 @@ impl Hub {
     }
 
     /// Gives an ended session's message to another member of the shared subscription through which it came, if any.
-    fn redeliver_shared(&mut self, queued: QueuedMessage, now: Time) {
+    fn redeliver_shared(&mut self, user: &str, queued: QueuedMessage, now: Time) {
         if let Some(group) = queued.group {
             let mut routes = self.routes.matching(&queued.message.topic);
-            routes.retain(|(_, subscription)| subscription.text == group);
+            routes.retain(|(id, subscription)| subscription.text == group && self.sessions[id].user.name == user);
             self.distribute(&queued.message, routes, now);
         }
     }
@@ -132,6 +133,15 @@ impl Hub {
             return session.link.and_then(|link| self.links.get_mut(&link)).map_or((), |link| link.wake_up());
         }
         self.dropped += 1;
+        // A client that is away can be told only by finding no session when it returns.
+        if session.link.is_none() {
+            let text = format!("{session} was away and too far behind, so its session is ended");
+            self.dropped += session.outbox.queued_count() as u64;
+            let user = session.user.clone();
+            self.end_session(id, now);
+            self.redeliver_shared(&user.name, queued, now);
+            return self.report_loss(&text, now);
+        }
         // Closing is the only way to tell a client of a loss at QoS 1 or 2. It is done once, since closing for each
         // message would keep the client from ever catching up.
         let to_close = session.link.filter(|_| needs_ack && !std::mem::replace(&mut session.knows_of_loss, true));
@@ -155,7 +165,11 @@ impl Hub {
             !(subscription.no_local && message.origin == Some(*id))
                 && self.sessions.get(id).is_some_and(|session| session.user.may_read(&message.topic))
         });
-        let mut shared: Vec<Route> = routes.extract_if(.., |(_, subscription)| subscription.is_shared()).collect();
+        // A group is one user's, so that no user can take another's share.
+        let mut groups = BTreeMap::<_, Vec<Route>>::new();
+        for route in routes.extract_if(.., |(_, subscription)| subscription.is_shared()) {
+            groups.entry((self.sessions[&route.0].user.name.clone(), route.1.text.clone())).or_default().push(route);
+        }
 
         // Overlapping subscriptions of one session give one copy, at the best of their QoS [MQTT-3.3.4-2].
         routes.sort_unstable_by_key(|(id, subscription)| (*id, Reverse(subscription.qos)));
@@ -168,8 +182,7 @@ impl Hub {
             self.enqueue(own[0].0, queued, now);
         }
 
-        shared.sort_unstable_by(|one, other| one.1.text.cmp(&other.1.text));
-        for group in shared.chunk_by(|one, other| one.1.text == other.1.text) {
+        for group in groups.values() {
             let readiness = |session: &Session| (session.link.is_none(), session.outbox.bytes() > CONGESTED_BYTES);
             let rank = |(id, one): &&Route| {
                 (self.sessions.get(id).map_or((true, true), readiness), one.last_turn.load(Relaxed))
@@ -218,6 +231,6 @@ impl Hub {
         self.by_name.get_mut(&session.user.name).and_then(|all| all.remove(&session.client_id));
         session.subscriptions.values().for_each(|subscription| self.routes.remove(id, subscription));
         self.queued_bytes -= session.outbox.bytes();
-        session.outbox.into_undelivered().for_each(|queued| self.redeliver_shared(queued, now));
+        session.outbox.into_undelivered().for_each(|queued| self.redeliver_shared(&session.user.name, queued, now));
     }
 }

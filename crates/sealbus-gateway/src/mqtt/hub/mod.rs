@@ -6,6 +6,7 @@
 //! The methods of [`Hub`] are in layers, each of which calls only those below it: this file; `saved`; `connect`,
 //! `publish`, `subscribe` and `narrowing`; `deliver`; `uplink_queue`; `state`.
 
+mod bridge;
 mod connect;
 mod coverage;
 mod deliver;
@@ -65,7 +66,9 @@ impl Hub {
         let Some(link) = self.links.get_mut(&id) else { return false };
         link.take_replies(out);
         let Some(session) = link.session else { return false };
-        self.send_queued(id, session, out, now);
+        if !self.is_settling {
+            self.send_queued(id, session, out, now);
+        }
         true
     }
 
@@ -82,6 +85,14 @@ impl Hub {
                 self.queued_bytes -= session.outbox.discard(|message| message.has_expired(now));
             }
         }
+    }
+
+    /// Starts no further exchange with a client, so that those under way can end before a shutdown. Each that is cut
+    /// short makes a message come twice. Returns whether all have ended.
+    pub(super) fn settle(&mut self) -> bool {
+        self.is_settling = true;
+        let mut connected = self.links.values().filter_map(|link| self.sessions.get(&link.session?));
+        self.unconfirmed == 0 && connected.all(|session| !session.is_persistent() || !session.outbox.has_in_flight())
     }
 
     /// Closes every link, and takes no more.

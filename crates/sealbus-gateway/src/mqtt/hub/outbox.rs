@@ -106,6 +106,14 @@ impl Outbox {
         self.bytes
     }
 
+    pub(super) fn queued_count(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub(super) fn has_in_flight(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
     pub(super) fn push(&mut self, queued: QueuedMessage) {
         self.bytes += queued.message.weight();
         self.queue.push_back(queued);

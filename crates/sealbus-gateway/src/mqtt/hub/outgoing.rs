@@ -11,7 +11,7 @@ use super::ids::{LinkId, SessionId};
 /// A client's message in the uplink's queue. Refusals and repeats queue with the rest, because acknowledgements must
 /// keep their order [MQTT-4.6.0-2].
 pub(crate) struct UplinkMessage {
-    /// The event to publish, or the reason for refusing it. `Ok(None)` for a repeat of a QoS 2 message.
+    /// The event to publish, or the reason for refusing it. `Ok(None)` for a repeat, and for a bridge's state.
     pub(crate) event: Result<Option<Event>, PublishAckReason>,
     /// Where the outcome goes, or `None` for a will.
     pub(crate) ack_target: Option<AckTarget>,

@@ -8,6 +8,7 @@ use rmqtt_codec::v5::{
 };
 use sealbus::Time;
 
+use super::bridge::is_state_topic;
 use super::ids::{LinkId, SessionId};
 use super::outgoing::{AckTarget, UplinkMessage};
 use super::state::Hub;
@@ -21,19 +22,34 @@ impl Hub {
     /// Tells a client what became of its message. Messages must be confirmed in the order in which they were queued.
     pub(crate) fn confirm(&mut self, ack_target: AckTarget, mut verdict: PublishAckReason, now: Time) {
         let AckTarget { link, session, qos, packet_id, is_repeat } = ack_target;
-        if let (Some(session), Some(id), QoS::ExactlyOnce) = (self.sessions.get_mut(&session), packet_id, qos) {
-            self.is_dirty |= session.is_persistent();
-            if is_repeat && !session.unreleased.contains(&id) {
+        self.unconfirmed -= usize::from(ack_target.awaits_success());
+        let Some(session) = self.sessions.get_mut(&session) else { return };
+        if let Some(id) = packet_id {
+            let is_exact = qos == QoS::ExactlyOnce;
+            self.is_dirty |= is_exact && session.is_persistent();
+            if is_repeat && !(if is_exact { session.unreleased.contains(&id) } else { session.recent.contains(id) }) {
                 verdict = PublishAckReason::UnspecifiedError;
             } else if verdict != PublishAckReason::Success {
                 session.unreleased.remove(&id);
+                session.recent.remove(id);
             }
         }
         let Some(version) = self.links.get(&link).filter(|link| link.session.is_some()).map(|link| link.version) else {
             return;
         };
+        let mut can_answer = verdict == PublishAckReason::Success || (version == Version::Five && packet_id.is_some());
+        // A bridge that is closed sends the message again, ahead of all its site's others. That helps only if the
+        // refusal may pass.
+        if session.is_bridge && verdict != PublishAckReason::Success {
+            can_answer = self.may_publish && verdict != PublishAckReason::UnspecifiedError;
+            if can_answer {
+                let text = format!("dropped a message from the bridge {session}, since it was refused");
+                self.report_loss(&text, now);
+            }
+        }
         let outcome = match packet_id {
-            Some(packet_id) if verdict == PublishAckReason::Success || version == Version::Five => {
+            None if can_answer => Ok(()),
+            Some(packet_id) if can_answer => {
                 let ack = PublishAck { packet_id, reason_code: verdict, ..Default::default() };
                 self.send(
                     link,
@@ -66,8 +82,21 @@ impl Hub {
         publish.topic =
             self.links.get_mut(&link).ok_or(DisconnectReason::UnspecifiedError)?.resolve(publish.topic, alias)?;
 
-        let (qos, packet_id, session) = (publish.qos, publish.packet_id, self.session(id));
-        let is_repeat = qos == QoS::ExactlyOnce && packet_id.is_some_and(|id| !session.unreleased.insert(id));
+        let (qos, packet_id) = (publish.qos, publish.packet_id);
+        if self.is_settling && qos != QoS::AtMostOnce {
+            return Ok(());
+        }
+        self.unconfirmed += usize::from(qos != QoS::AtMostOnce);
+        let session = self.session(id);
+        if session.is_bridge && is_state_topic(&publish.topic) {
+            let ack_target = AckTarget { link, session: id, qos, packet_id, is_repeat: false };
+            self.push_uplink(UplinkMessage { event: Ok(None), ack_target: Some(ack_target) }, REFUSAL_BYTES);
+            return Ok(());
+        }
+        let is_repeat = packet_id.is_some_and(|id| match qos {
+            QoS::ExactlyOnce => !session.unreleased.insert(id),
+            _ => session.is_bridge && !session.recent.insert(id, &publish),
+        });
         let mut message = Message::from_publish(publish, now);
         message.origin = session.has_no_local.then_some(id);
         let event = if is_repeat { Ok(None) } else { self.admit(id, &message, now).map(Some) };

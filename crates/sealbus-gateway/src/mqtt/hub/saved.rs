@@ -10,6 +10,7 @@ use sealbus_model::Time;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
+use super::bridge::RecentMessages;
 use super::ids::SessionId;
 use super::outbox::Outbox;
 use super::routes::Subscription;
@@ -41,7 +42,7 @@ impl Stored for SavedHub {
 struct SavedSession {
     id: SessionId,
     user: String,
-    /// The fingerprint of the user's password, or `None` for the anonymous user.
+    /// The fingerprint of the user's login, or `None` for the anonymous user.
     password: Option<Digest>,
     client_id: String,
     expiry: Duration,
@@ -50,6 +51,8 @@ struct SavedSession {
     will: Option<Will>,
     subscriptions: Vec<Arc<Subscription>>,
     unreleased: BTreeSet<NonZeroU16>,
+    #[serde(default)]
+    recent: RecentMessages,
     outbox: Outbox<usize>,
 }
 
@@ -70,7 +73,7 @@ impl Hub {
         let save = |(id, session): (&SessionId, &Session)| SavedSession {
             id: *id,
             user: session.user.name.clone(),
-            password: session.user.password_fingerprint(),
+            password: session.user.login_fingerprint(),
             client_id: session.client_id.clone(),
             expiry: session.expiry,
             left_at: session.link.is_none().then_some(session.left_at),
@@ -78,6 +81,8 @@ impl Hub {
             subscriptions: session.subscriptions.values().filter(|_| session.is_persistent()).cloned().collect(),
             // An id that was released after this, and used again, would make a new message look like a repeat.
             unreleased: if is_final { session.unreleased.clone() } else { BTreeSet::new() },
+            // Until the last save, some of these may have yet to reach the stream.
+            recent: if is_final { session.recent.clone() } else { RecentMessages::default() },
             outbox: if session.is_persistent() { session.outbox.map(&mut index_of) } else { Outbox::default() },
         };
         let sessions = self.sessions.iter().filter(|(_, session)| session.needs_saving()).map(save).collect();
@@ -90,21 +95,32 @@ impl Hub {
         self.checked_at = saved.checked_at;
         let message = |index: &usize| saved.messages.get(*index).cloned();
         saved.retained.iter().filter_map(message).for_each(|message| _ = self.retained.replace(&message));
-        for SavedSession { id, user, password, client_id, expiry, left_at, will, subscriptions, unreleased, outbox } in
-            saved.sessions
+        for SavedSession {
+            id,
+            user,
+            password,
+            client_id,
+            expiry,
+            left_at,
+            will,
+            subscriptions,
+            unreleased,
+            recent,
+            outbox,
+        } in saved.sessions
         {
             let user = match users {
                 Some(users) => users.get(&user).cloned(),
                 None => user.is_empty().then(Arc::default),
             };
-            let Some(user) = user.filter(|user: &Arc<User>| user.password_fingerprint() == password) else { continue };
+            let Some(user) = user.filter(|user: &Arc<User>| user.login_fingerprint() == password) else { continue };
             let mut outbox = outbox.map(message);
             if !saved.is_final {
                 outbox.skip_ids();
             }
             self.queued_bytes += outbox.weigh();
             let fresh = Session::new(user.clone(), client_id, left_at.unwrap_or(now));
-            self.insert_session(id, Session { expiry, will, unreleased, outbox, ..fresh });
+            self.insert_session(id, Session { expiry, will, unreleased, recent, outbox, ..fresh });
             self.set_user(id, user);
             subscriptions.into_iter().for_each(|subscription| _ = self.insert_subscription(id, subscription));
         }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use sealbus_model::Time;
 use serde::{Deserialize, Serialize};
 
+use super::bridge::RecentMessages;
 use super::ids::LinkId;
 use super::outbox::Outbox;
 use super::routes::Subscription;
@@ -31,6 +32,10 @@ pub(super) struct Session {
     pub(super) has_no_local: bool,
     /// Packet ids of QoS 2 messages from the client that it has not released.
     pub(super) unreleased: BTreeSet<NonZeroU16>,
+    /// Whether its client is another broker.
+    pub(super) is_bridge: bool,
+    /// Empty unless it is a bridge.
+    pub(super) recent: RecentMessages,
     pub(super) outbox: Outbox,
     /// Whether it has lost a message, and its queue has not nearly emptied since.
     pub(super) is_overflowing: bool,
@@ -57,6 +62,8 @@ impl Session {
             subscriptions: BTreeMap::new(),
             has_no_local: false,
             unreleased: BTreeSet::new(),
+            is_bridge: false,
+            recent: RecentMessages::default(),
             outbox: Outbox::default(),
             is_overflowing: false,
             knows_of_loss: false,

@@ -45,6 +45,10 @@ pub(crate) struct Hub {
     pub(super) checked_at: Option<u64>,
     /// What those grants cover.
     pub(super) coverage: Option<Coverage>,
+    /// How many messages of QoS 1 and 2 the uplink has yet to confirm.
+    pub(super) unconfirmed: usize,
+    /// Whether it is about to shut down, and takes or sends no new message of QoS 1 or 2.
+    pub(super) is_settling: bool,
     pub(super) is_closing: bool,
     /// Whether anything that `save` covers has changed.
     pub(super) is_dirty: bool,
@@ -77,6 +81,8 @@ impl Hub {
             publish_grant: None,
             checked_at: None,
             coverage: None,
+            unconfirmed: 0,
+            is_settling: false,
             is_closing: false,
             is_dirty: true,
             last_id: first_id,

@@ -97,12 +97,14 @@ impl Hub {
         if is_full && !session.subscriptions.contains_key(text) {
             return Err(SubscribeAckReason::QuotaExceeded);
         }
+        // A bridge gets no echo, and the retain flag as it was published. Only version 5 can ask for those.
+        let is_bridged = session.is_bridge && !text.starts_with(SHARE);
         let subscription = Arc::new(Subscription {
             text: text.into(),
             filter,
             qos: options.qos,
-            no_local: options.no_local,
-            keeps_retain: options.retain_as_published,
+            no_local: options.no_local || is_bridged,
+            keeps_retain: options.retain_as_published || is_bridged,
             id: subscription_id,
             last_turn: 0.into(),
         });

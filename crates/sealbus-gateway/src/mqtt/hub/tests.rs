@@ -12,7 +12,8 @@ use sealbus_proto::wire::stored::Stored;
 use tokio_util::codec::Decoder;
 
 use super::*;
-use crate::mqtt::wire::Version;
+use crate::mqtt::users::User;
+use crate::mqtt::wire::{Greeting, Version};
 
 const FIRST: NonZeroU16 = NonZeroU16::MIN;
 
@@ -20,17 +21,23 @@ const FIRST: NonZeroU16 = NonZeroU16::MIN;
 struct Fixture {
     hub: Hub,
     now: Time,
+    /// Who the next client is.
+    user: Arc<User>,
 }
 
 impl Fixture {
     fn new() -> Self {
         let now = Time::from_unix_nanos(1 << 60);
-        Self { hub: Hub { may_publish: true, may_subscribe: true, ..Hub::new("s".into(), 0, now) }, now }
+        Self {
+            hub: Hub { may_publish: true, may_subscribe: true, ..Hub::new("s".into(), 0, now) },
+            now,
+            user: Arc::default(),
+        }
     }
 
     fn try_connect(&mut self, connect: v5::Connect) -> Result<LinkId, ConnectAckReason> {
-        let (connect, user, wake) = (connect.into(), Arc::default(), Arc::default());
-        self.hub.connect(ConnectRequest { version: Version::Five, connect, user, wake }, self.now)
+        let greeting = Greeting { version: Version::Five, connect: connect.into(), has_bridge_level: false };
+        self.hub.connect(ConnectRequest { greeting, user: self.user.clone(), wake: Arc::default() }, self.now)
     }
 
     /// Connects, and returns the link and whether its session was resumed.
@@ -407,9 +414,8 @@ fn a_restart_does_not_keep_what_a_user_has_lost_meanwhile() {
         let saved = fixture.hub.save(true).unwrap();
         fixture.hub = Hub { last_id: 1000, ..Fixture::new().hub };
         fixture.hub.restore(saved, Some(&later), fixture.now);
-        let (connect, user, wake) = (client("c", 60).into(), later.get("u").unwrap().clone(), Arc::default());
-        let link =
-            fixture.hub.connect(ConnectRequest { version: Version::Five, connect, user, wake }, fixture.now).unwrap();
+        fixture.user = later.get("u").unwrap().clone();
+        let link = fixture.try_connect(client("c", 60)).unwrap();
         let [Packet::ConnectAck(ack), rest @ ..] = &fixture.receive(link)[..] else { panic!() };
         assert_eq!(ack.session_present.then_some(rest.len()), resent);
     }
@@ -480,4 +486,66 @@ fn state_that_names_no_policy_is_kept_unless_the_grant_was_ever_narrowed() {
         fixture.hub.set_coverage(present, fixture.now);
         assert_eq!(held(&mut fixture), expected);
     }
+}
+
+#[test]
+fn each_user_has_its_own_share_of_a_shared_subscription() {
+    let mut fixture = Fixture::new();
+    let [first, second] = ["a", "b"].map(|id| fixture.subscriber(client(id, 0), "$share/g/t", QoS::AtLeastOnce));
+    fixture.user = users("AAAA", "t").get("u").unwrap().clone();
+    let other = fixture.subscriber(client("c", 0), "$share/g/t", QoS::AtLeastOnce);
+    ["1", "2"].into_iter().for_each(|payload| fixture.deliver("t", payload));
+    assert_eq!([first, second, other].map(|link| fixture.messages(link).len()), [1, 1, 2]);
+    fixture.hub.remove_link(other, fixture.now);
+    assert_eq!([first, second].map(|link| fixture.messages(link).len()), [0, 0]);
+}
+
+#[test]
+fn a_session_that_overflows_while_away_is_ended() {
+    for (count, is_resumed) in [(60, true), (70, false)] {
+        let mut fixture = Fixture::new();
+        let link = fixture.subscriber(client("c", 60), "t", QoS::AtLeastOnce);
+        fixture.hub.remove_link(link, fixture.now);
+        (0..count).for_each(|_| fixture.deliver("t", vec![0; 1_000_000]));
+        assert_eq!((fixture.hub.queued_bytes > 0, fixture.connect(client("c", 60)).1), (is_resumed, is_resumed));
+    }
+}
+
+fn bridge() -> v5::Connect {
+    let mut connect = with_will(client("site", 0), 0);
+    connect.last_will.as_mut().unwrap().topic = "$SYS/broker/connection/site/state".into();
+    connect
+}
+
+#[test]
+fn only_a_bridges_resent_message_is_taken_for_a_repeat() {
+    for (connect, expected) in [(bridge(), vec!["a", "b", "b"]), (client("c", 60), vec!["a", "a", "b", "b"])] {
+        let mut fixture = Fixture::new();
+        let link = fixture.connect(connect.clone()).0;
+        fixture.send(link, publish("a", QoS::AtLeastOnce));
+        fixture.hub.remove_link(link, fixture.now);
+        let mut topics = fixture.carry();
+        fixture.restart(true);
+        let (link, is_resumed) = fixture.connect(connect);
+        for (topic, dup) in [("a", true), ("b", true), ("b", false)] {
+            fixture.send(link, Publish { dup, ..publish(topic, QoS::AtLeastOnce) });
+        }
+        topics.extend(fixture.carry());
+        assert!(is_resumed && topics == expected && fixture.receive(link).len() == 3, "{topics:?}");
+    }
+}
+
+#[test]
+fn settling_ends_the_exchanges_under_way_and_begins_no_other() {
+    let mut fixture = Fixture::new();
+    let link = fixture.subscriber(client("c", 60), "t", QoS::AtLeastOnce);
+    fixture.deliver("t", "1");
+    let sent = fixture.messages(link);
+    fixture.send(link, publish("t", QoS::AtLeastOnce));
+    assert!(!fixture.hub.settle());
+    fixture.send(link, publish("late", QoS::AtLeastOnce));
+    assert_eq!(fixture.carry(), ["t"]);
+    assert!(matches!(fixture.receive(link)[..], [Packet::PublishAck(_)]) && !fixture.hub.settle());
+    fixture.send(link, Packet::PublishAck(ack(&sent[0])));
+    assert!(fixture.hub.settle());
 }

@@ -23,7 +23,7 @@ impl Hub {
     }
 
     pub(super) fn publish_will(&mut self, id: SessionId, now: Time) {
-        let Some(mut will) = self.session(id).will.take() else { return };
+        let Some(mut will) = self.sessions.get_mut(&id).and_then(|session| session.will.take()) else { return };
         (will.message.time, self.is_dirty) = (now, true);
         let event = self.admit(id, &will.message, now).map(Some);
         self.push_uplink(UplinkMessage { event, ack_target: None }, will.message.weight());
@@ -36,10 +36,10 @@ impl Hub {
             _ if is_reserved(&message.topic) => {
                 (PublishAckReason::NotAuthorized, "its topic is the gateway's own".into())
             }
-            _ if !session.user.may_publish(&message.topic) => {
-                (PublishAckReason::NotAuthorized, "the users file does not give it that topic".into())
-            }
-            Ok(event) => return Ok(event),
+            Ok(event) => match session.user.check_publish(&event) {
+                Ok(()) => return Ok(event),
+                Err(cause) => (PublishAckReason::NotAuthorized, cause.into()),
+            },
             Err(error @ EventError::BadTopic) => (PublishAckReason::TopicNameInvalid, error.to_string()),
             Err(error) => (PublishAckReason::QuotaExceeded, error.to_string()),
         };

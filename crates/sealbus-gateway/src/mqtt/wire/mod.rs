@@ -18,13 +18,29 @@ pub(super) const MAX_PACKET_BYTES: usize = MAX_EVENT_BYTES + (32 << 10);
 const MAX_CONNECT_BYTES: usize = 128 << 10;
 const CONNECT: u8 = 0x10;
 const SUBSCRIBE: u8 = 0x82;
+/// The first bytes of PUBREL, SUBSCRIBE and UNSUBSCRIBE with DUP set, as version 3.1 has them when they are resent.
+const RESENT: [u8; 3] = [0x6A, 0x8A, 0xAA];
+const DUP: u8 = 0x08;
+/// The bit of the protocol level by which a broker says that it is a bridge. It is Mosquitto's, and in no standard.
+const BRIDGE: u8 = 0x80;
 
 /// The version of MQTT that a connection speaks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Version {
-    /// 3.1.1, and 3.1, which differs in nothing that matters here.
+    /// 3.1, which differs from 3.1.1 here only in the packets that may have DUP set.
+    ThreeOne,
+    /// 3.1.1.
     Three,
     Five,
+}
+
+/// A connection's first packet.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Greeting {
+    pub(crate) version: Version,
+    pub(crate) connect: Box<v5::Connect>,
+    /// Whether its protocol level says that it is a bridge.
+    pub(crate) has_bridge_level: bool,
 }
 
 /// The reason why a connection's first packet is refused.
@@ -35,7 +51,7 @@ pub(super) enum BadConnect {
 }
 
 /// Takes the first packet of a connection from `input`, once it is whole.
-pub(super) fn take_connect(input: &mut BytesMut) -> Result<Option<(Version, Box<v5::Connect>)>, BadConnect> {
+pub(super) fn take_connect(input: &mut BytesMut) -> Result<Option<Greeting>, BadConnect> {
     if input.first().is_some_and(|first| *first != CONNECT) {
         return Err(BadConnect::NotMqtt);
     }
@@ -44,9 +60,9 @@ pub(super) fn take_connect(input: &mut BytesMut) -> Result<Option<(Version, Box<
         return Ok(None);
     }
     let (version, flags_at) = match input[start..size.min(input.len())] {
-        [0, 4, b'M', b'Q', b'T', b'T', 5, _, ..] => (Version::Five, 7),
-        [0, 4, b'M', b'Q', b'T', b'T', 4, _, ..] => (Version::Three, 7),
-        [0, 6, b'M', b'Q', b'I', b's', b'd', b'p', 3, _, ..] => (Version::Three, 9),
+        [0, 4, b'M', b'Q', b'T', b'T', 5 | 0x85, _, ..] => (Version::Five, 7),
+        [0, 4, b'M', b'Q', b'T', b'T', 4 | 0x84, _, ..] => (Version::Three, 7),
+        [0, 6, b'M', b'Q', b'I', b's', b'd', b'p', 3 | 0x83, _, ..] => (Version::ThreeOne, 9),
         [0, 4, b'M', b'Q', b'T', b'T', _, _, ..] => {
             return Err(BadConnect::Refused(Version::Three, ConnectAckReason::UnsupportedProtocolVersion));
         }
@@ -58,8 +74,11 @@ pub(super) fn take_connect(input: &mut BytesMut) -> Result<Option<(Version, Box<
     if input.len() < size {
         return Ok(None);
     }
-    let connect = version.decode_connect(&mut input.split_to(size)[start..], flags_at);
-    connect.map(|connect| Some((version, connect))).map_err(|reason| BadConnect::Refused(version, reason))
+    let body = &mut input.split_to(size)[start..];
+    let has_bridge_level = body[flags_at - 1] & BRIDGE != 0;
+    body[flags_at - 1] &= !BRIDGE;
+    let connect = version.decode_connect(body, flags_at).map_err(|reason| BadConnect::Refused(version, reason))?;
+    Ok(Some(Greeting { version, connect, has_bridge_level }))
 }
 
 impl Version {
@@ -72,10 +91,13 @@ impl Version {
         if input.len() < size {
             return Ok(None);
         }
+        if self == Self::ThreeOne && RESENT.contains(&input[0]) {
+            input[0] &= !DUP;
+        }
         let (first, body) = (input[0], &input[start..size]);
         let is_sound = match (self, first) {
-            (_, 0xC0) | (Self::Three, 0xE0) => body.is_empty(),
-            (Self::Three, SUBSCRIBE) => has_plain_options(body),
+            (_, 0xC0) | (Self::ThreeOne | Self::Three, 0xE0) => body.is_empty(),
+            (Self::ThreeOne | Self::Three, SUBSCRIBE) => has_plain_options(body),
             // DUP with QoS 0.
             _ => first & !1 != 0x38,
         };
@@ -94,7 +116,9 @@ impl Version {
     pub(super) fn write(self, packet: Packet, out: &mut BytesMut) {
         let written = match self {
             Self::Five => v5::Codec::default().encode(packet, out),
-            Self::Three => downgrade(packet).map_or(Ok(()), |packet| v3::Codec::default().encode(packet, out)),
+            Self::ThreeOne | Self::Three => {
+                downgrade(packet).map_or(Ok(()), |packet| v3::Codec::default().encode(packet, out))
+            }
         };
         written.expect("the gateway's own packets are within MQTT's limits");
     }
@@ -102,7 +126,7 @@ impl Version {
     fn decode(self, whole: &mut BytesMut) -> Result<Packet, DecodeError> {
         let packet = match self {
             Self::Five => v5::Codec::default().decode(whole)?.map(|(packet, _)| packet),
-            Self::Three => v3::Codec::default().decode(whole)?.map(|(packet, _)| upgrade(packet)),
+            Self::ThreeOne | Self::Three => v3::Codec::default().decode(whole)?.map(|(packet, _)| upgrade(packet)),
         };
         packet.ok_or(DecodeError::InvalidLength)
     }
@@ -121,9 +145,7 @@ impl Version {
         };
         let flags = ConnectFlags::from_bits_retain(body[flags_at]);
         let packet = match decode(body) {
-            Err(DecodeError::InvalidClientId) if self == Self::Three => {
-                Err(ConnectAckReason::ClientIdentifierNotValid)?
-            }
+            Err(DecodeError::InvalidClientId) if self != Self::Five => Err(ConnectAckReason::ClientIdentifierNotValid)?,
             // Version 5 allows an empty client id without a clean start, and a new id has no session anyway.
             Err(DecodeError::InvalidClientId) => {
                 body[flags_at] |= ConnectFlags::CLEAN_START.bits();
@@ -134,7 +156,7 @@ impl Version {
         let has_trailing_bytes = decode(&body[..body.len() - 1]).is_ok();
         let lacks = |needed, by| flags.intersects(by) && !flags.contains(needed);
         let has_bad_flags = lacks(ConnectFlags::WILL, ConnectFlags::WILL_QOS | ConnectFlags::WILL_RETAIN)
-            || (self == Self::Three && lacks(ConnectFlags::USERNAME, ConnectFlags::PASSWORD));
+            || (self != Self::Five && lacks(ConnectFlags::USERNAME, ConnectFlags::PASSWORD));
         match packet.ok().filter(|packet| !has_bad_text(packet) && !has_trailing_bytes && !has_bad_flags) {
             Some(Packet::Connect(connect)) => Ok(connect),
             _ => Err(ConnectAckReason::MalformedPacket),

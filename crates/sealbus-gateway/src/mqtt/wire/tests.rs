@@ -14,7 +14,9 @@ fn a_first_packet_is_refused_with_the_standards_code() {
     let malformed = |version| refused(version, ConnectAckReason::MalformedPacket);
     for (body, expected) in [
         (&b"\0\x04MQTT\x04\x02\0\0\0\x01a"[..], Ok(Version::Three)),
-        (b"\0\x06MQIsdp\x03\x02\0\0\0\x01a", Ok(Version::Three)),
+        (b"\0\x06MQIsdp\x03\x02\0\0\0\x01a", Ok(Version::ThreeOne)),
+        (b"\0\x06MQIsdp\x83\x02\0\0\0\x01a", Ok(Version::ThreeOne)),
+        (b"\0\x04MQTT\x84\x02\0\0\0\x01a", Ok(Version::Three)),
         (b"\0\x04MQTT\x05\0\0\0\0\0\0", Ok(Version::Five)),
         (b"\0\x04MQTT\x04\0\0\0\0\0", refused(Version::Three, ConnectAckReason::ClientIdentifierNotValid)),
         (b"\0\x04MQTT\x06\x02\0\0\0\0", refused(Version::Three, ConnectAckReason::UnsupportedProtocolVersion)),
@@ -27,7 +29,7 @@ fn a_first_packet_is_refused_with_the_standards_code() {
         (b"\0\x04HTTP\x04\x02\0\0\0\x01a", Err(BadConnect::NotMqtt)),
     ] {
         let whole = packet(CONNECT, body);
-        assert_eq!(take_connect(&mut whole.clone()).map(|first| first.unwrap().0), expected, "{body:?}");
+        assert_eq!(take_connect(&mut whole.clone()).map(|first| first.unwrap().version), expected, "{body:?}");
         assert!(expected.is_err() || (0..whole.len()).all(|cut| take_connect(&mut whole[..cut].into()) == Ok(None)));
     }
 }
@@ -101,4 +103,12 @@ fn altered_packets_cause_no_panic() {
             [Version::Three, Version::Five].iter().filter(|one| one.take_packet(&mut bytes.clone()).is_ok()).count();
     }
     assert!(taken > 30_000, "{taken}");
+}
+
+#[test]
+fn only_version_3_1_may_set_dup_on_what_is_not_a_message() {
+    for resent in [&b"\x6A\x02\0\x01"[..], b"\x8A\x06\0\x01\0\x01a\x01", b"\xAA\x05\0\x01\0\x01a"] {
+        assert!(Version::ThreeOne.take_packet(&mut resent.into()).is_ok_and(|packet| packet.is_some()));
+        assert!(Version::Three.take_packet(&mut resent.into()).is_err());
+    }
 }

@@ -59,8 +59,8 @@ pub(crate) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
             modules::check_parameters(&state, stack.layers()).await.map_err(|failure| failure.at(name.local()))?;
             modules::warn_of_legacy(&state, stack.layers());
         }
-        for DeclaredStream { name, options, seed, .. } in &mut streams {
-            carrier::prepare(options, |options| {
+        for DeclaredStream { name, options, seed, dangers, .. } in &mut streams {
+            carrier::prepare(options, state.stream_named(name), *dangers, |options| {
                 rehearse_stream(&state, &grants, name, *seed, options).map_err(Failure::from)
             })
             .await?;
@@ -112,7 +112,7 @@ fn rehearse_stream(
 /// Makes the draft what the file says. Revocations come first, since a stream's new settings may rule those grants out.
 fn decide(draft: &mut Draft<'_>, streams: &[DeclaredStream], grants: &[GrantRequest]) -> Result<(), Failure> {
     revoke_others(draft, grants)?;
-    for DeclaredStream { name, given, options, seed } in streams {
+    for DeclaredStream { name, given, options, seed, .. } in streams {
         let old = draft.state().stream_named(name).map(|stream| stream.settings.clone());
         let place = format!("the stream {}", name.local());
         let settings =
@@ -196,7 +196,9 @@ fn stream_difference(old: Option<&Stream>, new: &Stream, state: &State) -> Optio
         .map(|(key, _)| format!("no {key}{}", earlier(*key)));
     let mut details: Vec<String> = set.chain(unset).collect();
     if let Some(old) = old {
-        let (stack, credentials) = (&new.settings.stack, |stream: &Stream| stream.via().map(|via| via.credentials));
+        let (stack, credentials) = (&new.settings.stack, |stream: &Stream| {
+            [stream.via(), stream.setup_via()].map(|via| Some(via?.credentials))
+        });
         let is_newer = old.settings.stack != *stack && old.settings.stack.to_string() == stack.to_string();
         details.extend(is_newer.then(|| "a newer version of a module".into()));
         details.extend((credentials(old) != credentials(new)).then(|| "other credentials".into()));

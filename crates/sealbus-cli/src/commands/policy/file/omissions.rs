@@ -41,6 +41,7 @@ fn harm(key: &str, old: &StreamSettings, new: &StreamSettings) -> Option<String>
         "rotate-every" => (true, "stop the rotation of its keys"),
         "bandwidth" => (new.is_relayed() || new.broker.is_some(), "lift the limit on its publishers"),
         "replicas" => (new.carrier.as_ref()?.replicas < old.carrier.as_ref()?.replicas, "keep fewer copies of its log"),
+        "via-rate" | "via-bandwidth" => (true, "stop the pacing that its carrier needs"),
         "shape" => (new.broker.is_some(), "show the broker's host which events match"),
         "share-per-event" => (new.broker.is_some(), "let events into other domains whatever their publishers say"),
         "epoch" => (meshes.is_some_and(|(old, new)| new.epoch > old.epoch), "make its keys last longer"),

@@ -15,6 +15,7 @@ use serde::Deserialize;
 use toml::{Spanned, Table, Value};
 
 use super::write::VERSION;
+use crate::args;
 use crate::commands::policy::grants::request_of;
 use crate::commands::policy::stream::options_of;
 use crate::failure::{Exit, Failure};
@@ -44,6 +45,7 @@ pub(super) struct DeclaredStream {
     /// The keys that its table has.
     pub(super) given: Vec<String>,
     pub(super) options: StreamOptions,
+    pub(super) dangers: args::CarrierDangers,
     /// The seed of the stream's id, should it be new.
     pub(super) seed: [u8; 16],
 }
@@ -68,10 +70,13 @@ pub(super) fn policy(path: &Path, state: &State) -> Result<DeclaredPolicy, Failu
     }
     let stream = |(name, table): (String, Table)| {
         let parsed = || {
+            let given = table.keys().cloned().collect();
+            let flags: args::Stream = parse(table, vec![name.clone()])?;
             Ok(DeclaredStream {
                 name: StreamName::parse_in(&name, state.domain())?,
-                given: table.keys().cloned().collect(),
-                options: options_of(parse(table, vec![name.clone()])?, state.domain())?.or_defaults(),
+                given,
+                dangers: flags.carrier_flags.dangers,
+                options: options_of(flags, state.domain())?.or_defaults(),
                 seed: SystemEntropy.id(),
             })
         };

@@ -24,7 +24,8 @@ pub(crate) fn describe_streams(state: &State) -> (Value, String) {
             })),
             "carrier": settings.carrier.as_ref().map(|carrier| json!({
                 "url": carrier.url.to_string(), "replicas": carrier.replicas,
-                "max_message_bytes": carrier.max_message_bytes,
+                "max_message_bytes": carrier.max_message_bytes, "max_rate": carrier.max_rate,
+                "max_bandwidth_bits": carrier.max_bandwidth, "jetstream_domain": carrier.jetstream_domain,
             })),
             "mesh": stream.facts().mesh.as_deref().map(mesh::settings_json),
             "origins": origins_of(state, stream), "rate": settings.rate,

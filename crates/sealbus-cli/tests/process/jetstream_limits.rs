@@ -1,0 +1,168 @@
+//! JetStream with its operator's limits and settings, and after it has lost data.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::carrier_servers::{JETSTREAM, Server, Tenant, is_nats_recent};
+use crate::carriers::domain;
+use crate::harness::{Domain, eventually, files_under, numbered};
+
+/// A server whose anonymous clients are in an account with these settings.
+fn with_account(settings: &str) -> Server {
+    Server::nats(&format!(
+        "{JETSTREAM}\naccounts {{ A {{ {settings}, users: [{{ user: u, password: u }}] }} }}\nno_auth_user: u"
+    ))
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn an_accounts_max_payload_limits_batches() {
+    let server = with_account("jetstream: enabled, limits { max_payload: 65536 }");
+    let domain = domain(&format!("--via {}", server.url()), &["bob"]);
+    // The account's limit comes a moment after the server's own, so one try could be lucky.
+    (0..5).for_each(|number| _ = domain.admin(&format!("stream add t{number} --via {}", server.url())));
+    let streams = domain.admin("streams --json").json();
+    assert!(streams.as_array().unwrap().iter().all(|one| one["carrier"]["max_message_bytes"] == 65536), "{streams}");
+    domain.publish("alice", &numbered(0..30_000));
+    assert!(domain.history("bob") == numbered(0..30_000));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_log_is_the_same_after_a_restart_an_update_and_a_restart() {
+    let mut server = Server::nats(JETSTREAM);
+    let domain = domain(&format!("--via {}", server.url()), &["bob"]);
+    domain.publish("alice", &numbered(0..5));
+    domain.run("bob", "sub s --durable d --from start --no-follow", 0);
+    // A log's time of creation counts in seconds.
+    std::thread::sleep(std::time::Duration::from_millis(1100));
+    for change in ["stream set s --retain 2d", "rotate s"] {
+        server.stop();
+        server = server.started();
+        domain.admin(change);
+    }
+    domain.publish("alice", &numbered(5..10));
+    assert_eq!(domain.run("bob", "sub s --durable d --no-follow", 0).stdout, numbered(5..10));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn events_under_reused_sequence_numbers_are_delivered() {
+    let mut server = Server::nats(JETSTREAM);
+    let domain = domain(&format!("--via {}", server.url()), &["bob"]);
+    domain.publish("alice", &numbered(0..5));
+    server.stop();
+    let store = server.folder.path("store");
+    let earlier: Vec<_> = files_under(&store).into_iter().map(|path| (fs::read(&path).unwrap(), path)).collect();
+    server = server.started();
+    domain.publish("alice", &numbered(5..10));
+    assert_eq!(domain.run("bob", "sub s --durable d --from start --no-follow", 0).stdout, numbered(0..10));
+
+    server.stop();
+    files_under(&store).iter().for_each(|path| fs::remove_file(path).unwrap());
+    earlier.iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
+    let _server = server.started();
+    (10..14).for_each(|number| domain.publish("alice", &numbered(number..number + 1)));
+    assert_eq!(domain.run("bob", "sub s --durable d --no-follow", 0).stdout, numbered(10..14));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn subscribers_that_have_ended_leave_room_under_max_consumers() {
+    let server = with_account("jetstream { max_consumers: 5 }");
+    let (tenant, domain) = (Tenant::of(&server), domain(&format!("--via {}", server.url()), &["bob"]));
+    domain.publish("alice", &numbered(0..5));
+    let consumers = || tenant.api(&format!("CONSUMER.NAMES.{}", tenant.log_name()), "")["total"].take();
+    for _ in 0..7 {
+        assert_eq!(domain.history("bob"), numbered(0..5));
+        assert_eq!(consumers(), 0);
+    }
+    (0..7).for_each(|_| _ = domain.start("bob", "sub s").kill());
+    let _all: Vec<_> = (0..5).map(|_| domain.start("bob", "sub s")).collect();
+    domain.run("bob", "sub s", 4).says("max_consumers");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_subscriber_that_pauses_for_longer_than_its_consumer_lasts_goes_on() {
+    let server = Server::nats(JETSTREAM);
+    let (tenant, domain) = (Tenant::of(&server), domain(&format!("--via {}", server.url()), &["bob"]));
+    let subscriber = domain.start("bob", "sub s");
+    domain.publish("alice", &numbered(0..5));
+    subscriber.await_lines(5);
+    subscriber.signal(rustix::process::Signal::STOP);
+    let names = format!("CONSUMER.NAMES.{}", tenant.log_name());
+    eventually(|| "the consumer to expire".into(), || tenant.api(&names, "")["total"] == 0);
+    domain.publish("alice", &numbered(5..10));
+    subscriber.signal(rustix::process::Signal::CONT);
+    subscriber.assert_got_all(10);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn stream_set_keeps_the_operators_own_settings() {
+    let server = Server::nats(JETSTREAM);
+    let (tenant, domain) = (Tenant::of(&server), domain(&format!("--via {}", server.url()), &[]));
+    let name = tenant.log_name();
+    let settings = || tenant.api(&format!("STREAM.INFO.{name}"), "")["config"].take();
+    let mut own = settings();
+    (own["description"], own["max_msgs"]) = ("ours".into(), 1_000_000.into());
+    if is_nats_recent() {
+        (own["compression"], own["metadata"]["team"]) = ("s2".into(), "grid".into());
+    }
+    let mut expected = tenant.api(&format!("STREAM.UPDATE.{name}"), &own.to_string())["config"].take();
+    domain.admin("stream set s --retain 2d");
+    expected["max_age"] = json!(2 * 86_400 * 1_000_000_000_u64);
+    assert_eq!((settings(), &expected["description"]), (expected.clone(), &json!("ours")));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_small_max_request_batch_is_kept_to() {
+    let server = Server::nats("jetstream { store_dir: store, limits { max_request_batch: 2 } }");
+    let domain = domain(&format!("--via {}", server.url()), &["bob"]);
+    (0..4).for_each(|number| domain.publish("alice", &numbered(number..number + 1)));
+    assert_eq!(domain.history("bob"), numbered(0..4));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_limit_that_would_break_a_stream_is_named_and_leaves_nothing_behind() {
+    let admin = Domain::serving("");
+    for (settings, words) in [
+        ("jetstream { max_streams: 1 }", "each stream needs two"),
+        ("jetstream { max_bytes_required: true }", "give --retain-size"),
+        ("jetstream: enabled, limits { max_connections: 3 }", "connections at once"),
+        ("jetstream: enabled, limits { max_payload: 1000 }", "at least 64KiB"),
+    ] {
+        let server = with_account(settings);
+        admin.run("admin", &format!("stream add s --via {}", server.url()), 4).says(words);
+        assert_eq!(Tenant::of(&server).api("STREAM.NAMES", "")["total"], 0);
+    }
+    let server = with_account("jetstream { max_bytes_required: true }");
+    admin.admin(&format!("stream add s --via {} --retain-size 1MiB", server.url()));
+    assert_eq!(Tenant::of(&server).api("STREAM.NAMES", "")["total"], 2);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_leaf_node_reaches_the_log_in_its_hubs_domain() {
+    let mut leaves = String::new();
+    let hub = Server::configured(true, |folder| {
+        leaves = format!("{}:{}", folder.host, sealbus_sim::servers::free_port(&folder.host));
+        format!("jetstream {{ store_dir: store, domain: hub }}\nleafnodes {{ listen: \"{leaves}\" }}")
+    });
+    let hub = hub.started();
+    let leaf = Server::nats(&format!(
+        "jetstream {{ store_dir: store, domain: leaf }}\nleafnodes {{ remotes: [{{ url: \"nats://{leaves}\" }}] }}"
+    ));
+    let at_leaf = Tenant::of(&leaf);
+    at_leaf.ask("$JS.hub.API.INFO", "");
+    let domain = domain(&format!("--via {} --via-domain hub", leaf.url()), &["bob"]);
+    domain.publish("alice", &numbered(0..5));
+    assert_eq!(domain.history("bob"), numbered(0..5));
+    assert_eq!([&at_leaf, &Tenant::of(&hub)].map(|one| one.api("STREAM.NAMES", "")["total"].take()), [0, 2]);
+    domain.run("admin", "stream set s --via-domain leaf", 2).says("--discard");
+    assert!(domain.admin("export").stdout.contains("via-domain = \"hub\""));
+}
