@@ -4,6 +4,7 @@ mod broker;
 mod ceiling;
 mod compare;
 mod drive;
+mod failover;
 mod fleet;
 mod growth;
 mod hop;
@@ -100,6 +101,7 @@ enum Part {
     Phasors,
     Fleet,
     Revocation,
+    Failover,
 }
 
 fn main() -> Result<()> {
@@ -171,6 +173,7 @@ fn measure(part: Part, arguments: &Arguments, runtime: &tokio::runtime::Runtime)
         Part::Mqtt => runtime.block_on(mqtt::measure(sealbus, *rounds))?,
         Part::Phasors => phasors::measure(sealbus)?,
         Part::Fleet => runtime.block_on(fleet::measure(sealbus, arguments.fleet))?,
+        Part::Failover => failover::measure(sealbus, *rounds)?,
         Part::Revocation => {
             println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");
             runtime.block_on(revocation::measure(sealbus, arguments.members.into()))? < Duration::from_secs(1)

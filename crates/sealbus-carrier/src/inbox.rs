@@ -22,6 +22,8 @@ pub struct CarrierInfo {
     pub max_message_bytes: Option<u32>,
     /// The addresses of a NATS cluster's servers.
     pub cluster: Vec<String>,
+    /// Whether it is an MQTT broker that keeps no retained messages.
+    pub refuses_retained: bool,
 }
 
 /// A connection to a carrier that keeps nothing: core NATS or an MQTT broker.

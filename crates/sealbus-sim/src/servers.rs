@@ -1,4 +1,4 @@
-//! A real PostgreSQL server in a temporary folder, for the tests of two crates.
+//! A real PostgreSQL server in a temporary folder, for tests and the benchmark.
 
 use std::fs;
 use std::net::TcpListener;
@@ -62,7 +62,7 @@ impl Postgres {
         send(&others).expect("`sh` is everywhere");
     }
 
-    pub fn address(&self) -> String {
+    fn address(&self) -> String {
         format!("{}:{}", self.host, self.port)
     }
 
@@ -80,6 +80,11 @@ impl Postgres {
 
     pub fn url(&self) -> String {
         self.bare_url().replace('@', &format!(":{POSTGRES_PASSWORD}@"))
+    }
+
+    /// The URL with a second server after this one.
+    pub fn url_with(&self, other: &Self) -> String {
+        self.url().replace(&self.address(), &format!("{},{}", self.address(), other.address()))
     }
 
     pub fn sql(&self, statement: &str) -> String {

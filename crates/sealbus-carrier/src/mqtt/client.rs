@@ -103,7 +103,11 @@ impl Client {
 #[async_trait]
 impl PubSubClient for Client {
     fn info(&self) -> CarrierInfo {
-        CarrierInfo { max_message_bytes: self.max_packet_bytes, cluster: Vec::new() }
+        CarrierInfo {
+            max_message_bytes: self.max_packet_bytes,
+            cluster: Vec::new(),
+            refuses_retained: !self.can_retain,
+        }
     }
 
     async fn subscribe(&self, filter: String) -> io::Result<()> {

@@ -32,7 +32,7 @@ const CONSUMER_LIFETIME: Duration = Duration::from_secs(3);
 /// A consumer that has asked for nothing for this long is replaced, since the server may be about to delete it.
 const STALE_AFTER: Duration = Duration::from_secs(2);
 /// How long to wait for room for a consumer. The server adds up to a second to a lifetime.
-const ROOM_WAIT: Duration = Duration::from_secs(5);
+const ROOM_WAIT: Duration = Duration::from_secs(6);
 const ROOM_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Where a cursor begins.
@@ -196,8 +196,8 @@ impl Cursor {
         let _ = self.close().await;
         let span = self.log.span().await?;
         let resumption = self.log.resume(span, Bookmark { log: span.id, offset: self.place.offset() }).await?;
-        if self.place != LogPlace::before(self.place.next) && resumption.place.is_none() {
-            return Err(failure("JetStream has lost the end of the log"));
+        if resumption.has_lost || (self.place.has_check() && resumption.place.is_none()) {
+            return Err(failure("the log no longer has the place that was being read"));
         }
         self.consumer = Consumer::create(&self.log, &self.filter, &Start::At(self.place)).await?;
         Ok(())

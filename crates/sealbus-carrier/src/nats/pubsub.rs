@@ -33,7 +33,11 @@ impl PubSubClient for CoreClient {
         let mut info = self.client.server_info();
         info.connect_urls.retain(|server| socket::split_address(server).is_some());
         info.connect_urls.sort();
-        CarrierInfo { max_message_bytes: info.max_payload.try_into().ok(), cluster: info.connect_urls }
+        CarrierInfo {
+            max_message_bytes: info.max_payload.try_into().ok(),
+            cluster: info.connect_urls,
+            refuses_retained: false,
+        }
     }
 
     async fn subscribe(&self, filter: String) -> io::Result<()> {

@@ -26,7 +26,7 @@ impl Site {
         let address = format!("{}:{}", domain.host, free_port(&domain.host));
         let command = format!("gateway mqtt s --listen {address}");
         let gateway = domain.start("gate", &command);
-        // Only the pause before it reconnects, and the length of its own clients' queues, are not the defaults.
+        // The bridge has its defaults but for QoS 1 and a shorter pause. The broker keeps its queues, at any length.
         let broker = Server::mosquitto(&format!(
             "persistence true\nmax_queued_messages 0\nconnection sealbus\naddress {address}\ntopic # both 1\n\
              restart_timeout 1\nbridge_protocol_version {version}"
@@ -189,4 +189,20 @@ fn a_certificate_logs_in_only_the_user_that_it_names() {
         eventually(|| login.clone(), || !device.is_running());
     }
     assert_eq!(domain.history("bob"), numbered(0..1).repeat(2));
+}
+
+#[test]
+#[ignore = "needs faketime and Mosquitto's clients"]
+fn a_gateways_slow_clock_expires_no_message() {
+    let domain = Domain::new("", &["bob"]);
+    domain.set_clock("alice", "-2h");
+    let [near, far] =
+        ["alice", "bob"].map(|home| domain.start(home, &format!("gateway mqtt s --listen {}:0", domain.host)));
+    let message = ["-V", "5", "-r", "-t", "t", "-m", "fresh", "-D", "publish", "message-expiry-interval", "600"];
+    device(&domain, &near, &message).exits(0);
+    let address = listening_address(&far);
+    let (host, port) = address.split_once(':').unwrap();
+    let reader =
+        domain.launch(Command::new("mosquitto_sub").args(["-h", host, "-p", port, "-t", "t"]), "reader".into());
+    reader.await_ending("fresh\n");
 }

@@ -326,6 +326,8 @@ fn a_carrier_that_will_not_do_is_named_and_no_stream_is_added() {
         domain.run("admin", &format!("stream add s --via {flags}"), code).says(words);
     }
     assert_eq!(domain.admin("streams --json").stdout, "[]\n");
+    let forgetful = Server::mosquitto("retain_available false");
+    domain.admin(&format!("stream add s --via {} --retain 0", forgetful.url())).says("no retained messages");
 }
 
 #[test]

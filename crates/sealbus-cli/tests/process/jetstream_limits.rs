@@ -49,22 +49,45 @@ fn a_log_is_the_same_after_a_restart_an_update_and_a_restart() {
 #[test]
 #[ignore = "needs nats-server"]
 fn events_under_reused_sequence_numbers_are_delivered() {
-    let mut server = Server::nats(JETSTREAM);
+    let server = Server::nats(JETSTREAM);
     let domain = domain(&format!("--via {}", server.url()), &["bob"]);
+    let read = |flags| domain.run("bob", &format!("sub s --durable d --no-follow {flags}"), 0).stdout;
+    let _server = lose_the_tail(server, &domain, || assert_eq!(read("--from start"), numbered(0..10)));
+    (10..14).for_each(|number| domain.publish("alice", &numbered(number..number + 1)));
+    assert_eq!(read(""), numbered(10..14));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn reused_sequence_numbers_are_noticed_through_another_domains_relay() {
+    let (server, clinic) = (Server::nats(JETSTREAM), Domain::named("clinic", ""));
+    let mut acme = domain(&format!("--via {}", server.url()), &[]);
+    acme.add_relays("gate");
+    acme.invite_peer(&clinic, "clinic", "");
+    clinic.enrol("carol", "");
+    acme.admin("grant carol@clinic subscribe s");
+    let durable = "sub s@acme --durable d --from start";
+    let _server = lose_the_tail(server, &acme, || clinic.start("carol", durable).assert_got_all(10));
+    // This subscriber has the relay keep the new events, from before the durable one's place.
+    let live = clinic.start("carol", "sub s@acme");
+    (10..14).for_each(|number| acme.publish("alice", &numbered(number..number + 1)));
+    live.await_lines(4);
+    assert_eq!(clinic.run("carol", &format!("{durable} --count 4 --idle 20s"), 0).stdout, numbered(10..14));
+}
+
+/// Publishes ten events, calls `read`, and then has the server lose the last five.
+fn lose_the_tail(mut server: Server, domain: &Domain, read: impl FnOnce()) -> Server {
     domain.publish("alice", &numbered(0..5));
     server.stop();
     let store = server.folder.path("store");
     let earlier: Vec<_> = files_under(&store).into_iter().map(|path| (fs::read(&path).unwrap(), path)).collect();
     server = server.started();
     domain.publish("alice", &numbered(5..10));
-    assert_eq!(domain.run("bob", "sub s --durable d --from start --no-follow", 0).stdout, numbered(0..10));
-
+    read();
     server.stop();
     files_under(&store).iter().for_each(|path| fs::remove_file(path).unwrap());
     earlier.iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
-    let _server = server.started();
-    (10..14).for_each(|number| domain.publish("alice", &numbered(number..number + 1)));
-    assert_eq!(domain.run("bob", "sub s --durable d --no-follow", 0).stdout, numbered(10..14));
+    server.started()
 }
 
 #[test]
@@ -79,7 +102,15 @@ fn subscribers_that_have_ended_leave_room_under_max_consumers() {
         assert_eq!(consumers(), 0);
     }
     (0..7).for_each(|_| _ = domain.start("bob", "sub s").kill());
-    let _all: Vec<_> = (0..5).map(|_| domain.start("bob", "sub s")).collect();
+    eventually(|| "their consumers to expire".into(), || consumers() == 0);
+    let lasting = json!({ "stream_name": tenant.log_name(), "config": { "ack_policy": "none", "inactive_threshold": 1_u64 << 40 } });
+    eventually(
+        || "others to take all the room".into(),
+        || {
+            tenant.send(&format!("$JS.API.CONSUMER.CREATE.{} made", tenant.log_name()), lasting.to_string().as_bytes());
+            consumers() == 5
+        },
+    );
     domain.run("bob", "sub s", 4).says("max_consumers");
 }
 
@@ -96,6 +127,8 @@ fn a_subscriber_that_pauses_for_longer_than_its_consumer_lasts_goes_on() {
     eventually(|| "the consumer to expire".into(), || tenant.api(&names, "")["total"] == 0);
     domain.publish("alice", &numbered(5..10));
     subscriber.signal(rustix::process::Signal::CONT);
+    subscriber.await_lines(10);
+    assert!(!subscriber.stderr().contains("JetStream"), "{}", subscriber.stderr());
     subscriber.assert_got_all(10);
 }
 

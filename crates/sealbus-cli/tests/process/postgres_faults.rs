@@ -29,8 +29,7 @@ fn revocation_goes_on_at_the_standby_of_a_frozen_primary() {
     let domain = Domain::new("", &["bob", "eve"]);
     let primary = Postgres::start(&domain.host);
     let standby = primary.standby();
-    let both = primary.url().replace(&primary.address(), &format!("{},{}", primary.address(), standby.address()));
-    let url = format!("{both}?target_session_attrs=read-write&connect_timeout=3");
+    let url = format!("{}?target_session_attrs=read-write&connect_timeout=3", primary.url_with(&standby));
     let domain = served_from(domain, &url);
     let (server, subscribers) =
         (domain.authority.as_ref().unwrap(), ["bob", "eve"].map(|home| domain.start(home, "sub s")));

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 use sealbus::{Error, Event, Publisher};
 use sealbus_model::phasor::Frame;
 use sealbus_net::sys::raise_open_file_limit;
@@ -14,7 +14,7 @@ use sealbus_net::system_time;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 
-use super::data_port::DataPort;
+use super::data_port::{DataFeed, DataPort};
 use super::device::Device;
 use super::device_reader::{CollectorContext, CollectorStats, DeviceReader};
 use crate::error::{GatewayError, concerns_one_event, retry_while_unreachable};
@@ -42,13 +42,13 @@ pub struct Collector {
 
 /// The devices to collect from, with the ports to which they send.
 pub struct Devices {
-    all: Vec<Device>,
+    all: Vec<(Device, Option<DataFeed>)>,
     ports: BTreeMap<SocketAddr, Arc<DataPort>>,
 }
 
 impl Devices {
-    /// Opens the ports that the devices name.
-    pub fn bind(all: Vec<Device>) -> Result<Self, GatewayError> {
+    /// Opens the ports that the devices name, and starts listening to them there.
+    pub async fn bind(all: Vec<Device>) -> Result<Self, GatewayError> {
         raise_open_file_limit();
         let addresses: BTreeSet<SocketAddr> = all.iter().filter_map(|device| device.data).collect();
         let bind = |address| {
@@ -56,7 +56,12 @@ impl Devices {
                 .map(|port| (address, port))
                 .map_err(|cause| GatewayError::DataPort { address, cause })
         };
-        Ok(Self { all, ports: addresses.into_iter().map(bind).collect::<Result<_, _>>()? })
+        let ports: BTreeMap<_, _> = addresses.into_iter().map(bind).collect::<Result<_, _>>()?;
+        let all: Vec<_> =
+            all.into_iter().map(|device| (device.clone(), device.data.map(|address| ports[&address].feed()))).collect();
+        // Each device's reader tries again, and reports a failure.
+        join_all(all.iter().filter_map(|(device, feed)| Some(feed.as_ref()?.listen_to(device)))).await;
+        Ok(Self { all, ports })
     }
 }
 
@@ -79,8 +84,7 @@ impl Collector {
                 (mpsc::unbounded_channel(), watch::Sender::new(false), JoinSet::new());
             let pause = Some((BATCHING_PAUSE_PER_DEVICE * devices.len() as u32).min(*BATCHING_PAUSE.end()))
                 .filter(|pause| BATCHING_PAUSE.contains(pause));
-            for device in devices {
-                let feed = device.data.map(|address| ports[&address].feed());
+            for (device, feed) in devices {
                 let reader = DeviceReader {
                     device,
                     context: context.clone(),

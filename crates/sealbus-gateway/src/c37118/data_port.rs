@@ -12,6 +12,7 @@ use sealbus_net::system_time;
 use socket2::{Domain, Socket, Type};
 use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
+use tokio::sync::mpsc::error::TrySendError;
 
 use super::device::{Device, any_like, receive_from};
 use crate::throttle::Throttle;
@@ -75,7 +76,11 @@ impl DataPort {
         let candidates = readers.get(&sender).into_iter().flat_map(BTreeMap::values);
         let reader = candidates.min_by_key(|(own, _)| (*own != idcode, own.is_some()));
         let (_, reader) = reader.ok_or("which no --connect names")?;
-        reader.try_send(Bytes::copy_from_slice(datagram)).map_err(|_| "whose earlier ones have yet to be read")
+        match reader.try_send(Bytes::copy_from_slice(datagram)) {
+            Err(TrySendError::Full(_)) => Err("whose earlier ones have yet to be read"),
+            // A reader ends only when the gateway stops.
+            Ok(()) | Err(TrySendError::Closed(_)) => Ok(()),
+        }
     }
 
     /// Joins the port's multicast group, on the interface that leads to the device.

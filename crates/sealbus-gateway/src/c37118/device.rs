@@ -56,8 +56,9 @@ impl FromStr for Device {
 
     fn from_str(text: &str) -> Result<Self, &'static str> {
         let (text, data) = text.split_once(",data=").map_or((text, None), |(text, data)| (text, Some(data)));
+        let any = if text.contains('[') { "[::]" } else { "0.0.0.0" };
         let data = data.map(|data| {
-            let address = data.parse::<SocketAddr>().or_else(|_| format!("0.0.0.0:{data}").parse()).ok();
+            let address = data.parse::<SocketAddr>().or_else(|_| format!("{any}:{data}").parse()).ok();
             address.filter(|address| address.port() != 0).ok_or("data= takes PORT, LOCAL-IP:PORT or GROUP:PORT")
         });
         let over_udp = text.strip_prefix("udp://");
@@ -70,13 +71,16 @@ impl FromStr for Device {
             _ => return Err(FORM),
         };
         let idcode = idcode.map(str::parse).transpose().map_err(|_| "an IDCODE is a number from 0 to 65535")?;
-        Ok(Self {
-            is_udp: over_udp.is_some() && port.is_some(),
-            host: host.into(),
-            port,
-            idcode,
-            data: data.transpose()?,
-        })
+        let data = data.transpose()?;
+        match (host.parse::<IpAddr>(), data) {
+            (Ok(ip), _) if ip.is_multicast() || (ip.is_unspecified() && data.is_some()) => Err(
+                "HOST is the device's own address, and a group goes after data=, as in 10.0.0.7,data=239.1.2.3:4713",
+            ),
+            (Ok(ip), Some(data)) if ip.is_ipv4() != data.is_ipv4() => {
+                Err("HOST and data= must both be IPv4, or both IPv6")
+            }
+            _ => Ok(Self { is_udp: over_udp.is_some() && port.is_some(), host: host.into(), port, idcode, data }),
+        }
     }
 }
 
@@ -148,7 +152,19 @@ mod tests {
             assert_eq!(read(same).unwrap(), same);
         }
         assert_eq!(read("udp://a,data=7").unwrap(), "a,data=0.0.0.0:7");
-        for bad in ["a", "a/1", "a:0", "a:1/x", "a:1,data=", "a:1,data=0", "a:1,data=b:2", ",data=1", "a:x,data=1"] {
+        for bad in [
+            "a",
+            "a/1",
+            "a:0",
+            "a:1/x",
+            "a:1,data=",
+            "a:1,data=0",
+            "a:1,data=b:2",
+            ",data=1",
+            "a:x,data=1",
+            "239.0.0.1,data=1",
+            "[::1],data=239.0.0.1:1",
+        ] {
             assert!(read(bad).is_err(), "{bad}");
         }
     }

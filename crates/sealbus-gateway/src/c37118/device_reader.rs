@@ -198,6 +198,12 @@ impl DeviceReader {
                     stats.damaged_parts += 1;
                     stats.damaged_bytes += length as u64;
                 }
+                SessionOutput::Holding => {
+                    context.warnings.warn(
+                        system_time(),
+                        format_args!("{device}: holding its frames until it next sends its configuration"),
+                    );
+                }
                 SessionOutput::Configured(config) => self.log_config(&config),
             }
         }

@@ -29,6 +29,8 @@ pub(super) enum SessionOutput {
         idcode: u16,
         length: usize,
     },
+    /// Frames are being held for a configuration that cannot be asked for.
+    Holding,
     /// The first configuration, or one that differs from the last.
     Configured(Config),
 }
@@ -200,13 +202,11 @@ impl DeviceSession {
 
     fn take_frame(&mut self, frame: Frame, now: Time) {
         (self.silent_since, self.has_started) = (now, true);
-        // In the 2005 standard the flag rises with a change, and in the 2011 one it falls. A frame's size may not show
-        // the change.
-        let (is_flagged, Header { idcode, version, .. }) = (frame.flags_change(), frame.header());
+        // In the 2005 standard the flag rises with a change, and in the 2011 one it falls. Neither a frame's version nor
+        // its size need show which.
+        let (is_flagged, idcode) = (frame.flags_change(), frame.header().idcode);
         let has_toggled = self.flags_change.insert(idcode, is_flagged) == Some(!is_flagged);
-        // A configuration that comes unasked may be long in coming, and so be later than the next change.
-        let may_have_changed = has_toggled && (!self.is_spontaneous || is_flagged == (version == 1));
-        if may_have_changed || self.waiting.contains(&idcode) {
+        if has_toggled || self.waiting.contains(&idcode) {
             self.defer(PendingFrame { idcode, data: frame.data().clone(), otherwise: Ok(frame) }, now);
         } else {
             self.outputs.push_back(SessionOutput::Frame(frame));
@@ -230,6 +230,7 @@ impl DeviceSession {
 
     fn defer(&mut self, pending: PendingFrame, now: Time) {
         if self.asked_at.is_none() {
+            self.outputs.extend(self.is_spontaneous.then_some(SessionOutput::Holding));
             self.request_config(now);
         }
         self.pending_bytes += pending.data.len() + size_of::<PendingFrame>();
@@ -282,6 +283,7 @@ mod tests {
             SessionOutput::Frame(_) => "frame".into(),
             SessionOutput::Damage(_) => "damage".into(),
             SessionOutput::WrongIdcode { idcode, .. } => format!("claims {idcode}"),
+            SessionOutput::Holding => "holding".into(),
             SessionOutput::Configured(_) => "configured".into(),
         };
         std::iter::from_fn(|| session.poll()).map(describe).collect::<Vec<_>>().join(", ")
@@ -310,9 +312,15 @@ mod tests {
         session.handle_datagram(&[one.data(0), other.data(0)].concat(), at(1));
         (2..=61).for_each(|second| session.handle_tick(at(second)).unwrap());
         session.handle_datagram(&one.capture([1]), at(61));
-        assert_eq!(outputs(&mut session), "configured, frame, frame");
+        assert_eq!(outputs(&mut session), "holding, configured, frame, frame");
         session.handle_datagram(&other.config(), at(62));
         assert_eq!(outputs(&mut session), "configured, frame");
+        for source in [Pmu { stat: 1 << 10, ..one.clone() }, one.clone()] {
+            session.handle_datagram(&source.data(2), at(63));
+            assert_eq!(outputs(&mut session), "holding");
+            session.handle_datagram(&one.config(), at(64));
+            assert!(outputs(&mut session).ends_with("frame"));
+        }
 
         let mut session = DeviceSession::spontaneous(None, at(0));
         session.handle_datagram(&one.data(0), at(0));

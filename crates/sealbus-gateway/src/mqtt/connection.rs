@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 use rmqtt_codec::v5::{Connect, ConnectAck, ConnectAckReason, DisconnectReasonCode as DisconnectReason, Packet};
 use sealbus_net::socket::within;
-use sealbus_net::{HandshakePermit, blocking, system_time};
+use sealbus_net::{HandshakePermit, blocking};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
@@ -46,7 +46,7 @@ pub(super) async fn serve(stream: TcpStream, permit: HandshakePermit, context: A
     match outcome {
         // Health checks connect and leave.
         Err(error) if !matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) => {
-            context.warnings.warn(system_time(), format_args!("turned {peer} away: {error}"));
+            context.warnings.warn(context.now(), format_args!("turned {peer} away: {error}"));
         }
         _ => {}
     }
@@ -58,7 +58,12 @@ async fn open_transport(stream: TcpStream, tls: Option<TlsAcceptor>) -> io::Resu
     let stream: Box<dyn Transport> = match tls {
         None => Box::new(stream),
         Some(tls) => {
-            let failed = |error: io::Error| io::Error::new(error.kind(), format!("TLS failed: {error}"));
+            let failed = |error: io::Error| match error.to_string() {
+                cause if cause.contains("UnsupportedCertVersion") => {
+                    io::Error::other("its certificate is of X.509 version 1; issue it again with an extension")
+                }
+                cause => io::Error::new(error.kind(), format!("TLS failed: {cause}")),
+            };
             let stream = within(HANDSHAKE_TIMEOUT, tls.accept(stream)).await.map_err(failed)?;
             login.certified_name = stream.get_ref().1.peer_certificates().and_then(|chain| common_name(chain.first()?));
             Box::new(stream)
@@ -93,7 +98,7 @@ async fn run_connection(
                     let _ = timeout(LINGER, reading).await;
                 },
                 reason = &mut reading => {
-                    context.hub.lock().close(link.id, reason, system_time());
+                    context.hub.lock().close(link.id, reason, context.now());
                     let _ = timeout(LINGER, writing).await;
                 }
             }
@@ -161,7 +166,7 @@ async fn handshake<'a>(
     });
     let is_known = user.is_ok();
     let id = user.and_then(|user| {
-        context.hub.lock().connect(ConnectRequest { greeting, user, wake: wake.clone() }, system_time())
+        context.hub.lock().connect(ConnectRequest { greeting, user, wake: wake.clone() }, context.now())
     });
     Ok(id.map(|id| Connection { id, version, idle_timeout, context }).map_err(|refusal| {
         let is_for_will = is_known && has_will && refusal == ConnectAckReason::NotAuthorized;
@@ -252,7 +257,7 @@ impl Connection<'_> {
             }
             has_room.await;
         }
-        let (mut hub, now) = (hub.lock(), system_time());
+        let (mut hub, now) = (hub.lock(), self.context.now());
         packets.into_iter().for_each(|packet| hub.handle_packet(self.id, packet, now));
     }
 
@@ -260,7 +265,7 @@ impl Connection<'_> {
     async fn write(&self, writer: &mut (impl AsyncWrite + Unpin), wake: &Notify) -> io::Result<()> {
         let mut out = BytesMut::new();
         loop {
-            let is_open = self.context.hub.lock().poll_send(self.id, &mut out, system_time());
+            let is_open = self.context.hub.lock().poll_send(self.id, &mut out, self.context.now());
             if out.is_empty() && is_open {
                 out = BytesMut::new();
                 wake.notified().await;
@@ -279,6 +284,6 @@ impl Connection<'_> {
 
 impl Drop for Connection<'_> {
     fn drop(&mut self) {
-        self.context.hub.lock().remove_link(self.id, system_time());
+        self.context.hub.lock().remove_link(self.id, self.context.now());
     }
 }

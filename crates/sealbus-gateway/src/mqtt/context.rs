@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use sealbus::Client;
-use sealbus_model::{StreamName, View};
-use sealbus_net::system_time;
+use sealbus_model::{StreamName, Time, View};
 use tokio::sync::{Notify, Semaphore};
 
 use super::access::AccessControl;
@@ -33,10 +32,15 @@ pub(super) struct GatewayContext {
 }
 
 impl GatewayContext {
+    /// The time by the authority's clock, on which gateways agree when a message expires.
+    pub(super) fn now(&self) -> Time {
+        self.client.internal_agent().clock().now()
+    }
+
     /// Locks the hub, and first gives it the member's present grants to subscribe.
     pub(super) fn hub_with_current_grants(&self) -> MutexGuard<'_, Hub> {
         let mut hub = self.hub.lock();
-        hub.set_coverage(coverage(&self.client, &self.name), system_time());
+        hub.set_coverage(coverage(&self.client, &self.name), self.now());
         hub
     }
 }

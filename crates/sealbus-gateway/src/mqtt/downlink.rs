@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use sealbus::{Delivery, Error, Notice, SubscribeOptions, Subscription};
-use sealbus_net::{blocking, system_time};
+use sealbus_net::blocking;
 use sealbus_node::Home;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
@@ -87,7 +87,7 @@ impl Downlink {
             }
             self.ask_at = Instant::now() + GRANT_RETRY_INTERVAL;
         }
-        if self.context.hub.lock().is_congested(system_time()) {
+        if self.context.hub.lock().is_congested(self.context.now()) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         } else {
             self.pump(self.save_at.saturating_duration_since(Instant::now())).await?;
@@ -135,7 +135,7 @@ impl Downlink {
         let first = timeout(limit, subscription.recv()).await.ok();
         let later = std::iter::from_fn(|| subscription.recv().now_or_never());
         let burst: Vec<_> = first.into_iter().chain(later).take(MAX_BURST).collect();
-        let (mut hub, now) = (self.context.hub_with_current_grants(), system_time());
+        let (mut hub, now) = (self.context.hub_with_current_grants(), self.context.now());
         for delivery in burst {
             let delivery = delivery?.ok_or_else(|| Error::Unreachable("the subscription has ended".into()))?;
             self.has_uncommitted = true;

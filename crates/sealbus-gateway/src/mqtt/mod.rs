@@ -26,7 +26,7 @@ use sealbus::{Client, Error, Publisher, StartAt, SubscribeOptions};
 use sealbus_crypto::{Digest, Entropy, SystemEntropy};
 use sealbus_model::StreamName;
 use sealbus_net::files::Lock;
-use sealbus_net::{Listener, OwnedTask, blocking, system_time};
+use sealbus_net::{Listener, OwnedTask, blocking};
 use sealbus_node::Home;
 use tokio::sync::{Notify, Semaphore, oneshot};
 use tokio::task::JoinSet;
@@ -75,16 +75,17 @@ impl Gateway {
             let file = state_file(&stream, &name);
             let _lock = home.try_lock(&file)?.ok_or_else(|| GatewayError::NameInUse(name.clone()))?;
             let first_id = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
-            let mut hub = Hub::new(stream.local().into(), first_id, system_time());
+            let clock = client.internal_agent().clock().clone();
+            let mut hub = Hub::new(stream.local().into(), first_id, clock.now());
             if let Some(saved) = home.read(&file)? {
-                hub.restore(saved, access.users.as_deref(), system_time());
+                hub.restore(saved, access.users.as_deref(), clock.now());
             }
 
             let seen_name = stream.seen_from(home.identity()?.name.domain());
             let publisher = client.publisher(&seen_name).await;
             // Asking for a publisher has fetched the present grants. Messages that they do not cover are dropped here,
             // even if the gateway then fails to start.
-            if hub.set_coverage(coverage(&client, &stream), system_time()) {
+            if hub.set_coverage(coverage(&client, &stream), clock.now()) {
                 hub.save(false).iter().try_for_each(|saved| home.write(&file, saved))?;
             }
             let publisher = match publisher {
@@ -158,7 +159,7 @@ impl Gateway {
             });
             let ticking = async {
                 loop {
-                    context.hub.lock().handle_tick(system_time());
+                    context.hub.lock().handle_tick(context.now());
                     tokio::time::sleep(TICK).await;
                 }
             };
@@ -174,7 +175,7 @@ impl Gateway {
                 || matches!(pumped, Some(Ok((_, Err(GatewayError::Client(Error::Revoked(_)))))));
             context.hub.lock().shut_down(
                 if is_revoked { DisconnectReason::NotAuthorized } else { DisconnectReason::ServerShuttingDown },
-                system_time(),
+                context.now(),
             );
             drop(halt);
             let deadline = Instant::now() + DRAIN_TIMEOUT;
@@ -238,7 +239,7 @@ async fn follow_files(files: AccessFiles, mut file_hashes: Vec<Option<Digest>>, 
         let (users, tls) = blocking(move || (reading.load_users(), reading.load_tls())).await;
         let mut access = context.access.lock();
         let users = users.map(|users| {
-            users.iter().for_each(|users| context.hub.lock().set_users(users, system_time()));
+            users.iter().for_each(|users| context.hub.lock().set_users(users, context.now()));
             access.users = users;
         });
         match users.and(tls.map(|tls| access.tls = tls)) {

@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rmqtt_codec::v5::PublishAckReason;
 use sealbus::{Error, Event, EventError, Publisher};
 use sealbus_model::event::has_fields;
-use sealbus_net::system_time;
 use tokio::sync::mpsc;
 
 use super::context::{GRANT_RETRY_INTERVAL, GatewayContext};
@@ -61,7 +60,7 @@ async fn next_round(context: &GatewayContext) -> Option<Vec<UplinkMessage>> {
 async fn refuse_until_granted(context: &GatewayContext) -> Option<Publisher> {
     let refuse = async {
         while let Some(round) = next_round(context).await {
-            let (mut hub, now) = (context.hub.lock(), system_time());
+            let (mut hub, now) = (context.hub.lock(), context.now());
             for UplinkMessage { event, ack_target } in round {
                 let verdict = match event {
                     Ok(None) => PublishAckReason::Success,
@@ -131,12 +130,12 @@ async fn publish_event(
             _ if str::from_utf8(event.content()).is_err() => "is not UTF-8",
             _ => "is malformed or too deep",
         };
-        context.warnings.warn(system_time(), format_args!("the JSON of a message on {topic:?} {cause}, {text}"));
+        context.warnings.warn(context.now(), format_args!("the JSON of a message on {topic:?} {cause}, {text}"));
     }
     match retry_while_unreachable(|| publisher.publish(event.clone())).await {
         Ok(()) => Ok(PublishAckReason::Success),
         Err(error) if concerns_one_event(&error) => {
-            context.warnings.warn(system_time(), format_args!("refused a message: {error}"));
+            context.warnings.warn(context.now(), format_args!("refused a message: {error}"));
             let is_denied = matches!(error, Error::OutsideGrant { .. });
             Ok(if is_denied { PublishAckReason::NotAuthorized } else { PublishAckReason::ImplementationSpecificError })
         }
@@ -161,7 +160,7 @@ async fn acknowledge(
             }
             outcome => outcome?,
         }
-        let (mut hub, now) = (context.hub.lock(), system_time());
+        let (mut hub, now) = (context.hub.lock(), context.now());
         for PublishRound { number, verdicts } in rounds.drain(..) {
             for (ack_target, verdict) in verdicts {
                 let is_uncertain = verdict == PublishAckReason::Success && number <= last_uncertain;

@@ -21,6 +21,7 @@ pub(super) const FIRST_BYTE: u8 = b'G';
 const SUBPROTOCOLS: [&str; 2] = ["mqtt", "mqttv3.1"];
 /// The largest WebSocket message, which may hold several packets.
 const MAX_MESSAGE_BYTES: usize = 2 * MAX_PACKET_BYTES;
+const MAX_UNSENT_BYTES: usize = 1 << 20;
 
 /// What answers a WebSocket's request, and notes whose page has sent it.
 struct Upgrade<'a> {
@@ -36,6 +37,8 @@ pub(super) async fn accept(
     let config = WebSocketConfig::default()
         .read_buffer_size(4 << 10)
         .write_buffer_size(0)
+        // Otherwise the answers to pings would pile up, for a client that does not read.
+        .max_write_buffer_size(MAX_UNSENT_BYTES)
         .max_message_size(Some(MAX_MESSAGE_BYTES))
         .max_frame_size(Some(MAX_MESSAGE_BYTES));
     let mut is_cross_site = true;

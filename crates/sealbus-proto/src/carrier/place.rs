@@ -61,6 +61,11 @@ impl LogPlace {
         }
     }
 
+    /// Whether it can be told from another place with the same number.
+    pub fn has_check(self) -> bool {
+        self.check.is_some()
+    }
+
     /// The place as a bookmark's offset.
     pub fn offset(self) -> u64 {
         self.check.map_or(self.next & !HAS_CHECK, |check| HAS_CHECK | self.next << CHECK_BITS | check)

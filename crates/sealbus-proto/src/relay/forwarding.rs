@@ -9,6 +9,7 @@ use std::sync::Arc;
 use sealbus_model::Time;
 
 use super::mirror::{FollowerStep, Mirror, MirroredBatch};
+use crate::carrier::LogPlace;
 use crate::wire::data::{Bookmark, LogId, RelayError, RelayFrame, Signal, SubscribeRequest};
 use crate::wire::demand::Demand;
 
@@ -56,7 +57,12 @@ impl Forwarding {
             let Some((bookmark, from)) = mirror.present(follower) else { return ForwardingStep::Wait };
             (resume, self.start.bookmark) = (Some(bookmark), Some(Bookmark { offset: from, ..bookmark }));
         }
-        let (step, mut signals) = (mirror.step(follower, self.start.bookmark), Vec::new());
+        // JetStream may have given a bookmark's number to another message, which only a replay can find out.
+        let is_unproven = |bookmark: &Bookmark| {
+            self.told.is_none() && self.start.since != Time::MAX && LogPlace::from_offset(bookmark.offset).has_check()
+        };
+        let (step, mut signals) =
+            (mirror.step(follower, self.start.bookmark.filter(|one| !is_unproven(one))), Vec::new());
         if let (None, FollowerStep::Send(_) | FollowerStep::CaughtUp { .. }, Some(start), Some(from)) =
             (self.told, &step, resume, self.start.bookmark)
         {

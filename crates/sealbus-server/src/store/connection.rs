@@ -20,7 +20,7 @@ use super::location::StoreUrl;
 /// The limit on connecting to one server, unless the URL has a `connect_timeout`.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the other servers have to answer once one has said that it is the primary.
-const RIVAL_WAIT: Duration = Duration::from_millis(300);
+const RIVAL_WAIT: Duration = Duration::from_secs(1);
 /// How often to look for a newer primary, and how often while a statement waits.
 const WATCH_INTERVAL: Duration = Duration::from_secs(5);
 const STALL_INTERVAL: Duration = Duration::from_millis(500);

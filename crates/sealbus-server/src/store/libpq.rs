@@ -56,7 +56,10 @@ impl Parameters {
     /// Reads a URL. An error never quotes a value, since any might be part of a password.
     pub(super) fn parse(url: &str) -> Result<Self, String> {
         let rest = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://")).ok_or(MALFORMED)?;
-        let is_query = |text: &str| text.contains('?') && text.contains('=');
+        // An `@` may be in a parameter, and a `?` in a password.
+        let is_query = |text: &str| {
+            text.split_once('?').and_then(|(_, query)| query.split_once('=')).is_some_and(|(name, _)| is_known(name))
+        };
         let (login, rest) = rest.split_once('@').filter(|(login, _)| !is_query(login)).unwrap_or(("", rest));
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
@@ -78,9 +81,10 @@ impl Parameters {
             all.entry(name.into()).or_insert(decode(value)?);
         }
         all.retain(|name, value| !value.is_empty() && (&**name, &**value) != ("gssencmode", "disable"));
-        let is_known = |name: &str| PASSED_ON.iter().chain(&READ_HERE).chain(&IGNORED).any(|known| *known == name);
         match all.keys().find(|name| !is_known(name)) {
-            Some(name) if name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_') => {
+            Some(name)
+                if !query.contains('@') && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_') =>
+            {
                 Err(format!("a store's URL cannot have `{name}`; docs/scaling.md lists its parameters"))
             }
             Some(_) => Err(MALFORMED.into()),
@@ -134,6 +138,10 @@ impl Parameters {
         }
         Ok(config)
     }
+}
+
+fn is_known(name: &str) -> bool {
+    PASSED_ON.iter().chain(&READ_HERE).chain(&IGNORED).any(|known| *known == name)
 }
 
 /// Splits `HOST[:PORT]`, and takes the brackets from an IPv6 address.

@@ -143,6 +143,7 @@ mod tests {
         assert_eq!(read("postgresql://u@[::1]/d"), Ok(("postgres://[::1]:5432/d".into(), false)));
         assert_eq!(read("postgres:///d%20e?host=a,b&port=1,2&user=u@v"), Ok(("postgres://a:1,b:2/d e".into(), true)));
         assert_eq!(read("postgres://%2Frun%2Fpg/d"), Ok(("postgres:///run/pg/d".into(), false)));
+        assert_eq!(read("postgres://u:se/c?r=et@a/d"), Ok(("postgres://a:5432/d".into(), true)));
         assert!(read("postgres://localhost/d?hostaddr=192.0.2.1").unwrap().1);
         assert!(read("postgres://a/d?passfile=secret").unwrap_err().contains("`passfile`"));
         assert!(

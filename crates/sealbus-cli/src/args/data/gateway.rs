@@ -13,7 +13,7 @@ use crate::values;
 /// A subcommand of `gateway`.
 #[derive(Subcommand)]
 pub(crate) enum GatewayCommand {
-    /// Be an MQTT 3.1.1 and 5 server whose topics are those of a stream
+    /// Be an MQTT 3.1, 3.1.1 and 5 server whose topics are those of a stream
     Mqtt(Mqtt),
     /// Publish what IEEE C37.118 devices send, or serve a stream to concentrators
     C37118(C37118),
@@ -82,7 +82,7 @@ pub(crate) struct C37118 {
     #[arg(long, value_name = "SIZE|0", value_parser = values::size, conflicts_with = "listen", help_heading = "With --connect")]
     pub(crate) spool: Option<u64>,
     /// Take connections only from this address. Beyond loopback it is required. May be repeated
-    #[arg(long, value_name = "IP", conflicts_with = "connect", help_heading = "With --listen")]
+    #[arg(long, value_name = "IP", value_parser = one_address, conflicts_with = "connect", help_heading = "With --listen")]
     pub(crate) allow: Vec<IpAddr>,
     /// Only frames that match this SQL expression
     #[arg(long = "where", value_name = "FILTER", conflicts_with = "connect", help_heading = "With --listen")]
@@ -134,4 +134,9 @@ pub(crate) struct MeshPort {
     /// The address that they are told to dial; port 0 stands for the one listened on [default: the one listened on]
     #[arg(long, value_name = "ADDR", value_parser = values::address)]
     pub(crate) mesh_advertise: Option<String>,
+}
+
+fn one_address(text: &str) -> Result<IpAddr, &'static str> {
+    let address = text.parse::<IpAddr>().ok().filter(|address| !address.is_unspecified());
+    address.ok_or("it is the IP address of one concentrator, and not a range or a name; repeat --allow for each")
 }

@@ -110,7 +110,7 @@ async fn collect_phasors(home: &Home, flags: args::C37118) -> Result<(), Failure
     if let Some(Err(error)) = flags.topic.as_ref().map(|topic| Event::opaque("")?.with_topic(topic)) {
         return Err(Failure::new(Exit::BadInput, error).at("--topic"));
     }
-    let (count, devices) = (devices.len() as u64, Devices::bind(devices)?);
+    let (count, devices) = (devices.len() as u64, Devices::bind(devices).await?);
     let (client, _metrics) = open(home, &flags.port, &flags.monitoring).await?;
     let (publisher, has_spool) = spooled_publisher(&client, &flags.stream, flags.spool).await?;
     let mut stop = StopSignal::listen()?;

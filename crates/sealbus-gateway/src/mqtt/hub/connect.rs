@@ -1,6 +1,5 @@
 //! CONNECT and DISCONNECT, and changes to a session's user (5.0, 3.1, 3.2 and 3.14).
 
-use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use rmqtt_codec::v5::{
 use sealbus_model::{ParsedEvent, Time};
 use tokio::sync::Notify;
 
-use super::bridge::{BRIDGE_WINDOW, is_state_topic};
+use super::bridge::{BRIDGE_WINDOW, LAST_BRIDGE_ID, is_state_topic};
 use super::ids::{LinkId, SessionId};
 use super::link::{Link, MAX_TOPIC_ALIASES};
 use super::session::{Session, Will};
@@ -72,13 +71,16 @@ impl Hub {
         session.outbox.begin_connection();
         self.is_dirty |= self.sessions[&id].needs_saving() || resumed.is_some();
         let mut link = Link::new(id, version, &connect, wake, now);
+        if is_bridge {
+            (link.window, link.last_id) = (link.window.min(BRIDGE_WINDOW), LAST_BRIDGE_ID);
+        }
         let _ = link.reply(Packet::from(ConnectAck {
             session_present: resumed.is_some(),
             assigned_client_id: assigned.map(Into::into),
             session_expiry_interval_secs: (asked > MAX_EXPIRY_SECONDS).then_some(MAX_EXPIRY_SECONDS),
             max_packet_size: Some(MAX_PACKET_BYTES as u32),
             topic_alias_max: MAX_TOPIC_ALIASES,
-            receive_max: if is_bridge { BRIDGE_WINDOW } else { NonZeroU16::MAX },
+
             ..Default::default()
         }));
         self.links.insert(link_id, link);

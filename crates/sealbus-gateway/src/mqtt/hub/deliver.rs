@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use bytes::BytesMut;
 use rmqtt_codec::types::QoS;
@@ -29,6 +30,8 @@ const MAX_QUEUED_BYTES: usize = 512 << 20;
 const SHORT_QUEUE_BYTES: usize = 64 << 10;
 /// The weight of a queue past which its client counts as behind.
 const CONGESTED_BYTES: usize = 4 << 20;
+/// How long a client that was closed for an overflow has to return, before a further one ends its session.
+const RETURN_GRACE: Duration = Duration::from_secs(60);
 
 impl Hub {
     /// Queues an event from the stream for the sessions that subscribe to its topic, and retains it if it asks.
@@ -109,39 +112,49 @@ impl Hub {
         }
     }
 
-    /// Gives an ended session's message to another member of the shared subscription through which it came, if any.
-    fn redeliver_shared(&mut self, user: &str, queued: QueuedMessage, now: Time) {
-        if let Some(group) = queued.group {
-            let mut routes = self.routes.matching(&queued.message.topic);
-            routes.retain(|(id, subscription)| subscription.text == group && self.sessions[id].user.name == user);
-            self.distribute(&queued.message, routes, now);
-        }
+    /// Gives an ended session's message to another member of the shared subscription through which it came. Returns
+    /// false if none has room.
+    fn redeliver_shared(&mut self, user: &str, queued: QueuedMessage, now: Time) -> bool {
+        let Some(group) = queued.group else { return false };
+        let mut routes = self.routes.matching(&queued.message.topic);
+        routes.retain(|(id, subscription)| {
+            let session = &self.sessions[id];
+            subscription.text == group && session.user.name == user && self.has_room(session, &queued.message)
+        });
+        let is_taken = !routes.is_empty();
+        self.distribute(&queued.message, routes, now);
+        is_taken
+    }
+
+    fn has_room(&self, session: &Session, message: &Message) -> bool {
+        let held = session.outbox.bytes();
+        held < SHORT_QUEUE_BYTES
+            || (held + message.weight() <= MAX_SESSION_BYTES && self.queued_bytes < MAX_QUEUED_BYTES)
     }
 
     /// Queues a message for one session, or records its loss if there is no room.
     pub(super) fn enqueue(&mut self, id: SessionId, queued: QueuedMessage, now: Time) {
+        let has_room = self.sessions.get(&id).is_some_and(|session| self.has_room(session, &queued.message));
         let Some(session) = self.sessions.get_mut(&id) else { return };
-        let (held, weight, needs_ack) =
-            (session.outbox.bytes(), queued.message.weight(), queued.qos != QoS::AtMostOnce);
+        let (weight, needs_ack) = (queued.message.weight(), queued.qos != QoS::AtMostOnce);
         if (session.link.is_none() && !needs_ack) || queued.message.has_expired(now) {
             return;
         }
-        if held < SHORT_QUEUE_BYTES || (held + weight <= MAX_SESSION_BYTES && self.queued_bytes < MAX_QUEUED_BYTES) {
+        if has_room {
             session.outbox.push(queued);
             self.queued_bytes += weight;
             self.is_dirty |= session.is_persistent();
             return session.link.and_then(|link| self.links.get_mut(&link)).map_or((), |link| link.wake_up());
         }
-        self.dropped += 1;
         // A client that is away can be told only by finding no session when it returns.
-        if session.link.is_none() {
-            let text = format!("{session} was away and too far behind, so its session is ended");
-            self.dropped += session.outbox.queued_count() as u64;
-            let user = session.user.clone();
-            self.end_session(id, now);
-            self.redeliver_shared(&user.name, queued, now);
+        if session.link.is_none() && !(session.knows_of_loss && now.distance(session.left_at) < RETURN_GRACE) {
+            let (text, user) =
+                (format!("{session} was away and too far behind, so its session is ended"), session.user.clone());
+            let lost = self.end_session(id, now) + u64::from(!self.redeliver_shared(&user.name, queued, now));
+            self.dropped += lost;
             return self.report_loss(&text, now);
         }
+        self.dropped += 1;
         // Closing is the only way to tell a client of a loss at QoS 1 or 2. It is done once, since closing for each
         // message would keep the client from ever catching up.
         let to_close = session.link.filter(|_| needs_ack && !std::mem::replace(&mut session.knows_of_loss, true));
@@ -204,7 +217,7 @@ impl Hub {
     /// Ends a session if it has expired, or else publishes its will if that is due.
     pub(super) fn expire_session(&mut self, id: SessionId, now: Time) {
         match self.sessions.get(&id) {
-            Some(session) if session.has_expired(now) => self.end_session(id, now),
+            Some(session) if session.has_expired(now) => _ = self.end_session(id, now),
             Some(session) if session.is_will_due(now) => self.publish_will(id, now),
             _ => {}
         }
@@ -224,13 +237,18 @@ impl Hub {
         Some(id)
     }
 
-    pub(super) fn end_session(&mut self, id: SessionId, now: Time) {
+    /// Ends a session, and returns how many of its messages no other has taken.
+    pub(super) fn end_session(&mut self, id: SessionId, now: Time) -> u64 {
         self.publish_will(id, now);
-        let Some(session) = self.sessions.remove(&id) else { return };
+        let Some(session) = self.sessions.remove(&id) else { return 0 };
         self.is_dirty |= session.is_persistent();
         self.by_name.get_mut(&session.user.name).and_then(|all| all.remove(&session.client_id));
         session.subscriptions.values().for_each(|subscription| self.routes.remove(id, subscription));
         self.queued_bytes -= session.outbox.bytes();
-        session.outbox.into_undelivered().for_each(|queued| self.redeliver_shared(&session.user.name, queued, now));
+        session
+            .outbox
+            .into_undelivered()
+            .map(|queued| u64::from(!self.redeliver_shared(&session.user.name, queued, now)))
+            .sum()
     }
 }

@@ -27,6 +27,8 @@ pub(super) struct Link {
     pub(super) version: Version,
     /// The most messages of QoS 1 and 2 that may be in flight.
     pub(super) window: usize,
+    /// The highest packet id that it is given.
+    pub(super) last_id: u16,
     /// When it was last sent a message.
     pub(super) served_at: Time,
     max_packet_bytes: usize,
@@ -43,6 +45,7 @@ impl Link {
             session: Some(session),
             version,
             window: connect.receive_max.map_or(u16::MAX, NonZeroU16::get).min(MAX_IN_FLIGHT).into(),
+            last_id: u16::MAX,
             served_at: now,
             max_packet_bytes: connect.max_packet_size.map_or(u32::MAX, NonZeroU32::get) as usize,
             replies: BytesMut::new(),

@@ -106,10 +106,6 @@ impl Outbox {
         self.bytes
     }
 
-    pub(super) fn queued_count(&self) -> usize {
-        self.queue.len()
-    }
-
     pub(super) fn has_in_flight(&self) -> bool {
         !self.in_flight.is_empty()
     }
@@ -135,6 +131,17 @@ impl Outbox {
     /// Jumps far ahead in packet ids. After a crash, the client may hold ids that were given out since the last save.
     pub(super) fn skip_ids(&mut self) {
         self.last_id = self.last_id.wrapping_add(u16::MAX / 2);
+    }
+
+    /// Has every id up to `highest` released that is not in flight. After a crash, a bridge may hold messages of QoS 2
+    /// that were sent since the last save, and they would take up its room for good.
+    pub(super) fn release_ids(&mut self, highest: u16) {
+        self.begin_connection();
+        for id in (1..=highest).filter_map(NonZeroU16::new) {
+            if self.to_resend.iter().all(|one| one.id != id) {
+                self.to_resend.push_front(InFlight { id, queued: None });
+            }
+        }
     }
 
     /// Counts its weight afresh, and returns that.
@@ -177,7 +184,7 @@ impl Outbox {
                     (Some(one.id), one.queued, true)
                 }
                 (true, Some(QoS::AtMostOnce)) => (None, self.queue.pop_front(), false),
-                (true, Some(_)) if has_room => (Some(self.new_id()), self.queue.pop_front(), false),
+                (true, Some(_)) if has_room => (Some(self.new_id(link.last_id)), self.queue.pop_front(), false),
                 _ => break,
             };
             let is_written = match (&queued, id) {
@@ -212,9 +219,9 @@ impl Outbox {
     }
 
     /// A packet id that is not in flight. `to_resend` must be empty.
-    fn new_id(&mut self) -> NonZeroU16 {
+    fn new_id(&mut self, highest: u16) -> NonZeroU16 {
         loop {
-            self.last_id = self.last_id.wrapping_add(1);
+            self.last_id = self.last_id % highest + 1;
             if let Some(id) = NonZeroU16::new(self.last_id).filter(|id| self.in_flight.iter().all(|one| one.id != *id))
             {
                 return id;

@@ -25,9 +25,10 @@ impl Hub {
         self.unconfirmed -= usize::from(ack_target.awaits_success());
         let Some(session) = self.sessions.get_mut(&session) else { return };
         if let Some(id) = packet_id {
-            let is_exact = qos == QoS::ExactlyOnce;
-            self.is_dirty |= is_exact && session.is_persistent();
-            if is_repeat && !(if is_exact { session.unreleased.contains(&id) } else { session.recent.contains(id) }) {
+            self.is_dirty |= qos == QoS::ExactlyOnce && session.is_persistent();
+            let is_taken =
+                if session.is_bridge { session.recent.contains(id) } else { session.unreleased.contains(&id) };
+            if is_repeat && !is_taken {
                 verdict = PublishAckReason::UnspecifiedError;
             } else if verdict != PublishAckReason::Success {
                 session.unreleased.remove(&id);
@@ -93,9 +94,14 @@ impl Hub {
             self.push_uplink(UplinkMessage { event: Ok(None), ack_target: Some(ack_target) }, REFUSAL_BYTES);
             return Ok(());
         }
-        let is_repeat = packet_id.is_some_and(|id| match qos {
-            QoS::ExactlyOnce => !session.unreleased.insert(id),
-            _ => session.is_bridge && !session.recent.insert(id, &publish),
+        let is_repeat = packet_id.is_some_and(|id| {
+            let is_unreleased = qos == QoS::ExactlyOnce && !session.unreleased.insert(id);
+            // Mosquitto may send a message again that it has released, and one that has lost its state reuses ids.
+            if session.is_bridge {
+                !session.recent.insert(id, &publish, publish.dup || is_unreleased)
+            } else {
+                is_unreleased
+            }
         });
         let mut message = Message::from_publish(publish, now);
         message.origin = session.has_no_local.then_some(id);

@@ -10,7 +10,7 @@ use sealbus_model::Time;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
-use super::bridge::RecentMessages;
+use super::bridge::{LAST_BRIDGE_ID, RecentMessages};
 use super::ids::SessionId;
 use super::outbox::Outbox;
 use super::routes::Subscription;
@@ -52,6 +52,8 @@ struct SavedSession {
     subscriptions: Vec<Arc<Subscription>>,
     unreleased: BTreeSet<NonZeroU16>,
     #[serde(default)]
+    is_bridge: bool,
+    #[serde(default)]
     recent: RecentMessages,
     outbox: Outbox<usize>,
 }
@@ -81,6 +83,7 @@ impl Hub {
             subscriptions: session.subscriptions.values().filter(|_| session.is_persistent()).cloned().collect(),
             // An id that was released after this, and used again, would make a new message look like a repeat.
             unreleased: if is_final { session.unreleased.clone() } else { BTreeSet::new() },
+            is_bridge: session.is_bridge,
             // Until the last save, some of these may have yet to reach the stream.
             recent: if is_final { session.recent.clone() } else { RecentMessages::default() },
             outbox: if session.is_persistent() { session.outbox.map(&mut index_of) } else { Outbox::default() },
@@ -105,6 +108,7 @@ impl Hub {
             will,
             subscriptions,
             unreleased,
+            is_bridge,
             recent,
             outbox,
         } in saved.sessions
@@ -115,12 +119,14 @@ impl Hub {
             };
             let Some(user) = user.filter(|user: &Arc<User>| user.login_fingerprint() == password) else { continue };
             let mut outbox = outbox.map(message);
-            if !saved.is_final {
-                outbox.skip_ids();
+            match (saved.is_final, is_bridge) {
+                (true, _) => {}
+                (false, true) => outbox.release_ids(LAST_BRIDGE_ID),
+                (false, false) => outbox.skip_ids(),
             }
             self.queued_bytes += outbox.weigh();
             let fresh = Session::new(user.clone(), client_id, left_at.unwrap_or(now));
-            self.insert_session(id, Session { expiry, will, unreleased, recent, outbox, ..fresh });
+            self.insert_session(id, Session { expiry, will, unreleased, is_bridge, recent, outbox, ..fresh });
             self.set_user(id, user);
             subscriptions.into_iter().for_each(|subscription| _ = self.insert_subscription(id, subscription));
         }

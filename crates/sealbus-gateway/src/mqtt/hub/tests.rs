@@ -549,3 +549,36 @@ fn settling_ends_the_exchanges_under_way_and_begins_no_other() {
     fixture.send(link, Packet::PublishAck(ack(&sent[0])));
     assert!(fixture.hub.settle());
 }
+
+#[test]
+fn a_client_that_was_closed_for_an_overflow_has_time_to_return() {
+    for (seconds, is_resumed) in [(5, true), (100, false)] {
+        let mut fixture = Fixture::new();
+        let link = fixture.subscriber(client("c", 600), "t", QoS::AtLeastOnce);
+        (0..70).for_each(|_| fixture.deliver("t", vec![0; 1_000_000]));
+        assert_eq!(fixture.closing_reason(link), DisconnectReason::QuotaExceeded);
+        fixture.wait(seconds);
+        fixture.deliver("t", vec![0; 1_000_000]);
+        assert_eq!(fixture.connect(client("c", 600)).1, is_resumed);
+    }
+}
+
+#[test]
+fn after_a_crash_a_bridge_has_every_id_released_that_it_may_hold() {
+    let mut fixture = Fixture::new();
+    let link = fixture.subscriber(bridge(), "t", QoS::ExactlyOnce);
+    (0..100).for_each(|_| fixture.deliver("t", "x"));
+    let saved = fixture.hub.save(false).unwrap();
+    let mut held: Vec<_> = fixture.messages(link).iter().flat_map(|message| message.packet_id).collect();
+    assert_eq!(held.len(), 20);
+    fixture.hub = Hub { last_id: 1000, ..Fixture::new().hub };
+    fixture.hub.restore(saved, None, fixture.now);
+    let link = fixture.connect(bridge()).0;
+    while !held.is_empty() {
+        for packet in Some(fixture.receive(link)).filter(|packets| !packets.is_empty()).unwrap() {
+            let Packet::PublishRelease(release) = packet else { return assert_eq!(held, []) };
+            held.retain(|id| *id != release.packet_id);
+            fixture.send(link, Packet::PublishComplete(release));
+        }
+    }
+}

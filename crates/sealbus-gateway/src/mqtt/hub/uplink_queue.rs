@@ -38,7 +38,7 @@ impl Hub {
             }
             Ok(event) => match session.user.check_publish(&event) {
                 Ok(()) => return Ok(event),
-                Err(cause) => (PublishAckReason::NotAuthorized, cause.into()),
+                Err(cause) => (PublishAckReason::NotAuthorized, format!("{cause} (on {:?})", message.topic)),
             },
             Err(error @ EventError::BadTopic) => (PublishAckReason::TopicNameInvalid, error.to_string()),
             Err(error) => (PublishAckReason::QuotaExceeded, error.to_string()),

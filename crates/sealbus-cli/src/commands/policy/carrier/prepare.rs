@@ -47,6 +47,11 @@ pub(in crate::commands::policy) async fn prepare(
     trial.refuse_shared_setup(before, dangers).await?;
     let retention = &trial.stream.settings.retention;
     sealbus_carrier::provision(&setup, &member, retention).await.map_err(|error| trial.unusable(&error))?;
+    if info.refuses_retained {
+        say!(
+            "warning: the broker keeps no retained messages, so an idle publisher hears of a revocation only from the authority"
+        );
+    }
     if !has_members {
         let name = trial.stream.name.local();
         say!("warning: nothing can be published or read yet, since the stream's members have no credentials");
