@@ -18,7 +18,7 @@ struct Site {
 }
 
 impl Site {
-    fn new(version: &str, gateway_grant: &str) -> Self {
+    fn new(version: &str, qos: u8, gateway_grant: &str) -> Self {
         let domain = Domain::new("", &["bob"]);
         domain.enrol("gate", "");
         domain.admin(&format!("grant gate publish s {gateway_grant}"));
@@ -26,9 +26,9 @@ impl Site {
         let address = format!("{}:{}", domain.host, free_port(&domain.host));
         let command = format!("gateway mqtt s --listen {address}");
         let gateway = domain.start("gate", &command);
-        // The bridge has its defaults but for QoS 1 and a shorter pause. The broker keeps its queues, at any length.
+        // The bridge has its defaults but for the QoS and a shorter pause. The broker keeps its queues, at any length.
         let broker = Server::mosquitto(&format!(
-            "persistence true\nmax_queued_messages 0\nconnection sealbus\naddress {address}\ntopic # both 1\n\
+            "persistence true\nmax_queued_messages 0\nconnection sealbus\naddress {address}\ntopic # both {qos}\n\
              restart_timeout 1\nbridge_protocol_version {version}"
         ));
         let state = ["-t", "$SYS/broker/connection/+/state"];
@@ -48,7 +48,7 @@ impl Site {
 }
 
 fn each_message_crosses_once(version: &str) {
-    let mut site = Site::new(version, "");
+    let mut site = Site::new(version, 1, "");
     // The site's own client keeps its session. At QoS 1 it could itself get a message twice, so it is away at restarts.
     let reader = ["-c", "-i", "reader", "-t", "s"];
     site.client("mosquitto_sub", &[&reader[..], &["-E"]].concat()).exits(0);
@@ -102,7 +102,7 @@ fn a_bridge_in_5_delivers_each_message_once_across_restarts() {
 #[ignore = "needs mosquitto"]
 fn a_bridge_gets_no_echo_keeps_the_retain_flag_and_outlasts_a_refusal() {
     for version in ["mqttv31", "mqttv311", "mqttv50"] {
-        let site = Site::new(version, "--where `n >= 0`");
+        let site = Site::new(version, 1, "--where `n >= 0`");
         let local = Tenant::of(site.broker.as_ref().unwrap());
         site.send("{\"n\":-1}\n{\"n\":0}\n");
         assert_eq!(site.domain.run("bob", "sub s --from start --count 1", 0).stdout, numbered(0..1));
@@ -113,6 +113,18 @@ fn a_bridge_gets_no_echo_keeps_the_retain_flag_and_outlasts_a_refusal() {
         assert_eq!(local.received().iter().filter(|(topic, _)| topic == "up").count(), 2);
         site.client("mosquitto_sub", &["-t", "down", "--retained-only", "-C", "1"]).await_ending("{\"n\":1}\n");
     }
+}
+
+#[test]
+#[ignore = "needs mosquitto"]
+fn a_burst_of_qos_2_is_not_more_than_a_bridge_holds() {
+    let site = Site::new("mqttv311", 2, "");
+    let reader = ["-c", "-i", "reader", "-t", "s"];
+    site.client("mosquitto_sub", &[&reader[..], &["-E"]].concat()).exits(0);
+    site.domain.publish("alice", &numbered(0..300));
+    let downward = site.client("mosquitto_sub", &reader);
+    downward.await_lines(300);
+    assert!(downward.stdout() == numbered(0..300));
 }
 
 /// Starts `mosquitto_pub` at QoS 1, straight to the gateway.

@@ -582,3 +582,22 @@ fn after_a_crash_a_bridge_has_every_id_released_that_it_may_hold() {
         }
     }
 }
+
+#[test]
+fn a_bridge_may_send_a_whole_backlog_again_and_may_number_its_messages_anew() {
+    for qos in [QoS::AtLeastOnce, QoS::ExactlyOnce] {
+        let mut fixture = Fixture::new();
+        let link = fixture.connect(bridge()).0;
+        let mut taken = |ids: std::ops::Range<u16>, dup| {
+            for packet_id in ids.filter_map(NonZeroU16::new) {
+                fixture.send(link, Publish { dup, packet_id: Some(packet_id), ..publish("t", qos) });
+                fixture.send(link, Packet::PublishRelease(v5::PublishAck2 { packet_id, ..Default::default() }));
+            }
+            fixture.carry().len()
+        };
+        assert_eq!(
+            [taken(1..5001, false), taken(1..5002, true), taken(1..2, false), taken(2..3, true)],
+            [5000, 1, 1, 1]
+        );
+    }
+}
