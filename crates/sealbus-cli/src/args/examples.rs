@@ -31,9 +31,11 @@ drain west --to east
 limit north --max-members 50 --peers no
 stream add weather
 stream add weather --mode mesh --index location --index temp_max=-20..44/4
+stream add grid --via tls://nats.example --via-setup-credentials authority.creds
 stream set weather --retain 7d --rotate-every 24h
 stream set weather --retain 1h --discard
 stream set weather --copies 2
+stream permissions grid
 stream remove weather --discard
 grant role:analyst subscribe weather --where "location = 'Seattle'" --fields date,temp_max
 revoke bob weather

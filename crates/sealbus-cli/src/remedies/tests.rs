@@ -261,7 +261,8 @@ fn some_refusals_have_their_remedy_in_the_message() {
         (PolicyError::NoCarrier, "the stream has no carrier; name one with --via"),
         (
             PolicyError::CredentialsForOtherServers,
-            "name the credentials for the new servers with --via-credentials; an empty file gives none",
+            "name the credentials for the new servers with --via-credentials, and --via-setup-credentials if it has \
+             those; an empty file gives none",
         ),
         (PolicyError::RetentionOnMqtt, "an MQTT broker keeps no history, so the stream needs --retain 0"),
         (
