@@ -28,4 +28,4 @@ pub use inbox::CarrierInfo;
 pub use permissions::MemberPermissions;
 pub use sender::{PolicyFeed, Sender};
 pub use session::{CarrierReader, CarrierSession};
-pub use setup::{check_connections, check_limit, delete_log, may_change_log, provision, survey};
+pub use setup::{check_connections, check_limit, delete_log, limit_log, may_change_log, provision, survey};

@@ -70,7 +70,11 @@ pub(crate) async fn delete_log(_: &StreamContext) -> io::Result<()> {
     disabled()
 }
 
-pub(crate) async fn provision_log(_: &StreamContext, _: &StreamContext, _: &Retention) -> io::Result<()> {
+pub(crate) async fn provision_log(_: &StreamContext, _: &StreamContext, _: &Retention) -> io::Result<bool> {
+    disabled()
+}
+
+pub(crate) async fn limit_log(_: &StreamContext, _: &Retention) -> io::Result<()> {
     disabled()
 }
 

@@ -64,19 +64,22 @@ pub fn may_change_log(session: &CarrierSession) -> BoxFuture<'_, io::Result<bool
     Box::pin(async move { Ok(session.context.via.has_log && nats::may_change_log(&session.context).await?) })
 }
 
-/// Makes or updates the stream's log in JetStream, if it has one, and checks that `member` can write and read it. A log
-/// that fails the check is left as it was found.
+/// Makes the stream's log in JetStream, if it has one, and checks that `member` can write and read it. A log that exists
+/// gets only the changes that discard nothing, and [`limit_log`] makes the rest. Returns whether it made a log.
 pub fn provision<'a>(
     setup: &'a CarrierSession,
     member: &'a CarrierSession,
     retention: &'a Retention,
-) -> BoxFuture<'a, io::Result<()>> {
+) -> BoxFuture<'a, io::Result<bool>> {
     Box::pin(async move {
-        if setup.context.via.has_log {
-            nats::provision_log(&setup.context, &member.context, retention).await
-        } else {
-            Ok(())
-        }
+        Ok(setup.context.via.has_log && nats::provision_log(&setup.context, &member.context, retention).await?)
+    })
+}
+
+/// Gives the stream's log in JetStream exactly these limits, if it has one.
+pub fn limit_log<'a>(setup: &'a CarrierSession, retention: &'a Retention) -> BoxFuture<'a, io::Result<()>> {
+    Box::pin(async move {
+        if setup.context.via.has_log { nats::limit_log(&setup.context, retention).await } else { Ok(()) }
     })
 }
 

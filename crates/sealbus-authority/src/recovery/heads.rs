@@ -15,12 +15,24 @@ use crate::state::{Change, Draft, State};
 
 /// Whether [`take_head`] could change anything. It is false for nearly every connection, which then costs no commit.
 pub(crate) fn is_news(state: &State, head: &Option<PolicyHead>) -> bool {
-    state.is_recovering()
-        || head.as_ref().is_some_and(|head| {
-            let former =
-                state.settings.former_recovery_keys.iter().cloned().chain(state.backups.lost.late_keys_at(Time::MIN));
-            open_if_lost(state, head, recovery_keys(state).chain(former)).is_some()
-        })
+    state.is_recovering() || head.as_ref().is_some_and(|head| state.lacks(head))
+}
+
+impl State {
+    /// Whether this head is genuine, and is not in the history.
+    pub fn lacks(&self, head: &PolicyHead) -> bool {
+        let former =
+            self.settings.former_recovery_keys.iter().cloned().chain(self.backups.lost.late_keys_at(Time::MIN));
+        open_if_lost(self, head, recovery_keys(self).chain(former)).is_some()
+    }
+}
+
+impl Draft<'_> {
+    /// Takes in a head that the authority saw before its store went back, as if `admin` had shown it.
+    pub fn take_own_head(&mut self, head: &PolicyHead) {
+        let admin = self.state.members().find(|node| node.is_admin()).expect("admin cannot be revoked").id;
+        take_lost_head(self, admin, head);
+    }
 }
 
 /// Takes in the head that `node` holds. One that is genuine, and that the history lacks, begins a recovery unless a

@@ -82,8 +82,11 @@ struct Consumer {
 impl Cursor {
     pub(super) async fn open(context: &StreamContext, log: Log, topic: Topic, start: Start) -> io::Result<Self> {
         let filter = context.wrapping.name(topic);
-        let backlog_end = log.last(&filter).await?;
+        let last = log.last(&filter).await?;
         let consumer = Consumer::create(&log, &filter, &start).await?;
+        // nats-server 2.9 finds no last message if it has deleted that one, as it does when its storage is full.
+        let is_hidden = last == 0 && consumer.handle.cached_info().num_pending > 0;
+        let backlog_end = if is_hidden { log.first_span().end.next.saturating_sub(1) } else { last };
         let place = match start {
             Start::At(place) => place,
             Start::Seek(_) => {
@@ -125,6 +128,10 @@ impl Cursor {
             }
             let message = jetstream::Message { message: self.reply().await?, context: self.log.api.jetstream.clone() };
             let consumer = &mut self.consumer;
+            // This follows a pull request's last message, so it is not about the request that is now open.
+            if message.description.as_deref() == Some("Batch Completed") {
+                continue;
+            }
             if let Some(status) = message.status {
                 match (status, std::mem::take(&mut consumer.outstanding) == consumer.batch) {
                     (StatusCode::TIMEOUT | StatusCode::REQUEST_TERMINATED, false) => continue,

@@ -114,6 +114,9 @@ impl Log {
             PublishErrorKind::MaxPayloadExceeded => failure(format!(
                 "its max_payload has been lowered below a message of {bytes} bytes; set --via again, and restart publishers"
             )),
+            _ if error.to_string().contains("resource") => failure(format!(
+                "JetStream's storage is full, so events wait; raise its limit, or shorten --retain ({error})"
+            )),
             _ => failure(format!("JetStream did not store a message: {error}")),
         };
         self.api.bounded(limit, async { storing.await.map(drop).map_err(unstored) }).await

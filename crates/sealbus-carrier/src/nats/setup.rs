@@ -23,40 +23,63 @@ use crate::health::{ANSWER_TIMEOUT, failure};
 /// The size of the stream of policies, in an account that allows no stream without one.
 const POLICY_LOG_BYTES: u64 = 16 << 20;
 
-/// Makes the log in JetStream, or updates its settings if it exists. In between, `member` tries it.
+/// Makes the log in JetStream, or makes those changes to its limits that discard nothing. In between, `member` tries
+/// it. Returns whether the log is new.
 pub(crate) async fn provision_log(
     setup: &StreamContext,
     member: &StreamContext,
     retention: &Retention,
-) -> io::Result<()> {
-    let (api, name) = (Api::open(setup).await?, setup.log_name());
-    let own = json!({
-        "subjects": [setup.wrapping.name(Topic::Batches { view: None, signer: None, run: None })],
-        "max_age": nanos(retention.time),
-        "max_bytes": retention.cap().map_or(-1, |cap| cap.try_into().unwrap_or(i64::MAX)),
-        // The default may be longer than the messages are kept, which the server refuses.
-        "duplicate_window": nanos(Duration::from_secs(1)),
-        "num_replicas": setup.via.carrier.replicas,
-    });
-    let Some(settings) = settings_of(&api, &name).await? else {
+) -> io::Result<bool> {
+    let (api, name, mut own) = (Api::open(setup).await?, setup.log_name(), own_settings(setup, retention));
+    let Some(info) = info_of(&api, &name).await? else {
         let fixed = json!({ "name": name, "storage": "file", "discard": "old", "max_msg_size": MAX_MESSAGE_BYTES });
         request(&api, "CREATE", &name, &merged(fixed, own)).await?.map_err(refused)?;
         let outcome = make_policy_log(&api, setup).and_then(|()| try_log(member)).await;
         if outcome.is_err() {
             let _ = delete_log(setup).await;
         }
-        return outcome;
+        return outcome.map(|()| true);
     };
     make_policy_log(&api, setup).await?;
     try_log(member).await?;
-    let replicas = json!({ "num_replicas": setup.via.carrier.replicas });
-    let policies =
-        settings_of(&api, &setup.policy_log_name()).await?.map(|old| (setup.policy_log_name(), old, replicas));
-    for (name, old, own) in policies.into_iter().chain([(name, settings, own)]) {
-        let new = merged(old.clone(), own);
-        if new != old {
+    // Zero or less is no limit.
+    let limit = |value: &Value| value.as_i64().filter(|limit| *limit > 0).unwrap_or(i64::MAX);
+    for key in ["max_age", "max_bytes", "num_replicas"] {
+        let (old, new) = (&info["config"][key], limit(&own[key]));
+        // A first cap reserves storage, which JetStream may refuse.
+        let is_roomy = key == "max_bytes" && limit(old) == i64::MAX && info["state"]["bytes"].as_i64() < Some(new / 2);
+        if new < limit(old) && !is_roomy {
+            own[key] = old.clone();
+        }
+    }
+    update(&api, setup, own).await.map(|()| false)
+}
+
+/// Gives the log these limits, which may discard messages.
+pub(crate) async fn limit_log(setup: &StreamContext, retention: &Retention) -> io::Result<()> {
+    update(&Api::open(setup).await?, setup, own_settings(setup, retention)).await
+}
+
+/// The settings of a log that are not its operator's.
+fn own_settings(setup: &StreamContext, retention: &Retention) -> Value {
+    json!({
+        "subjects": [setup.wrapping.name(Topic::Batches { view: None, signer: None, run: None })],
+        "max_age": nanos(retention.time),
+        "max_bytes": retention.cap().map_or(-1, |cap| cap.try_into().unwrap_or(i64::MAX)),
+        // The default may be longer than the messages are kept, which the server refuses.
+        "duplicate_window": nanos(Duration::from_secs(1)),
+        "num_replicas": setup.via.carrier.replicas,
+    })
+}
+
+async fn update(api: &Api, setup: &StreamContext, own: Value) -> io::Result<()> {
+    let replicas = json!({ "num_replicas": own["num_replicas"] });
+    for (name, own) in [(setup.policy_log_name(), replicas), (setup.log_name(), own)] {
+        let Some(info) = info_of(api, &name).await? else { continue };
+        let new = merged(info["config"].clone(), own);
+        if new != info["config"] {
             let unknown = |error| failure(format!("JetStream may or may not have applied the new limits: {error}"));
-            request(&api, "UPDATE", &name, &new).await.map_err(unknown)?.map_err(refused)?;
+            request(api, "UPDATE", &name, &new).await.map_err(unknown)?.map_err(refused)?;
         }
     }
     Ok(())
@@ -65,7 +88,7 @@ pub(crate) async fn provision_log(
 /// Makes the stream that keeps publishers' policies, if it is missing.
 pub(super) async fn make_policy_log(api: &Api, context: &StreamContext) -> io::Result<()> {
     let name = context.policy_log_name();
-    if settings_of(api, &name).await?.is_some() {
+    if info_of(api, &name).await?.is_some() {
         return Ok(());
     }
     let settings = json!({
@@ -122,10 +145,10 @@ async fn try_log(member: &StreamContext) -> io::Result<()> {
     Cursor::try_reading(member, log, unused).await
 }
 
-/// A stream's settings. `None` if JetStream has no such stream.
-async fn settings_of(api: &Api, name: &str) -> io::Result<Option<Value>> {
+/// A stream's settings and state. `None` if JetStream has no such stream.
+async fn info_of(api: &Api, name: &str) -> io::Result<Option<Value>> {
     match request(api, "INFO", name, &json!({})).await.map_err(|error| not_enabled(&error))? {
-        Ok(mut info) => Ok(info.get_mut("config").map(Value::take)),
+        Ok(info) => Ok(Some(info)),
         Err(error) if error.error_code() == ErrorCode::STREAM_NOT_FOUND => Ok(None),
         Err(error) => Err(not_enabled(&error)),
     }

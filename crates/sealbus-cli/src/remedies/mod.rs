@@ -24,6 +24,7 @@ const HOW_TO_JOIN: &str =
     "run `sealbus join FILE` with an invite, or `sealbus init DOMAIN`; or name another home with --home";
 pub(crate) const END_THE_RECOVERY: &str =
     "in the authority's home, read `sealbus recover`, and then run `sealbus recover --confirm`";
+pub(crate) const MORE_CONSUMERS: &str = "raise max_consumers in the NATS account, or stop another subscriber";
 const START_THE_AUTHORITY: &str = "start the authority with `sealbus serve`, or restore the path to it";
 const IF_MOVED: &str = "if the authority has a new address, give it with: sealbus locate HOST:PORT";
 const HOW_TO_ADD_RELAYS: &str =
@@ -53,6 +54,9 @@ impl From<Error> for Failure {
             }
             Error::Unreachable(cause) if cause.contains("refused the credentials") => failure(Exit::Unreachable)
                 .help("an administrator can replace them with: sealbus stream set STREAM --via-credentials FILE"),
+            Error::Unreachable(cause) if cause.contains("max_consumers") => {
+                failure(Exit::Unreachable).help(MORE_CONSUMERS)
+            }
             Error::Unreachable(cause) if cause.contains(IN_RECOVERY) => {
                 failure(Exit::Unreachable).help(END_THE_RECOVERY)
             }
@@ -358,6 +362,7 @@ impl From<StoreError> for Failure {
                 .help("once the database answers, `sealbus audit log` shows whether it was; if not, run this again"),
             StoreError::Plaintext(_) => Self::new(Exit::BadInput, error)
                 .help("leave out sslmode=disable; on a network that you trust, add --danger-plaintext"),
+            StoreError::Home(error) => ServerError::from(error).into(),
             StoreError::Empty(_) => unusable.help("check the URL; to move a domain between databases, use pg_dump"),
             StoreError::OtherKey(_) => unusable.help("each domain needs a database of its own").help(COPY_THE_KEY),
             _ => Self::new(Exit::Other, error),

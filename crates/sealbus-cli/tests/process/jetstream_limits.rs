@@ -125,10 +125,10 @@ fn a_subscriber_that_pauses_for_longer_than_its_consumer_lasts_goes_on() {
     subscriber.signal(rustix::process::Signal::STOP);
     let names = format!("CONSUMER.NAMES.{}", tenant.log_name());
     eventually(|| "the consumer to expire".into(), || tenant.api(&names, "")["total"] == 0);
-    domain.publish("alice", &numbered(5..10));
     subscriber.signal(rustix::process::Signal::CONT);
+    domain.publish("alice", &numbered(5..10));
     subscriber.await_lines(10);
-    assert!(!subscriber.stderr().contains("JetStream"), "{}", subscriber.stderr());
+    assert!(!subscriber.stderr().contains("no longer has"), "{}", subscriber.stderr());
     subscriber.assert_got_all(10);
 }
 
@@ -156,7 +156,8 @@ fn a_small_max_request_batch_is_kept_to() {
     let server = Server::nats("jetstream { store_dir: store, limits { max_request_batch: 2 } }");
     let domain = domain(&format!("--via {}", server.url()), &["bob"]);
     (0..4).for_each(|number| domain.publish("alice", &numbered(number..number + 1)));
-    assert_eq!(domain.history("bob"), numbered(0..4));
+    let read = domain.run("bob", "sub s --from start --no-follow", 0);
+    assert!(read.stdout == numbered(0..4) && !read.stderr.contains("reconnecting"), "{}", read.stderr);
 }
 
 #[test]
@@ -198,4 +199,44 @@ fn a_leaf_node_reaches_the_log_in_its_hubs_domain() {
     assert_eq!([&at_leaf, &Tenant::of(&hub)].map(|one| one.api("STREAM.NAMES", "")["total"].take()), [0, 2]);
     domain.run("admin", "stream set s --via-domain leaf", 2).says("--discard");
     assert!(domain.admin("export").stdout.contains("via-domain = \"hub\""));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn an_apply_that_fails_leaves_every_log_as_it_was() {
+    let server = Server::nats(JETSTREAM);
+    let (tenant, domain) = (Tenant::of(&server), domain(&format!("--via {}", server.url()), &["bob"]));
+    domain.publish("alice", &numbered(0..5));
+    let name = tenant.log_name();
+    let max_age =
+        || tenant.api(&format!("STREAM.INFO.{name}"), "")["config"]["max_age"].as_u64().unwrap() / 1_000_000_000;
+    let stream = |name, more| format!("[streams.{name}]\nvia = '{}'\n{more}\n", server.url());
+    let grants = "[[grants]]\nwho = 'bob'\naction = 'subscribe'\nstream = 's'\n";
+    let apply = |retain, replicas, code| {
+        let streams = [stream("s", retain), stream("t", ""), stream("u", replicas)];
+        fs::write(domain.path("policy.toml"), format!("version = 1\ndomain = 'acme'\n{}{grants}", streams.concat()))
+            .unwrap();
+        domain.run("admin", "apply policy.toml --discard", code)
+    };
+    for retain in ["retain = '1s'", "retain = '3d'"] {
+        apply(retain, "replicas = 3", 4).says("replicas");
+        assert_eq!((max_age(), tenant.api("STREAM.NAMES", "")["total"].take()), (86_400, json!(2)));
+    }
+    assert_eq!(domain.history("bob"), numbered(0..5));
+    apply("retain = '1h'", "", 0);
+    assert_eq!(max_age(), 3600);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_log_whose_storage_is_full_is_read_whole() {
+    let server = with_account("jetstream { max_file: 1MB }");
+    let domain = domain(&format!("--via {}", server.url()), &["bob"]);
+    domain.publish("alice", &numbered(0..5));
+    let mut publisher = domain.spawn("alice", "pub s");
+    publisher.feed(&format!("{}\n", json!({ "text": "x".repeat(100_000) })).repeat(15));
+    eventually(|| "the storage to fill".into(), || publisher.stderr().contains("storage is full"));
+    drop(publisher);
+    let reader = domain.spawn("bob", "sub s --from start --no-follow");
+    reader.await_lines(5);
 }

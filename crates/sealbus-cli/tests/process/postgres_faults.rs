@@ -55,6 +55,52 @@ fn revocation_goes_on_at_the_standby_of_a_frozen_primary() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn a_failover_that_loses_a_revocation_begins_a_recovery_though_no_node_heard_of_it() {
+    for is_serving in [true, false] {
+        let domain = Domain::new("", &["eve"]);
+        let primary = Postgres::start(&domain.host);
+        let standby = primary.standby();
+        let mut domain = served_from(domain, &primary.url_with(&standby));
+        primary.sql("ALTER SYSTEM RESET synchronous_standby_names");
+        primary.sql("SELECT pg_reload_conf()");
+        standby.halt();
+        domain.authority.take_if(|_| !is_serving);
+        domain.admin("revoke eve");
+        primary.halt();
+        if let Some(server) = &domain.authority {
+            // The server must then go by what it remembers.
+            eventually(|| "the server to miss its database".into(), || server.stderr().contains("cannot use"));
+            fs::remove_file(domain.path("admin/store.head")).unwrap();
+        }
+        standby.resume("");
+        standby.promote();
+        if let Some(server) = &domain.authority {
+            eventually(|| "the server to go on".into(), || server.stderr().contains("works again"));
+        }
+        domain.admin("rotate s").says("is in recovery");
+        domain.admin("recover --confirm --discard");
+        domain.run("admin", "grant eve subscribe s", 2).says("eve");
+        assert!(!domain.admin("rotate s").stderr.contains("recovery"));
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_standby_that_is_promoted_during_the_search_is_found() {
+    let domain = Domain::new("", &["eve"]);
+    let primary = Postgres::start(&domain.host);
+    let standby = primary.standby();
+    let mut domain = served_from(domain, &format!("{}?connect_timeout=600", primary.url_with(&standby)));
+    domain.authority = None;
+    primary.signal("STOP");
+    let revoking = domain.spawn("admin", "revoke eve");
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    standby.promote();
+    revoking.exits(0);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn a_commit_that_times_out_is_cancelled_and_says_so() {
     let domain = Domain::new("", &["bob"]);
     let database = Postgres::start(&domain.host);

@@ -68,6 +68,8 @@ struct PendingFrame {
     idcode: u16,
     data: Bytes,
     otherwise: Result<Frame, Damage>,
+    /// Whether it was sent before a change, so that no later configuration is its own.
+    is_before_change: bool,
 }
 
 impl DeviceSession {
@@ -188,7 +190,7 @@ impl DeviceSession {
                 Decoded::Unconfigured(data, damage) => {
                     let idcode = source.map_or(DEFAULT_IDCODE, |(header, _)| header.idcode);
                     self.idcode.get_or_insert(idcode);
-                    self.defer(PendingFrame { idcode, data, otherwise: Err(damage) }, now);
+                    self.defer(PendingFrame { idcode, data, otherwise: Err(damage), is_before_change: false }, now);
                 }
                 Decoded::Config(config) => self.take_config(config, now),
                 Decoded::Damage(damage) => {
@@ -206,8 +208,14 @@ impl DeviceSession {
         // its size need show which.
         let (is_flagged, idcode) = (frame.flags_change(), frame.header().idcode);
         let has_toggled = self.flags_change.insert(idcode, is_flagged) == Some(!is_flagged);
+        // If no configuration came while the flag was up, only the version tells which one those frames had.
+        if has_toggled && !is_flagged && frame.header().version > 1 {
+            let own = self.pending.iter_mut().filter(|pending| pending.idcode == idcode);
+            own.for_each(|pending| pending.is_before_change = pending.otherwise.is_ok());
+        }
         if has_toggled || self.waiting.contains(&idcode) {
-            self.defer(PendingFrame { idcode, data: frame.data().clone(), otherwise: Ok(frame) }, now);
+            let data = frame.data().clone();
+            self.defer(PendingFrame { idcode, data, otherwise: Ok(frame), is_before_change: false }, now);
         } else {
             self.outputs.push_back(SessionOutput::Frame(frame));
         }
@@ -244,9 +252,11 @@ impl DeviceSession {
     /// Passes on the waiting frames of one source, or of all.
     fn release_pending(&mut self, source: Option<u16>) {
         let is_meant = |idcode: u16| source.is_none_or(|source| source == idcode);
-        for PendingFrame { data, otherwise, .. } in self.pending.extract_if(.., |pending| is_meant(pending.idcode)) {
+        for PendingFrame { data, otherwise, is_before_change, .. } in
+            self.pending.extract_if(.., |pending| is_meant(pending.idcode))
+        {
             self.pending_bytes -= data.len() + size_of::<PendingFrame>();
-            let decoded = self.decoder.decode(data).map_or(otherwise, Ok);
+            let decoded = if is_before_change { otherwise } else { self.decoder.decode(data).map_or(otherwise, Ok) };
             self.outputs.push_back(decoded.map_or_else(SessionOutput::Damage, SessionOutput::Frame));
         }
         self.waiting.retain(|idcode| !is_meant(*idcode));
@@ -325,6 +335,19 @@ mod tests {
         let mut session = DeviceSession::spontaneous(None, at(0));
         session.handle_datagram(&one.data(0), at(0));
         assert!(session.handle_tick(at(130)).unwrap_err().contains("no configuration"));
+    }
+
+    #[test]
+    fn frames_that_announce_a_change_keep_the_old_configuration_if_none_comes_meanwhile() {
+        let old = Pmu { is_config3: true, ..Pmu::new(60, &["A"]) };
+        let (flagged, new) = (Pmu { stat: 1 << 10, ..old.clone() }, Pmu { stations: vec!["B".into()], ..old.clone() });
+        let mut session = DeviceSession::spontaneous(None, at(0));
+        session.handle_datagram(&[old.capture([0]), flagged.data(1), new.data(2), new.config()].concat(), at(0));
+        let frames: Vec<Frame> = std::iter::from_fn(|| session.poll())
+            .filter_map(|output| if let SessionOutput::Frame(frame) = output { Some(frame) } else { None })
+            .collect();
+        let is_old: Vec<bool> = frames.iter().map(|frame| frame.config().is_same_as(frames[0].config())).collect();
+        assert_eq!(is_old, [true, true, false]);
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! The handle through which commands and servers read and change a domain, and the layout of an authority's home.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -11,9 +13,11 @@ use sealbus_model::NodeId;
 use sealbus_net::files::{self, Lock};
 use sealbus_net::system_time;
 use sealbus_node::{Home, HomeError};
+use sealbus_proto::wire::snapshot::{HeadRank, PolicyHead};
 use tokio::sync::Mutex;
 
 use super::presence::{may_be_cut_off, newest_leases};
+use super::rollback;
 use crate::ServerError;
 use crate::store::{PostgresStore, STORE_KEY, SqliteStore, Store, StoreError, StoreLocation, StoreUrl};
 
@@ -24,7 +28,7 @@ pub(super) const DATABASE: &str = "authority.db";
 /// The lock that a running server holds in its home.
 const SERVE_LOCK: &str = "serve";
 /// How many times a change is decided afresh when another process has committed first.
-const MAX_ATTEMPTS: u32 = 200;
+pub(super) const MAX_ATTEMPTS: u32 = 200;
 
 /// A handle on a domain's store, with a cached copy of its state. Several processes may each have one.
 pub struct Authority {
@@ -33,6 +37,8 @@ pub struct Authority {
     /// The same store, if it is PostgreSQL, which several servers can share.
     pub(super) shared: Option<Arc<PostgresStore>>,
     state: Mutex<Arc<State>>,
+    /// When the PostgreSQL server started from which `state` was loaded.
+    store_started_at: AtomicI64,
 }
 
 /// A change that is in the store: what its closure returned, and the state on each side of it.
@@ -68,7 +74,8 @@ impl Authority {
         for (home, (identity, pad)) in [home.clone(), Self::relay_home(home)].iter().zip(&local_nodes) {
             home.save_identity(identity, pad)?;
         }
-        Ok(Self { home: home.clone(), store: Arc::new(store), shared: None, state: Mutex::new(commit.state.into()) })
+        let (store, state) = (Arc::new(store), Mutex::new(commit.state.into()));
+        Ok(Self { home: home.clone(), store, shared: None, state, store_started_at: 0.into() })
     }
 
     /// Opens the authority in `home`, and loads its state. No server need be running.
@@ -81,8 +88,9 @@ impl Authority {
             Some(shared) => shared.check().await.map(|()| shared.clone())?,
             None => Arc::new(SqliteStore::open(&home.path().join(DATABASE))?),
         };
-        let state = Mutex::new(load(&*store).await?.into());
-        Ok(Self { home: home.clone(), store, shared, state })
+        let state = Mutex::new(rollback::load(&*store, shared.as_ref().map(|_| home), None).await?);
+        let store_started_at = shared.as_ref().map_or(0, |shared| shared.started_at()).into();
+        Ok(Self { home: home.clone(), store, shared, state, store_started_at })
     }
 
     /// Whether `home` is an authority's.
@@ -187,6 +195,7 @@ impl Authority {
                     }
                     None => {}
                 }
+                self.keep_head(PolicyHead::rank_of(before.head()), &state).await;
                 return Ok([before, state.clone()]);
             }
             Err(StoreError::Contended)
@@ -195,22 +204,25 @@ impl Authority {
 
     async fn catch_up(&self, state: &mut Arc<State>) -> Result<(), StoreError> {
         let (revision, rows) = self.store.changes_since(state.revision()).await?;
-        if revision < state.revision() {
-            tracing::warn!(
-                "the database has gone back from revision {} to {revision}, so changes were lost",
-                state.revision()
-            );
-            *state = load(&*self.store).await?.into();
+        // Another server may have as many revisions as the last one, and different ones.
+        let started_at = self.shared.as_ref().map_or(0, |shared| shared.started_at());
+        if revision < state.revision() || started_at != self.store_started_at.load(Relaxed) {
+            let home = self.shared.as_ref().map(|_| &self.home);
+            *state = rollback::load(&*self.store, home, state.head().clone()).await?;
+            self.store_started_at.store(started_at, Relaxed);
         } else if revision > state.revision() {
+            let rank = PolicyHead::rank_of(state.head());
             Arc::make_mut(state).apply(revision, &rows)?;
+            self.keep_head(rank, state).await;
         }
         Ok(())
     }
-}
 
-async fn load(store: &dyn Store) -> Result<State, StoreError> {
-    let (revision, rows) = store.changes_since(0).await?;
-    Ok(State::load(revision, &rows)?)
+    async fn keep_head(&self, before: HeadRank, state: &Arc<State>) {
+        if self.shared.is_some() && PolicyHead::rank_of(state.head()) != before {
+            rollback::keep_head(&self.home, state, None).await;
+        }
+    }
 }
 
 /// Takes the lock of a running server, or returns `None` if a server has it.

@@ -16,6 +16,7 @@ mod migration;
 mod pad_switch;
 mod policy_posts;
 mod presence;
+mod rollback;
 mod serve;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,7 @@
 //! A connection to whichever of a URL's servers is the primary, on which every wait is bounded.
 
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,6 +28,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(5);
 const STALL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a statement has to end once it is cancelled.
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
+const STANDBY: &str = "it is a standby, or is read-only";
 
 /// A connection to the primary.
 pub(super) struct Connection {
@@ -140,29 +143,41 @@ async fn find_primary(
     except: Option<usize>,
     tls: &Option<MakeRustlsConnect>,
 ) -> Result<Session, Fault> {
-    let attempt = async |place: usize| {
-        let Server { name, config, .. } = &servers[place];
+    let attempt = async |place: usize, delay: Duration| {
+        if !delay.is_zero() {
+            sleep(delay).await;
+        }
+        let config = &servers[place].config;
         let limit = config.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT);
         let outcome = timeout(limit, Session::open(config, place, tls, servers.len() > 1)).await;
-        let outcome = outcome.unwrap_or_else(|_| Err(Fault::refused(format!("no answer within {limit:?}"))));
-        outcome.map_err(|fault| if servers.len() > 1 { format!("{name}: {}", fault.cause) } else { fault.cause })
+        (place, outcome.unwrap_or_else(|_| Err(Fault::refused(format!("no answer within {limit:?}")))))
     };
-    let mut attempts: FuturesUnordered<_> =
-        (0..servers.len()).filter(|place| Some(*place) != except).map(attempt).collect();
-    let mut causes = Vec::new();
-    let mut best = loop {
-        match attempts.next().await {
-            Some(Ok(session)) => break session,
-            Some(Err(cause)) => causes.push(cause),
-            None => return Err(Fault::refused(causes.join("; "))),
+    let mut unanswered: BTreeSet<usize> = (0..servers.len()).filter(|place| Some(*place) != except).collect();
+    let mut attempts: FuturesUnordered<_> = unanswered.iter().map(|place| attempt(*place, Duration::ZERO)).collect();
+    let (mut causes, mut best, mut deadline) = (BTreeMap::new(), None::<Session>, None);
+    while !unanswered.is_empty() {
+        let next = match deadline {
+            Some(deadline) => timeout_at(deadline, attempts.next()).await.ok().flatten(),
+            None => attempts.next().await,
+        };
+        let Some((place, outcome)) = next else { break };
+        unanswered.remove(&place);
+        match outcome {
+            Ok(session) => {
+                deadline.get_or_insert(Instant::now() + RIVAL_WAIT);
+                best = best.into_iter().chain([session]).max_by_key(|one| (one.timeline, Reverse(one.place)));
+            }
+            Err(Fault { cause, .. }) => {
+                // A standby may be promoted while a frozen server keeps the search going.
+                if cause == STANDBY {
+                    attempts.push(attempt(place, STALL_INTERVAL));
+                }
+                let name = &servers[place].name;
+                causes.insert(place, if servers.len() > 1 { format!("{name}: {cause}") } else { cause });
+            }
         }
-    };
-    let deadline = Instant::now() + RIVAL_WAIT;
-    while let Ok(Some(rival)) = timeout_at(deadline, attempts.next()).await {
-        let is_better = |rival: &Session| (rival.timeline, best.place) > (best.timeline, rival.place);
-        best = rival.ok().filter(is_better).unwrap_or(best);
     }
-    Ok(best)
+    best.ok_or_else(|| Fault::refused(causes.into_values().collect::<Vec<_>>().join("; ")))
 }
 
 impl Session {
@@ -181,7 +196,7 @@ impl Session {
         if has_rivals {
             let ask = async |content| Ok::<String, Fault>(client.query_typed_one(content, &[]).await?.try_get(0)?);
             if ask("SHOW transaction_read_only").await? != "off" {
-                return Err(Fault::refused("it is a standby, or is read-only"));
+                return Err(Fault::refused(STANDBY));
             }
             // A file of the write-ahead log is named after its timeline. Some hosted services do not tell.
             let file = ask("SELECT pg_walfile_name(pg_current_wal_lsn())").await.ok();

@@ -58,12 +58,16 @@ impl Parameters {
         let rest = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://")).ok_or(MALFORMED)?;
         // An `@` may be in a parameter, and a `?` in a password.
         let is_query = |text: &str| {
-            text.split_once('?').and_then(|(_, query)| query.split_once('=')).is_some_and(|(name, _)| is_known(name))
+            let pairs = text.split_once('?').into_iter().flat_map(|(_, query)| query.split('&'));
+            pairs.filter_map(|pair| pair.split_once('=')).any(|(name, _)| is_known(name) || name.ends_with("password"))
         };
         let (login, rest) = rest.split_once('@').filter(|(login, _)| !is_query(login)).unwrap_or(("", rest));
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (servers, database) = rest.split_once('/').unwrap_or((rest, ""));
+        if servers.contains('@') || database.split_once('@').is_some_and(|(_, after)| after.contains('/')) {
+            return Err("in a store's URL, write an `@` in the user or the password as %40".into());
+        }
         let (hosts, ports): (Vec<&str>, Vec<&str>) = servers.split(',').map(split_server).unzip();
         let decode = |text: &str| percent_decode_str(text).decode_utf8().map(String::from).map_err(|_| MALFORMED);
         let mut all = BTreeMap::<String, String>::new();

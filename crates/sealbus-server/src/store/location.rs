@@ -144,6 +144,15 @@ mod tests {
         assert_eq!(read("postgres:///d%20e?host=a,b&port=1,2&user=u@v"), Ok(("postgres://a:1,b:2/d e".into(), true)));
         assert_eq!(read("postgres://%2Frun%2Fpg/d"), Ok(("postgres:///run/pg/d".into(), false)));
         assert_eq!(read("postgres://u:se/c?r=et@a/d"), Ok(("postgres://a:5432/d".into(), true)));
+        assert_eq!(read("postgres://a:1/d?gssencmode=disable&user=u@v&password=secret").unwrap().0, "postgres://a:1/d");
+        for bad in [
+            "postgres://a:1/d?x=y&password=p@secret",
+            "postgres://a:1/d?sslpassword=p@secret",
+            "postgres://u:p@secret@a/d",
+            "postgres://u:p@secret/x@a/d",
+        ] {
+            assert!(!read(bad).unwrap_err().contains("secret"), "{bad}");
+        }
         assert!(read("postgres://localhost/d?hostaddr=192.0.2.1").unwrap().1);
         assert!(read("postgres://a/d?passfile=secret").unwrap_err().contains("`passfile`"));
         assert!(

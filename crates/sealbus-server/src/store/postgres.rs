@@ -3,6 +3,8 @@
 //! Each operation is one statement, so a server that stalls never holds a lock that the others need.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -74,13 +76,19 @@ pub(crate) struct PostgresStore {
     pub(super) server: i64,
     envelope: Envelope,
     connection: Mutex<Option<Arc<Connection>>>,
+    started_at: AtomicI64,
 }
 
 impl PostgresStore {
     pub(crate) fn new(StoreLocation { url, key }: &StoreLocation) -> Self {
         let server = i64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
         let envelope = Envelope::new(&key.derive("sealbus/v1/store-key", &[]));
-        Self { url: url.clone(), server, envelope, connection: Mutex::default() }
+        Self { url: url.clone(), server, envelope, connection: Mutex::default(), started_at: 0.into() }
+    }
+
+    /// When the server that last gave changes was started, in microseconds. A failover or a restart changes it.
+    pub(crate) fn started_at(&self) -> i64 {
+        self.started_at.load(Relaxed)
     }
 
     /// Fails unless the database holds the domain to which this is the key.
@@ -244,7 +252,8 @@ fn entry_label(revision: i64, at: i64) -> String {
 #[async_trait]
 impl Store for PostgresStore {
     async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
-        let content = "SELECT head.revision, key, value FROM sealbus_head head
+        let content = "SELECT head.revision, key, value, (extract(epoch FROM pg_postmaster_start_time()) * 1e6)::int8
+                         FROM sealbus_head head
                          LEFT JOIN sealbus_records records ON head.revision > $1 AND records.revision > $1";
         let read = |row: tokio_postgres::Row| {
             let open = |key: String| {
@@ -252,6 +261,7 @@ impl Store for PostgresStore {
                     self.column::<Option<&[u8]>>(&row, 2)?.map(|value| self.unwrap(&format!("record/{key}"), value));
                 Ok::<Row, StoreError>(Row { value: value.transpose()?, key })
             };
+            self.started_at.store(self.column(&row, 3)?, Relaxed);
             let record = self.column::<Option<String>>(&row, 1)?.map(open).transpose()?;
             Ok::<_, StoreError>((self.column::<i64>(&row, 0)?.cast_unsigned(), record))
         };

@@ -52,7 +52,12 @@ impl ServerCertVerifier for Verifier {
                 CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
             )) => {}
             Err(Error::InvalidCertificate(CertificateError::Other(cause)))
-                if cause.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity) && self.roots.contains(leaf) => {}
+                if cause.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity) =>
+            {
+                if !self.roots.contains(leaf) {
+                    return Err(Error::General("its certificate is self-signed; name that file as sslrootcert".into()));
+                }
+            }
             outcome => return outcome,
         }
         if !self.takes_any_name && !sole_common_name(leaf).is_some_and(|own| own.eq_ignore_ascii_case(&name.to_str())) {

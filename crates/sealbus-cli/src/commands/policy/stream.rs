@@ -56,20 +56,22 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
         false => draft.set_stream(&name, options),
     };
     let guard = DiscardGuard::new(home, discard)?;
-    // A carrier applies new limits before the change is committed, so the rehearsal is checked too.
+    // The rehearsal is checked too, so that a change which will be refused leaves the carrier alone.
     let rehearse = |options: &StreamOptions| {
         let mut entropy = SystemEntropy;
         let mut draft = Draft::new(&state, system_time(), &mut entropy);
         let id = guard.check(&mut draft, |draft| decide(draft, options))?;
         draft.state().stream(id).cloned().ok_or_else(|| PolicyError::NoSuchStream(name.clone()).into())
     };
-    carrier::prepare(&mut options, state.stream_named(&name), dangers, rehearse).await?;
+    let mut logs = carrier::PendingLogs::default();
+    let prepared = carrier::prepare(&mut logs, &mut options, state.stream_named(&name), dangers, rehearse).await;
+    logs.check(prepared).await?;
     let may_move = options.relay.is_some() || options.copies.is_some();
     if may_move {
-        check_targets(&authority, |draft| decide(draft, &options), "start it, or name a relay that runs with --relay")
-            .await?;
+        let remedy = "start it, or name a relay that runs with --relay";
+        logs.check(check_targets(&authority, |draft| decide(draft, &options), remedy).await).await?;
     }
-    let committed = guard.change(&authority, |draft| decide(draft, &options)).await?;
+    let committed = logs.conclude(guard.change(&authority, |draft| decide(draft, &options)).await).await?;
     if let Some(stream) = committed.after.stream(committed.outcome) {
         let [name, mode, relay, rate, retention, lease, stack, rotation, _] = stream_row(&committed.after, stream);
         let delivery = match stream.facts().mesh {

@@ -51,7 +51,9 @@ impl RecentMessages {
     }
 
     pub(super) fn remove(&mut self, id: NonZeroU16) {
-        self.hashes.remove(&id);
+        if self.hashes.remove(&id).is_some() {
+            self.order.iter().rposition(|other| *other == id).and_then(|place| self.order.remove(place));
+        }
     }
 }
 

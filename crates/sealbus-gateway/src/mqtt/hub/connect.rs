@@ -96,7 +96,6 @@ impl Hub {
     /// Ends the sessions of users who are gone or have a new password, and holds the others to their new topics.
     pub(crate) fn set_users(&mut self, users: &Users, now: Time) {
         for id in self.sessions.keys().copied().collect::<Vec<_>>() {
-            // Redelivering an ended session's messages can overflow another session and end that too.
             let Some(session) = self.sessions.get_mut(&id) else { continue };
             match users.get(&session.user.name).filter(|user| user.has_login_of(&session.user)) {
                 Some(user) if *user == session.user => continue,

@@ -113,38 +113,51 @@ impl Hub {
     }
 
     /// Gives an ended session's message to another member of the shared subscription through which it came. Returns
-    /// false if none has room.
+    /// false if there is none. That member needs no room, since the message only moves.
     fn redeliver_shared(&mut self, user: &str, queued: QueuedMessage, now: Time) -> bool {
         let Some(group) = queued.group else { return false };
         let mut routes = self.routes.matching(&queued.message.topic);
         routes.retain(|(id, subscription)| {
-            let session = &self.sessions[id];
-            subscription.text == group && session.user.name == user && self.has_room(session, &queued.message)
+            let own = &self.sessions[id].user;
+            subscription.text == group && own.name == user && own.may_read(&queued.message.topic)
         });
-        let is_taken = !routes.is_empty();
-        self.distribute(&queued.message, routes, now);
-        is_taken
+        let Some((id, chosen)) = self.take_turn(&routes) else { return false };
+        let queued = QueuedMessage::new(queued.message, chosen);
+        if self.sessions[id].wants(&queued, now) {
+            self.push(*id, queued);
+        }
+        true
     }
 
-    fn has_room(&self, session: &Session, message: &Message) -> bool {
-        let held = session.outbox.bytes();
-        held < SHORT_QUEUE_BYTES
-            || (held + message.weight() <= MAX_SESSION_BYTES && self.queued_bytes < MAX_QUEUED_BYTES)
+    /// Chooses the member of a shared subscription that gets the next message.
+    fn take_turn<'a>(&self, group: &'a [Route]) -> Option<&'a Route> {
+        let readiness = |session: &Session| (session.link.is_none(), session.outbox.bytes() > CONGESTED_BYTES);
+        let rank =
+            |(id, one): &&Route| (self.sessions.get(id).map_or((true, true), readiness), one.last_turn.load(Relaxed));
+        let chosen = group.iter().min_by_key(rank)?;
+        let last_turn = group.iter().map(|(_, one)| one.last_turn.load(Relaxed)).max()?;
+        chosen.1.last_turn.store(last_turn + 1, Relaxed);
+        Some(chosen)
+    }
+
+    fn push(&mut self, id: SessionId, queued: QueuedMessage) {
+        self.queued_bytes += queued.message.weight();
+        self.is_dirty |= self.sessions[&id].is_persistent();
+        let session = self.session(id);
+        session.outbox.push(queued);
+        if let Some(link) = session.link.and_then(|link| self.links.get_mut(&link)) {
+            link.wake_up();
+        }
     }
 
     /// Queues a message for one session, or records its loss if there is no room.
     pub(super) fn enqueue(&mut self, id: SessionId, queued: QueuedMessage, now: Time) {
-        let has_room = self.sessions.get(&id).is_some_and(|session| self.has_room(session, &queued.message));
-        let Some(session) = self.sessions.get_mut(&id) else { return };
-        let (weight, needs_ack) = (queued.message.weight(), queued.qos != QoS::AtMostOnce);
-        if (session.link.is_none() && !needs_ack) || queued.message.has_expired(now) {
-            return;
-        }
-        if has_room {
-            session.outbox.push(queued);
-            self.queued_bytes += weight;
-            self.is_dirty |= session.is_persistent();
-            return session.link.and_then(|link| self.links.get_mut(&link)).map_or((), |link| link.wake_up());
+        let Some(session) = self.sessions.get_mut(&id).filter(|session| session.wants(&queued, now)) else { return };
+        let (held, needs_ack) = (session.outbox.bytes(), queued.qos != QoS::AtMostOnce);
+        if held < SHORT_QUEUE_BYTES
+            || (held + queued.message.weight() <= MAX_SESSION_BYTES && self.queued_bytes < MAX_QUEUED_BYTES)
+        {
+            return self.push(id, queued);
         }
         // A client that is away can be told only by finding no session when it returns.
         if session.link.is_none() && !(session.knows_of_loss && now.distance(session.left_at) < RETURN_GRACE) {
@@ -196,13 +209,7 @@ impl Hub {
         }
 
         for group in groups.values() {
-            let readiness = |session: &Session| (session.link.is_none(), session.outbox.bytes() > CONGESTED_BYTES);
-            let rank = |(id, one): &&Route| {
-                (self.sessions.get(id).map_or((true, true), readiness), one.last_turn.load(Relaxed))
-            };
-            let Some((id, chosen)) = group.iter().min_by_key(rank) else { continue };
-            let last_turn = group.iter().map(|(_, one)| one.last_turn.load(Relaxed)).max().unwrap_or(0);
-            chosen.last_turn.store(last_turn + 1, Relaxed);
+            let Some((id, chosen)) = self.take_turn(group) else { continue };
             self.enqueue(*id, QueuedMessage::new(message.clone(), chosen), now);
         }
     }
@@ -233,6 +240,7 @@ impl Hub {
         }
         let session = self.session(id);
         (session.link, session.left_at) = (None, now);
+        session.knows_of_loss &= reason == Some(DisconnectReason::QuotaExceeded);
         self.is_dirty |= self.sessions[&id].needs_saving();
         Some(id)
     }

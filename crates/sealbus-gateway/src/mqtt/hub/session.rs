@@ -6,12 +6,13 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rmqtt_codec::types::QoS;
 use sealbus_model::Time;
 use serde::{Deserialize, Serialize};
 
 use super::bridge::RecentMessages;
 use super::ids::LinkId;
-use super::outbox::Outbox;
+use super::outbox::{Outbox, QueuedMessage};
 use super::routes::Subscription;
 use crate::mqtt::message::Message;
 use crate::mqtt::users::User;
@@ -77,6 +78,11 @@ impl Session {
     /// Whether the session is persistent or has a will. A will must outlast a crash, which is when it is needed.
     pub(super) fn needs_saving(&self) -> bool {
         self.is_persistent() || self.will.is_some()
+    }
+
+    /// Whether a message is worth queueing. One of QoS 0 is not kept for a client that is away.
+    pub(super) fn wants(&self, queued: &QueuedMessage, now: Time) -> bool {
+        (self.link.is_some() || queued.qos != QoS::AtMostOnce) && !queued.message.has_expired(now)
     }
 
     pub(super) fn has_expired(&self, now: Time) -> bool {

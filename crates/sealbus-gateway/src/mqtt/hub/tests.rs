@@ -601,3 +601,35 @@ fn a_bridge_may_send_a_whole_backlog_again_and_may_number_its_messages_anew() {
         );
     }
 }
+
+#[test]
+fn a_member_of_a_shared_subscription_takes_over_all_that_another_leaves() {
+    let mut fixture = Fixture::new();
+    let [first, _] = ["a", "b"].map(|id| fixture.subscriber(client(id, 0), "$share/g/t", QoS::AtLeastOnce));
+    (0..80).for_each(|_| fixture.deliver("t", vec![0; 1_000_000]));
+    let before = fixture.hub.queued_bytes;
+    fixture.hub.remove_link(first, fixture.now);
+    assert_eq!((fixture.hub.sessions.len(), fixture.hub.queued_bytes), (1, before));
+}
+
+#[test]
+fn a_client_that_leaves_after_it_returned_has_its_session_ended_by_the_next_overflow() {
+    let mut fixture = Fixture::new();
+    fixture.subscriber(client("c", 600), "t", QoS::AtLeastOnce);
+    (0..70).for_each(|_| fixture.deliver("t", vec![0; 1_000_000]));
+    let (link, is_resumed) = fixture.connect(client("c", 600));
+    fixture.hub.remove_link(link, fixture.now);
+    fixture.deliver("t", vec![0; 1_000_000]);
+    assert_eq!((is_resumed, fixture.connect(client("c", 600)).1), (true, false));
+}
+
+#[test]
+fn a_bridges_refused_messages_do_not_crowd_out_those_that_were_taken() {
+    let (mut recent, message) = (super::bridge::RecentMessages::default(), publish("t", QoS::AtLeastOnce));
+    for _ in 0..60_000 {
+        recent.insert(FIRST, &message, true);
+        recent.remove(FIRST);
+    }
+    assert!(recent.insert(FIRST, &message, true) && recent.insert(NonZeroU16::MAX, &message, false));
+    assert!(!recent.insert(FIRST, &message, true));
+}

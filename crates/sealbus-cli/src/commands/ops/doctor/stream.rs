@@ -12,6 +12,7 @@ use super::findings::{Check, FIX_THE_EVENTS, Findings, START_THE_AUTHORITY};
 use super::sample::Sample;
 use crate::diagnosis;
 use crate::failure::Failure;
+use crate::remedies::MORE_CONSUMERS;
 use crate::report::{WITHHELD, counted, or_dash};
 
 const START_THE_SERVER: &str =
@@ -105,6 +106,9 @@ fn explain(error: Error, access: &StreamAccess, is_foreign: bool, findings: &mut
     match &error {
         Error::NotAdmitted(_) => findings.fault(Check::Route, error, network_remedy),
         Error::Unreachable(_) if has_no_way => findings.fault(Check::Route, error, network_remedy),
+        Error::Unreachable(cause) if cause.contains("max_consumers") => {
+            findings.fault(Check::Reachability, error, MORE_CONSUMERS)
+        }
         Error::Unreachable(_) => findings.fault(Check::Reachability, error, START_THE_SERVER),
         _ => {
             let check = match error {

@@ -1,6 +1,7 @@
 //! The part of `stream` that is about a carrier.
 
 mod credentials;
+mod logs;
 mod prepare;
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use sealbus_proto::wire::carrier::{Protocol, UrlError};
 use serde_json::json;
 
 use self::credentials::read_credentials;
+pub(super) use self::logs::PendingLogs;
 pub(super) use self::prepare::prepare;
 use crate::args::CarrierFlags;
 use crate::failure::{Exit, Failure};

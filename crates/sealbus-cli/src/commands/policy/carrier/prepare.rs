@@ -9,15 +9,19 @@ use sealbus_carrier::{CarrierInfo, CarrierSession};
 use sealbus_net::socket;
 use sealbus_proto::wire::carrier::{CarrierAccess, MAX_MESSAGE_BYTES, MIN_MESSAGE_BYTES};
 
+use super::logs::PendingLogs;
 use crate::args::CarrierDangers;
 use crate::failure::{Exit, Failure};
 use crate::values::describe_size;
 
 const UNCHANGED: &str = "the stream was not added or changed";
+const PERMISSIONS: &str = "check the user and its permissions: `sealbus stream permissions STREAM` prints what members \
+    need, and docs/carriers.md what the set-up user does";
 
 /// Makes the carrier ready for the stream that `rehearse` gives, and puts what it learns of the carrier into `options`.
 /// `before` is the stream as it is now, unless it is new.
 pub(in crate::commands::policy) async fn prepare(
+    logs: &mut PendingLogs,
     options: &mut StreamOptions,
     before: Option<&Stream>,
     dangers: CarrierDangers,
@@ -33,6 +37,10 @@ pub(in crate::commands::policy) async fn prepare(
         let cause = format!("it limits a message to {small} bytes, and at least 64KiB are needed");
         return Err(first.unusable(&io::Error::other(cause)));
     }
+    if let Some((asked, stated)) = options.carrier.max_message_bytes.zip(stated).filter(|(asked, most)| asked > most) {
+        let [asked, stated] = [asked, stated].map(|bytes| describe_size(bytes.into()));
+        say!("note: the carrier allows messages of {stated}, so that is the limit, and not {asked}");
+    }
     let kept = options.carrier.url.is_none().then_some(first.member.carrier.max_message_bytes);
     options.carrier.max_message_bytes = options.carrier.max_message_bytes.or(kept).into_iter().chain(stated).min();
     options.carrier.cluster = Some(info.cluster);
@@ -40,13 +48,11 @@ pub(in crate::commands::policy) async fn prepare(
     let Some(trial) = Trial::of(rehearse(options)?) else { return Ok(()) };
     // The other servers of a cluster may be beyond loopback.
     trial.refuse_plaintext(before, dangers)?;
-    let setup = trial.session(&trial.setup);
-    let member = if has_members { trial.session(&trial.member) } else { setup.clone() };
+    let member = trial.session(if has_members { &trial.member } else { &trial.setup });
     sealbus_carrier::check_limit(&member).await.map_err(|error| trial.too_large(&error))?;
     sealbus_carrier::check_connections(&member).await.map_err(|error| trial.unusable(&error))?;
     trial.refuse_shared_setup(before, dangers).await?;
-    let retention = &trial.stream.settings.retention;
-    sealbus_carrier::provision(&setup, &member, retention).await.map_err(|error| trial.unusable(&error))?;
+    logs.provision(&trial.stream, before, &trial.setup, &member).await.map_err(|error| trial.unusable(&error))?;
     if info.refuses_retained {
         say!(
             "warning: the broker keeps no retained messages, so an idle publisher hears of a revocation only from the authority"
@@ -175,7 +181,10 @@ fn remedy(cause: &str) -> &'static str {
         ("connections at once", "raise the carrier's limit on the connections or sessions of one user"),
         ("number of streams", "raise the account's max_streams: each stream needs two"),
         ("may or may not", "run the command again, so that JetStream's limits and the stream's agree"),
-        ("iolation", "the user needs the permissions that docs/carriers.md lists"),
+        ("iolation", PERMISSIONS),
+        ("NotAuthorized", PERMISSIONS),
+        ("at least 64KiB", "raise the carrier's limit: max_payload in NATS, or max_packet_size in Mosquitto"),
+        ("ubscriptions", "raise the carrier's limit on the subscriptions of one connection"),
         ("no responders", "check that JetStream is on for this account, and --via-domain"),
     ];
     remedies.into_iter().find(|(words, _)| cause.contains(words)).map_or(

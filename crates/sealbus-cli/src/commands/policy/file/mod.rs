@@ -59,13 +59,13 @@ pub(crate) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
             modules::check_parameters(&state, stack.layers()).await.map_err(|failure| failure.at(name.local()))?;
             modules::warn_of_legacy(&state, stack.layers());
         }
+        let mut logs = carrier::PendingLogs::default();
         for DeclaredStream { name, options, seed, dangers, .. } in &mut streams {
-            carrier::prepare(options, state.stream_named(name), *dangers, |options| {
-                rehearse_stream(&state, &grants, name, *seed, options).map_err(Failure::from)
-            })
-            .await?;
+            let rehearse = |options: &_| rehearse_stream(&state, &grants, name, *seed, options).map_err(Failure::from);
+            let prepared = carrier::prepare(&mut logs, options, state.stream_named(name), *dangers, rehearse).await;
+            logs.check(prepared.map_err(|failure| failure.at(name.local()))).await?;
         }
-        let committed = guard.change(&authority, |draft| decide(draft, &streams, &grants)).await?;
+        let committed = logs.conclude(guard.change(&authority, |draft| decide(draft, &streams, &grants)).await).await?;
         differences = difference(&committed.before, &committed.after);
         await_effect(&authority, &committed).await?;
     }

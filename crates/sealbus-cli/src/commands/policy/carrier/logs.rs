@@ -1,0 +1,89 @@
+//! Keeping logs in JetStream in step with a change that may yet fail.
+
+use std::io;
+use std::sync::Arc;
+
+use sealbus_authority::Stream;
+use sealbus_carrier::CarrierSession;
+use sealbus_proto::wire::carrier::CarrierAccess;
+
+use crate::failure::{Exit, Failure};
+
+/// The logs that have been made, or given more room, for a change that is not yet committed.
+#[derive(Default)]
+pub(in crate::commands::policy) struct PendingLogs(Vec<PendingLog>);
+
+struct PendingLog {
+    /// The stream as it would be, and as it is.
+    stream: Stream,
+    before: Option<Stream>,
+    setup: CarrierAccess,
+    is_new: bool,
+}
+
+impl PendingLogs {
+    /// Makes the stream's log ready, without discarding anything.
+    pub(super) async fn provision(
+        &mut self,
+        stream: &Stream,
+        before: Option<&Stream>,
+        setup: &CarrierAccess,
+        member: &CarrierSession,
+    ) -> io::Result<()> {
+        let mut log =
+            PendingLog { stream: stream.clone(), before: before.cloned(), setup: setup.clone(), is_new: false };
+        let made = sealbus_carrier::provision(&log.session(), member, &stream.settings.retention).await;
+        log.is_new = matches!(made, Ok(true));
+        self.0.push(log);
+        made.map(drop)
+    }
+
+    /// Passes on the outcome of a step before the commit. If that failed, the logs are first put back as they were.
+    pub(in crate::commands::policy) async fn check<T>(&mut self, outcome: Result<T, Failure>) -> Result<T, Failure> {
+        if outcome.is_err() {
+            for log in self.0.drain(..) {
+                // A log that cannot be put back only keeps more than it need.
+                let _ = log.undo().await;
+            }
+        }
+        outcome
+    }
+
+    /// Passes on the outcome of the commit, and gives the logs the limits that then hold.
+    pub(in crate::commands::policy) async fn conclude<T>(mut self, outcome: Result<T, Failure>) -> Result<T, Failure> {
+        // A database that did not answer may have committed.
+        if outcome.as_ref().is_err_and(|failure| failure.exit == Exit::Unreachable) {
+            return outcome;
+        }
+        let committed = self.check(outcome).await?;
+        let mut failure = None;
+        for log in self.0.iter().filter(|log| !log.is_new) {
+            if let Err(error) = sealbus_carrier::limit_log(&log.session(), &log.stream.settings.retention).await {
+                let (name, url) = (log.stream.name.local(), &log.setup.carrier.url);
+                let first = || {
+                    let text = format!("the change was made, but the log of {name} may keep its wider limits: {error}");
+                    Failure::new(Exit::Unreachable, text)
+                };
+                let remedy = format!("once JetStream answers, run: sealbus stream set {name} --via {url}");
+                failure = Some(failure.unwrap_or_else(first).help(remedy));
+            }
+        }
+        failure.map_or(Ok(committed), Err)
+    }
+}
+
+impl PendingLog {
+    fn session(&self) -> CarrierSession {
+        CarrierSession::new(self.stream.id, self.setup.clone().into(), Arc::default())
+    }
+
+    async fn undo(mut self) -> io::Result<()> {
+        if self.is_new {
+            return sealbus_carrier::delete_log(&self.session()).await;
+        }
+        let Some(before) = self.before.take() else { return Ok(()) };
+        let Some(via) = before.via().filter(|via| via.has_log) else { return Ok(()) };
+        self.setup.carrier.replicas = via.carrier.replicas;
+        sealbus_carrier::limit_log(&self.session(), &before.settings.retention).await
+    }
+}
