@@ -13,6 +13,7 @@ mod context;
 mod health;
 mod inbox;
 mod live;
+mod log_changes;
 #[cfg_attr(not(feature = "mqtt"), path = "no_mqtt.rs")]
 mod mqtt;
 #[cfg_attr(not(feature = "nats"), path = "no_nats.rs")]
@@ -25,7 +26,10 @@ pub mod tls;
 
 pub use context::SessionState;
 pub use inbox::CarrierInfo;
+pub use log_changes::LogChanges;
 pub use permissions::MemberPermissions;
 pub use sender::{PolicyFeed, Sender};
 pub use session::{CarrierReader, CarrierSession};
-pub use setup::{check_connections, check_limit, delete_log, limit_log, may_change_log, provision, survey};
+pub use setup::{
+    check_connections, check_limit, delete_log, limit_log, may_change_log, provision, restore_limits, survey,
+};

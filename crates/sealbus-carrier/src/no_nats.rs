@@ -14,6 +14,7 @@ use tokio::sync::watch;
 
 use crate::context::StreamContext;
 use crate::inbox::{Inbox, PubSubClient};
+use crate::log_changes::{LogChanges, RaisedLimit};
 
 /// A log in JetStream, of which there can be none.
 pub(crate) enum Log {}
@@ -70,7 +71,16 @@ pub(crate) async fn delete_log(_: &StreamContext) -> io::Result<()> {
     disabled()
 }
 
-pub(crate) async fn provision_log(_: &StreamContext, _: &StreamContext, _: &Retention) -> io::Result<bool> {
+pub(crate) async fn provision_log(
+    _: &StreamContext,
+    _: &StreamContext,
+    _: &Retention,
+    _: &mut LogChanges,
+) -> io::Result<()> {
+    disabled()
+}
+
+pub(crate) async fn restore_limits(_: &StreamContext, _: &[RaisedLimit]) -> io::Result<()> {
     disabled()
 }
 

@@ -11,6 +11,7 @@ use sealbus_proto::wire::snapshot::Retention;
 use crate::bus::Bus;
 use crate::health::failure;
 use crate::inbox::CarrierInfo;
+use crate::log_changes::LogChanges;
 use crate::nats;
 use crate::session::CarrierSession;
 
@@ -65,14 +66,25 @@ pub fn may_change_log(session: &CarrierSession) -> BoxFuture<'_, io::Result<bool
 }
 
 /// Makes the stream's log in JetStream, if it has one, and checks that `member` can write and read it. A log that exists
-/// gets only the changes that discard nothing, and [`limit_log`] makes the rest. Returns whether it made a log.
+/// only has limits raised, and [`limit_log`] lowers them. `changes` is filled in even if this fails.
 pub fn provision<'a>(
     setup: &'a CarrierSession,
     member: &'a CarrierSession,
     retention: &'a Retention,
-) -> BoxFuture<'a, io::Result<bool>> {
+    changes: &'a mut LogChanges,
+) -> BoxFuture<'a, io::Result<()>> {
     Box::pin(async move {
-        Ok(setup.context.via.has_log && nats::provision_log(&setup.context, &member.context, retention).await?)
+        match setup.context.via.has_log {
+            true => nats::provision_log(&setup.context, &member.context, retention, changes).await,
+            false => Ok(()),
+        }
+    })
+}
+
+/// Puts back the limits that [`provision`] raised.
+pub fn restore_limits<'a>(setup: &'a CarrierSession, changes: &'a LogChanges) -> BoxFuture<'a, io::Result<()>> {
+    Box::pin(async move {
+        if changes.raised.is_empty() { Ok(()) } else { nats::restore_limits(&setup.context, &changes.raised).await }
     })
 }
 

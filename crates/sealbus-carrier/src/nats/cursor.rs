@@ -5,7 +5,7 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, PullConsumer, pull};
+use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, Info, PullConsumer, pull};
 use async_nats::jetstream::stream::ConsumerErrorKind;
 use async_nats::jetstream::{self, ErrorCode};
 use async_nats::{StatusCode, Subscriber};
@@ -137,7 +137,10 @@ impl Cursor {
                     (StatusCode::TIMEOUT | StatusCode::REQUEST_TERMINATED, false) => continue,
                     // What was awaited may have expired since.
                     (StatusCode::TIMEOUT, true) if self.has_backlog() => {
-                        self.backlog_end = self.log.last(&self.filter).await?.min(self.backlog_end);
+                        let last = self.log.last(&self.filter).await?;
+                        if last > 0 || self.consumer_info().await?.num_pending == 0 {
+                            self.backlog_end = last.min(self.backlog_end);
+                        }
                     }
                     (StatusCode::TIMEOUT, true) => {}
                     _ => {
@@ -168,8 +171,7 @@ impl Cursor {
         if self.consumer.is_stale() {
             return Ok(());
         }
-        let asking = async { self.consumer.handle.get_info().await.map_err(failure) };
-        let delivered = self.log.api.bounded(ANSWER_TIMEOUT, asking).await?.delivered;
+        let delivered = self.consumer_info().await?.delivered;
         let has_all = delivered.consumer_sequence == self.consumer.delivered;
         let is_passed = |end: &mut LogPlace| has_all && end.next <= delivered.stream_sequence.saturating_add(1);
         self.unpassed_end.take_if(is_passed).into_iter().for_each(|end| self.skip_to(end));
@@ -184,6 +186,10 @@ impl Cursor {
     pub(super) async fn close(&mut self) -> io::Result<()> {
         let Some(deletion) = self.consumer.delete() else { return Ok(()) };
         self.log.api.bounded(ANSWER_TIMEOUT, deletion).await
+    }
+
+    async fn consumer_info(&self) -> io::Result<Info> {
+        self.log.api.bounded(ANSWER_TIMEOUT, async { self.consumer.handle.get_info().await.map_err(failure) }).await
     }
 
     async fn pull(&mut self, time: Duration) -> io::Result<()> {

@@ -11,4 +11,4 @@ mod setup;
 pub(crate) use log::Log;
 pub(crate) use pubsub::open_client;
 pub(crate) use reader::{LogReader, scan};
-pub(crate) use setup::{delete_log, limit_log, may_change_log, provision_log};
+pub(crate) use setup::{delete_log, limit_log, may_change_log, provision_log, restore_limits};

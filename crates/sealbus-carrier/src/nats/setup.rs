@@ -8,7 +8,6 @@ use std::time::Duration;
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::response::Response;
 use async_nats::{HeaderMap, header, jetstream};
-use futures_util::TryFutureExt;
 use sealbus_model::{NodeId, RunId, ViewId};
 use sealbus_proto::carrier::Topic;
 use sealbus_proto::wire::carrier::MAX_MESSAGE_BYTES;
@@ -19,40 +18,52 @@ use super::cursor::Cursor;
 use super::log::{Api, Log};
 use crate::context::StreamContext;
 use crate::health::{ANSWER_TIMEOUT, failure};
+use crate::log_changes::{LogChanges, RaisedLimit};
 
 /// The size of the stream of policies, in an account that allows no stream without one.
 const POLICY_LOG_BYTES: u64 = 16 << 20;
 
-/// Makes the log in JetStream, or makes those changes to its limits that discard nothing. In between, `member` tries
-/// it. Returns whether the log is new.
+/// Makes the log in JetStream, or raises those of its limits that are too low. In between, `member` tries it.
 pub(crate) async fn provision_log(
     setup: &StreamContext,
     member: &StreamContext,
     retention: &Retention,
-) -> io::Result<bool> {
+    changes: &mut LogChanges,
+) -> io::Result<()> {
     let (api, name, mut own) = (Api::open(setup).await?, setup.log_name(), own_settings(setup, retention));
-    let Some(info) = info_of(&api, &name).await? else {
+    let info = info_of(&api, &name).await?;
+    if info.is_none() {
         let fixed = json!({ "name": name, "storage": "file", "discard": "old", "max_msg_size": MAX_MESSAGE_BYTES });
-        request(&api, "CREATE", &name, &merged(fixed, own)).await?.map_err(refused)?;
-        let outcome = make_policy_log(&api, setup).and_then(|()| try_log(member)).await;
-        if outcome.is_err() {
-            let _ = delete_log(setup).await;
-        }
-        return outcome.map(|()| true);
-    };
+        request(&api, "CREATE", &name, &merged(fixed, own.clone())).await?.map_err(refused)?;
+        changes.is_new = true;
+    }
     make_policy_log(&api, setup).await?;
     try_log(member).await?;
+    let Some(info) = info else { return Ok(()) };
     // Zero or less is no limit.
-    let limit = |value: &Value| value.as_i64().filter(|limit| *limit > 0).unwrap_or(i64::MAX);
+    let extent = |limit: i64| if limit > 0 { limit } else { i64::MAX };
     for key in ["max_age", "max_bytes", "num_replicas"] {
-        let (old, new) = (&info["config"][key], limit(&own[key]));
-        // A first cap reserves storage, which JetStream may refuse.
-        let is_roomy = key == "max_bytes" && limit(old) == i64::MAX && info["state"]["bytes"].as_i64() < Some(new / 2);
-        if new < limit(old) && !is_roomy {
-            own[key] = old.clone();
+        let [old, new] = [&info["config"], &own].map(|settings| settings[key].as_i64().unwrap_or(0));
+        if extent(new) > extent(old) {
+            changes.raised.push(RaisedLimit { key, old, new });
+        } else {
+            own[key] = old.into();
+        }
+        // A first cap reserves storage, which JetStream may refuse. It is tried if that can discard nothing.
+        if key == "max_bytes" && old <= 0 && info["state"]["bytes"].as_i64() < Some(new / 2) {
+            update(&api, setup, json!({ key: new })).await?;
+            update(&api, setup, json!({ key: old })).await?;
         }
     }
-    update(&api, setup, own).await.map(|()| false)
+    update(&api, setup, own).await
+}
+
+/// Puts back each limit that is still as it was raised.
+pub(crate) async fn restore_limits(setup: &StreamContext, raised: &[RaisedLimit]) -> io::Result<()> {
+    let api = Api::open(setup).await?;
+    let Some(info) = info_of(&api, &setup.log_name()).await? else { return Ok(()) };
+    let still_raised = raised.iter().filter(|limit| info["config"][limit.key] == limit.new);
+    update(&api, setup, still_raised.map(|limit| (limit.key, limit.old)).collect()).await
 }
 
 /// Gives the log these limits, which may discard messages.
@@ -73,7 +84,7 @@ fn own_settings(setup: &StreamContext, retention: &Retention) -> Value {
 }
 
 async fn update(api: &Api, setup: &StreamContext, own: Value) -> io::Result<()> {
-    let replicas = json!({ "num_replicas": own["num_replicas"] });
+    let replicas = own.get("num_replicas").map_or(json!({}), |replicas| json!({ "num_replicas": replicas }));
     for (name, own) in [(setup.policy_log_name(), replicas), (setup.log_name(), own)] {
         let Some(info) = info_of(api, &name).await? else { continue };
         let new = merged(info["config"].clone(), own);

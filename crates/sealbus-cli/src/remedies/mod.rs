@@ -362,7 +362,7 @@ impl From<StoreError> for Failure {
                 .help("once the database answers, `sealbus audit log` shows whether it was; if not, run this again"),
             StoreError::Plaintext(_) => Self::new(Exit::BadInput, error)
                 .help("leave out sslmode=disable; on a network that you trust, add --danger-plaintext"),
-            StoreError::Home(error) => ServerError::from(error).into(),
+            StoreError::RolledBack(_) => unusable.help("go back to the primary, or make this database take writes"),
             StoreError::Empty(_) => unusable.help("check the URL; to move a domain between databases, use pg_dump"),
             StoreError::OtherKey(_) => unusable.help("each domain needs a database of its own").help(COPY_THE_KEY),
             _ => Self::new(Exit::Other, error),

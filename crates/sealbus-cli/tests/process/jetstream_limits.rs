@@ -125,8 +125,8 @@ fn a_subscriber_that_pauses_for_longer_than_its_consumer_lasts_goes_on() {
     subscriber.signal(rustix::process::Signal::STOP);
     let names = format!("CONSUMER.NAMES.{}", tenant.log_name());
     eventually(|| "the consumer to expire".into(), || tenant.api(&names, "")["total"] == 0);
-    subscriber.signal(rustix::process::Signal::CONT);
     domain.publish("alice", &numbered(5..10));
+    subscriber.signal(rustix::process::Signal::CONT);
     subscriber.await_lines(10);
     assert!(!subscriber.stderr().contains("no longer has"), "{}", subscriber.stderr());
     subscriber.assert_got_all(10);
@@ -218,9 +218,10 @@ fn an_apply_that_fails_leaves_every_log_as_it_was() {
             .unwrap();
         domain.run("admin", "apply policy.toml --discard", code)
     };
-    for retain in ["retain = '1s'", "retain = '3d'"] {
+    for retain in ["retain = '1s'", "retain = '3d'", "retain-size = '100MB'"] {
         apply(retain, "replicas = 3", 4).says("replicas");
         assert_eq!((max_age(), tenant.api("STREAM.NAMES", "")["total"].take()), (86_400, json!(2)));
+        assert_eq!(tenant.api(&format!("STREAM.INFO.{name}"), "")["config"]["max_bytes"], -1);
     }
     assert_eq!(domain.history("bob"), numbered(0..5));
     apply("retain = '1h'", "", 0);
@@ -239,4 +240,5 @@ fn a_log_whose_storage_is_full_is_read_whole() {
     drop(publisher);
     let reader = domain.spawn("bob", "sub s --from start --no-follow");
     reader.await_lines(5);
+    assert!(reader.exit_code() == 0);
 }

@@ -165,7 +165,8 @@ fn members_ride_out_a_frozen_server_and_a_crash_of_the_database() {
     domain.admin("grant carol subscribe s");
     assert_eq!(domain.run("bob", "status --json", 0).json()["authority_reached"], true);
     first.signal(Signal::CONT);
-    domain.run("carol", "sub s --count 1", 0);
+    // Until alice hears of the grant, carol is rightly told of a gap.
+    eventually(|| "carol to read".into(), || domain.spawn("carol", "sub s --count 1").exit_code() == 0);
 
     database.halt();
     domain.run("admin", "rotate s", 4).says("cannot use the database");

@@ -66,6 +66,8 @@ fn a_failover_that_loses_a_revocation_begins_a_recovery_though_no_node_heard_of_
         standby.halt();
         domain.authority.take_if(|_| !is_serving);
         domain.admin("revoke eve");
+        // The answer shows that the server has read the revocation.
+        domain.authority.iter().for_each(|server| assert_eq!(get(server, "/readyz").0, 200));
         primary.halt();
         if let Some(server) = &domain.authority {
             // The server must then go by what it remembers.
@@ -82,6 +84,22 @@ fn a_failover_that_loses_a_revocation_begins_a_recovery_though_no_node_heard_of_
         domain.run("admin", "grant eve subscribe s", 2).says("eve");
         assert!(!domain.admin("rotate s").stderr.contains("recovery"));
     }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_restore_in_the_same_home_keeps_a_revocation_that_no_node_heard_of() {
+    let domain = Domain::new("", &["eve"]);
+    let database = Postgres::start(&domain.host);
+    let mut domain = served_from(domain, &database.url());
+    domain.authority = None;
+    domain.admin("backup first.backup --new-key backup.key");
+    fs::write(domain.path("admin/store.head"), "damaged").unwrap();
+    domain.admin("revoke eve").says("may not notice");
+    fs::remove_file(domain.path("admin/store.key")).unwrap();
+    domain.admin("restore first.backup --key backup.key");
+    domain.admin("recover --confirm --discard");
+    domain.run("admin", "grant eve subscribe s", 2).says("eve");
 }
 
 #[test]

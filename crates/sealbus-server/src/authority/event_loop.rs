@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use sealbus_authority::{Dispatch, KeyOrder, Observation, Presence, SessionId, State};
@@ -148,7 +149,12 @@ impl EventLoop {
         let written = self.exchange_presence().await.and(self.write().await);
         // If the store cannot be read, the links are closed, so that nodes look for a server that can answer them.
         let state = self.authority.state().await.inspect_err(|_| self.links.clear())?;
-        if self.deadline.0 != state.revision() {
+        // Sessions go by revisions, whose numbers are now used again.
+        let has_gone_back = self.authority.has_gone_back.swap(false, Relaxed);
+        if has_gone_back {
+            self.links.clear();
+        }
+        if self.deadline.0 != state.revision() || has_gone_back {
             self.deadline = (state.revision(), state.next_deadline());
             self.log_alarms(&state);
             self.logged.replace(state.clone()).inspect(|before| log_changes(before, &state));

@@ -1,8 +1,8 @@
 //! The handle through which commands and servers read and change a domain, and the layout of an authority's home.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -39,6 +39,8 @@ pub struct Authority {
     state: Mutex<Arc<State>>,
     /// When the PostgreSQL server started from which `state` was loaded.
     store_started_at: AtomicI64,
+    /// Whether the store has gone back since the server's loop last looked.
+    pub(super) has_gone_back: AtomicBool,
 }
 
 /// A change that is in the store: what its closure returned, and the state on each side of it.
@@ -75,7 +77,14 @@ impl Authority {
             home.save_identity(identity, pad)?;
         }
         let (store, state) = (Arc::new(store), Mutex::new(commit.state.into()));
-        Ok(Self { home: home.clone(), store, shared: None, state, store_started_at: 0.into() })
+        Ok(Self {
+            home: home.clone(),
+            store,
+            shared: None,
+            state,
+            store_started_at: 0.into(),
+            has_gone_back: false.into(),
+        })
     }
 
     /// Opens the authority in `home`, and loads its state. No server need be running.
@@ -88,9 +97,9 @@ impl Authority {
             Some(shared) => shared.check().await.map(|()| shared.clone())?,
             None => Arc::new(SqliteStore::open(&home.path().join(DATABASE))?),
         };
-        let state = Mutex::new(rollback::load(&*store, shared.as_ref().map(|_| home), None).await?);
+        let state = Mutex::new(rollback::load(&*store, home, shared.is_some(), None).await?);
         let store_started_at = shared.as_ref().map_or(0, |shared| shared.started_at()).into();
-        Ok(Self { home: home.clone(), store, shared, state, store_started_at })
+        Ok(Self { home: home.clone(), store, shared, state, store_started_at, has_gone_back: false.into() })
     }
 
     /// Whether `home` is an authority's.
@@ -207,8 +216,10 @@ impl Authority {
         // Another server may have as many revisions as the last one, and different ones.
         let started_at = self.shared.as_ref().map_or(0, |shared| shared.started_at());
         if revision < state.revision() || started_at != self.store_started_at.load(Relaxed) {
-            let home = self.shared.as_ref().map(|_| &self.home);
-            *state = rollback::load(&*self.store, home, state.head().clone()).await?;
+            let loaded = rollback::load(&*self.store, &self.home, self.shared.is_some(), state.head().clone()).await?;
+            let has_lost = revision < state.revision() || state.head().iter().any(|head| loaded.lacks(head));
+            self.has_gone_back.fetch_or(has_lost, Relaxed);
+            *state = loaded;
             self.store_started_at.store(started_at, Relaxed);
         } else if revision > state.revision() {
             let rank = PolicyHead::rank_of(state.head());

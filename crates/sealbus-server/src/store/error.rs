@@ -9,8 +9,8 @@ pub enum StoreError {
     Database(#[from] rusqlite::Error),
     #[error("cannot read the authority's database: {0}")]
     Unreadable(#[from] StoredError),
-    #[error(transparent)]
-    Home(#[from] sealbus_node::HomeError),
+    #[error("the database lacks changes that were made, and a recovery cannot begin: {0}")]
+    RolledBack(Box<StoreError>),
     #[error("the authority's database is changing too fast to make this change; try again")]
     Contended,
     #[error("cannot use the database at {store}: {cause}")]

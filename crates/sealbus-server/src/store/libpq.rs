@@ -55,19 +55,10 @@ pub(super) struct Server {
 impl Parameters {
     /// Reads a URL. An error never quotes a value, since any might be part of a password.
     pub(super) fn parse(url: &str) -> Result<Self, String> {
-        let rest = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://")).ok_or(MALFORMED)?;
-        // An `@` may be in a parameter, and a `?` in a password.
-        let is_query = |text: &str| {
-            let pairs = text.split_once('?').into_iter().flat_map(|(_, query)| query.split('&'));
-            pairs.filter_map(|pair| pair.split_once('=')).any(|(name, _)| is_known(name) || name.ends_with("password"))
-        };
-        let (login, rest) = rest.split_once('@').filter(|(login, _)| !is_query(login)).unwrap_or(("", rest));
+        let (login, rest) = split_login(url).ok_or(MALFORMED)?;
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (servers, database) = rest.split_once('/').unwrap_or((rest, ""));
-        if servers.contains('@') || database.split_once('@').is_some_and(|(_, after)| after.contains('/')) {
-            return Err("in a store's URL, write an `@` in the user or the password as %40".into());
-        }
         let (hosts, ports): (Vec<&str>, Vec<&str>) = servers.split(',').map(split_server).unzip();
         let decode = |text: &str| percent_decode_str(text).decode_utf8().map(String::from).map_err(|_| MALFORMED);
         let mut all = BTreeMap::<String, String>::new();
@@ -142,6 +133,22 @@ impl Parameters {
         }
         Ok(config)
     }
+}
+
+/// Whether an `@` follows the one that ends the login, so that part of a password may be taken for the host.
+pub(super) fn has_stray_at(url: &str) -> bool {
+    split_login(url).is_some_and(|(_, rest)| rest.split('?').next().is_some_and(|path| path.contains('@')))
+}
+
+/// Splits a URL into its user and password, and the rest. `None` if it has another scheme.
+fn split_login(url: &str) -> Option<(&str, &str)> {
+    let rest = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://"))?;
+    // An `@` may be in a parameter, and a `?` in a password.
+    let is_query = |text: &str| {
+        let pairs = text.split_once('?').into_iter().flat_map(|(_, query)| query.split('&'));
+        pairs.filter_map(|pair| pair.split_once('=')).any(|(name, _)| is_known(name) || name.ends_with("password"))
+    };
+    Some(rest.split_once('@').filter(|(login, _)| !is_query(login)).unwrap_or(("", rest)))
 }
 
 fn is_known(name: &str) -> bool {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio_postgres::config::SslMode;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::libpq::{Parameters, Server};
+use super::libpq::{Parameters, Server, has_stray_at};
 use super::tls;
 
 /// The file in an authority's home that holds its store's location. A copy of it makes another folder the home of a
@@ -94,6 +94,9 @@ impl FromStr for StoreUrl {
     type Err = String;
 
     fn from_str(url: &str) -> Result<Self, String> {
+        if has_stray_at(url) {
+            return Err("in a store's URL, write an `@` in a name or a password as %40".into());
+        }
         let parameters = Parameters::parse(url)?;
         let read = |name| {
             let path = parameters.get(name).filter(|path| (name, *path) != ("sslrootcert", "system"));
@@ -149,7 +152,7 @@ mod tests {
             "postgres://a:1/d?x=y&password=p@secret",
             "postgres://a:1/d?sslpassword=p@secret",
             "postgres://u:p@secret@a/d",
-            "postgres://u:p@secret/x@a/d",
+            "postgres://u:p@secret/x@a?dbname=d",
         ] {
             assert!(!read(bad).unwrap_err().contains("secret"), "{bad}");
         }

@@ -39,10 +39,12 @@ const SCHEMA: &str = "
         started_at timestamptz NOT NULL, seen_at timestamptz NOT NULL, edition bigint NOT NULL, notes bytea);
 ";
 /// The statement that commits a change. A writer that loses the race for the head's row finds the revision moved on,
-/// and writes nothing. It waits for the disk and for synchronous standbys, whatever the database's default.
+/// and writes nothing. So does one that read from another server, whose history may differ. It waits for the disk and
+/// for synchronous standbys, whatever the database's default.
 const COMMIT: &str = "
     WITH head AS (
-        UPDATE sealbus_head SET revision = $1 WHERE revision = $1 - 1
+        UPDATE sealbus_head SET revision = $1
+        WHERE revision = $1 - 1 AND (extract(epoch FROM pg_postmaster_start_time()) * 1e6)::int8 = $6
         RETURNING set_config('synchronous_commit',
             CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)),
     records AS (
@@ -286,6 +288,7 @@ impl Store for PostgresStore {
             (&values, Type::BYTEA_ARRAY),
             (&at, Type::INT8),
             (&changes, Type::BYTEA_ARRAY),
+            (&self.started_at(), Type::INT8),
         ];
         let bytes: usize = values.iter().flatten().chain(&changes).map(Vec::len).sum();
         let timeout = STATEMENT_TIMEOUT + Duration::from_secs((bytes >> 18) as u64);

@@ -4,8 +4,9 @@ use std::io;
 use std::sync::Arc;
 
 use sealbus_authority::Stream;
-use sealbus_carrier::CarrierSession;
+use sealbus_carrier::{CarrierSession, LogChanges};
 use sealbus_proto::wire::carrier::CarrierAccess;
+use sealbus_proto::wire::snapshot::Retention;
 
 use crate::failure::{Exit, Failure};
 
@@ -14,11 +15,12 @@ use crate::failure::{Exit, Failure};
 pub(in crate::commands::policy) struct PendingLogs(Vec<PendingLog>);
 
 struct PendingLog {
-    /// The stream as it would be, and as it is.
+    /// The stream as it would be.
     stream: Stream,
-    before: Option<Stream>,
     setup: CarrierAccess,
-    is_new: bool,
+    /// The present retention, if members already write to this carrier, and so to a lost log once it is made again.
+    in_use: Option<Retention>,
+    changes: LogChanges,
 }
 
 impl PendingLogs {
@@ -30,12 +32,16 @@ impl PendingLogs {
         setup: &CarrierAccess,
         member: &CarrierSession,
     ) -> io::Result<()> {
+        let shares_server =
+            |old: &CarrierAccess| old.carrier.servers().any(|one| setup.carrier.servers().any(|new| new == one));
+        let before = before.filter(|before| before.via().is_some_and(|old| old.has_log && shares_server(&old)));
+        let in_use = before.map(|before| before.settings.retention);
         let mut log =
-            PendingLog { stream: stream.clone(), before: before.cloned(), setup: setup.clone(), is_new: false };
-        let made = sealbus_carrier::provision(&log.session(), member, &stream.settings.retention).await;
-        log.is_new = matches!(made, Ok(true));
+            PendingLog { stream: stream.clone(), setup: setup.clone(), in_use, changes: LogChanges::default() };
+        let made =
+            sealbus_carrier::provision(&log.session(), member, &stream.settings.retention, &mut log.changes).await;
         self.0.push(log);
-        made.map(drop)
+        made
     }
 
     /// Passes on the outcome of a step before the commit. If that failed, the logs are first put back as they were.
@@ -57,7 +63,7 @@ impl PendingLogs {
         }
         let committed = self.check(outcome).await?;
         let mut failure = None;
-        for log in self.0.iter().filter(|log| !log.is_new) {
+        for log in self.0.iter().filter(|log| !log.changes.is_new) {
             if let Err(error) = sealbus_carrier::limit_log(&log.session(), &log.stream.settings.retention).await {
                 let (name, url) = (log.stream.name.local(), &log.setup.carrier.url);
                 let first = || {
@@ -77,13 +83,11 @@ impl PendingLog {
         CarrierSession::new(self.stream.id, self.setup.clone().into(), Arc::default())
     }
 
-    async fn undo(mut self) -> io::Result<()> {
-        if self.is_new {
-            return sealbus_carrier::delete_log(&self.session()).await;
+    async fn undo(self) -> io::Result<()> {
+        match (self.changes.is_new, &self.in_use) {
+            (true, None) => sealbus_carrier::delete_log(&self.session()).await,
+            (true, Some(retention)) => sealbus_carrier::limit_log(&self.session(), retention).await,
+            (false, _) => sealbus_carrier::restore_limits(&self.session(), &self.changes).await,
         }
-        let Some(before) = self.before.take() else { return Ok(()) };
-        let Some(via) = before.via().filter(|via| via.has_log) else { return Ok(()) };
-        self.setup.carrier.replicas = via.carrier.replicas;
-        sealbus_carrier::limit_log(&self.session(), &before.settings.retention).await
     }
 }
