@@ -5,11 +5,11 @@
 pub struct LogChanges {
     /// Whether it made the log.
     pub is_new: bool,
-    pub(crate) raised: Vec<RaisedLimit>,
+    pub(crate) limits: Vec<ChangedLimit>,
 }
 
 /// One of a log's settings, under JetStream's name for it.
-pub(crate) struct RaisedLimit {
+pub(crate) struct ChangedLimit {
     pub(crate) key: &'static str,
     pub(crate) old: i64,
     pub(crate) new: i64,

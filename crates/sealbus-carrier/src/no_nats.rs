@@ -14,7 +14,7 @@ use tokio::sync::watch;
 
 use crate::context::StreamContext;
 use crate::inbox::{Inbox, PubSubClient};
-use crate::log_changes::{LogChanges, RaisedLimit};
+use crate::log_changes::{ChangedLimit, LogChanges};
 
 /// A log in JetStream, of which there can be none.
 pub(crate) enum Log {}
@@ -80,7 +80,7 @@ pub(crate) async fn provision_log(
     disabled()
 }
 
-pub(crate) async fn restore_limits(_: &StreamContext, _: &[RaisedLimit]) -> io::Result<()> {
+pub(crate) async fn restore_limits(_: &StreamContext, _: &[ChangedLimit]) -> io::Result<()> {
     disabled()
 }
 

@@ -65,8 +65,8 @@ pub fn may_change_log(session: &CarrierSession) -> BoxFuture<'_, io::Result<bool
     Box::pin(async move { Ok(session.context.via.has_log && nats::may_change_log(&session.context).await?) })
 }
 
-/// Makes the stream's log in JetStream, if it has one, and checks that `member` can write and read it. A log that exists
-/// only has limits raised, and [`limit_log`] lowers them. `changes` is filled in even if this fails.
+/// Makes the stream's log in JetStream, if it has one, and checks that `member` can write and read it. A log that
+/// exists only has limits raised, and [`limit_log`] lowers them. `changes` is filled in even if this fails.
 pub fn provision<'a>(
     setup: &'a CarrierSession,
     member: &'a CarrierSession,
@@ -84,7 +84,7 @@ pub fn provision<'a>(
 /// Puts back the limits that [`provision`] raised.
 pub fn restore_limits<'a>(setup: &'a CarrierSession, changes: &'a LogChanges) -> BoxFuture<'a, io::Result<()>> {
     Box::pin(async move {
-        if changes.raised.is_empty() { Ok(()) } else { nats::restore_limits(&setup.context, &changes.raised).await }
+        if changes.limits.is_empty() { Ok(()) } else { nats::restore_limits(&setup.context, &changes.limits).await }
     })
 }
 

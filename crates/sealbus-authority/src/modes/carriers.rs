@@ -134,7 +134,8 @@ fn require_fit_for_carrier(
         ),
         (
             is_nats || credentials.all(|one| one.token.is_none() && one.nats_creds.is_none() && one.nkey.is_none()),
-            "an MQTT broker takes a user and a password, or a certificate; a token, an nkey or a .creds file is for NATS",
+            "an MQTT broker takes a user and a password, or a certificate; a token, an nkey or a .creds \
+             file is for NATS",
         ),
         (!is_nats || carrier.pause_after(1).is_zero(), "only a stream on an MQTT broker is paced"),
         (

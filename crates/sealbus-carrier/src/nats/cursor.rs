@@ -138,7 +138,7 @@ impl Cursor {
                     // What was awaited may have expired since.
                     (StatusCode::TIMEOUT, true) if self.has_backlog() => {
                         let last = self.log.last(&self.filter).await?;
-                        if last > 0 || self.consumer_info().await?.num_pending == 0 {
+                        if last > 0 || (!self.consumer.is_stale() && self.consumer_info().await?.num_pending == 0) {
                             self.backlog_end = last.min(self.backlog_end);
                         }
                     }

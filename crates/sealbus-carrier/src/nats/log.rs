@@ -112,7 +112,8 @@ impl Log {
         let storing = async { self.api.jetstream.publish(topic, payload).await?.await };
         let unstored = |error: jetstream::context::PublishError| match error.kind() {
             PublishErrorKind::MaxPayloadExceeded => failure(format!(
-                "its max_payload has been lowered below a message of {bytes} bytes; set --via again, and restart publishers"
+                "its max_payload has been lowered below a message of {bytes} bytes; set --via again, and \
+                 restart publishers"
             )),
             _ if error.to_string().contains("resource") => failure(format!(
                 "JetStream's storage is full, so events wait; raise its limit, or shorten --retain ({error})"

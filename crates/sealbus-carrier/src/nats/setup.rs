@@ -18,7 +18,7 @@ use super::cursor::Cursor;
 use super::log::{Api, Log};
 use crate::context::StreamContext;
 use crate::health::{ANSWER_TIMEOUT, failure};
-use crate::log_changes::{LogChanges, RaisedLimit};
+use crate::log_changes::{ChangedLimit, LogChanges};
 
 /// The size of the stream of policies, in an account that allows no stream without one.
 const POLICY_LOG_BYTES: u64 = 16 << 20;
@@ -45,25 +45,27 @@ pub(crate) async fn provision_log(
     for key in ["max_age", "max_bytes", "num_replicas"] {
         let [old, new] = [&info["config"], &own].map(|settings| settings[key].as_i64().unwrap_or(0));
         if extent(new) > extent(old) {
-            changes.raised.push(RaisedLimit { key, old, new });
+            changes.limits.push(ChangedLimit { key, old, new });
         } else {
             own[key] = old.into();
         }
         // A first cap reserves storage, which JetStream may refuse. It is tried if that can discard nothing.
         if key == "max_bytes" && old <= 0 && info["state"]["bytes"].as_i64() < Some(new / 2) {
+            changes.limits.push(ChangedLimit { key, old, new });
             update(&api, setup, json!({ key: new })).await?;
             update(&api, setup, json!({ key: old })).await?;
+            changes.limits.pop();
         }
     }
     update(&api, setup, own).await
 }
 
-/// Puts back each limit that is still as it was raised.
-pub(crate) async fn restore_limits(setup: &StreamContext, raised: &[RaisedLimit]) -> io::Result<()> {
+/// Puts back each limit that nobody else has changed since. The log of policies may have been raised alone.
+pub(crate) async fn restore_limits(setup: &StreamContext, limits: &[ChangedLimit]) -> io::Result<()> {
     let api = Api::open(setup).await?;
     let Some(info) = info_of(&api, &setup.log_name()).await? else { return Ok(()) };
-    let still_raised = raised.iter().filter(|limit| info["config"][limit.key] == limit.new);
-    update(&api, setup, still_raised.map(|limit| (limit.key, limit.old)).collect()).await
+    let own = limits.iter().filter(|limit| [limit.old, limit.new].iter().any(|one| info["config"][limit.key] == *one));
+    update(&api, setup, own.map(|limit| (limit.key, limit.old)).collect()).await
 }
 
 /// Gives the log these limits, which may discard messages.

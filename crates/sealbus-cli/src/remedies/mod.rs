@@ -244,8 +244,8 @@ impl From<PolicyError> for Failure {
             PolicyError::NoCarrier => return continued("; name one with --via"),
             PolicyError::CredentialsForOtherServers => {
                 return worded(
-                    "name the credentials for the new servers with --via-credentials, and --via-setup-credentials if it has \
-                     those; an empty file gives none",
+                    "name the credentials for the new servers with --via-credentials, and --via-setup-credentials \
+                     if it has those; an empty file gives none",
                 );
             }
             PolicyError::RetentionOnMqtt => return continued(", so the stream needs --retain 0"),
@@ -325,8 +325,10 @@ impl From<GatewayError> for Failure {
             GatewayError::Home(error) => error.into(),
             GatewayError::BadFile { .. } => Self::new(Exit::BadInput, error),
             GatewayError::NameInUse(_) => Self::new(Exit::Other, error).help("give this one another with --name"),
-            GatewayError::DataPort { .. } => Self::new(Exit::Unreachable, error)
-                .help("data= names a free port of this machine, or a multicast group; write it alike for devices that share it"),
+            GatewayError::DataPort { .. } => Self::new(Exit::Unreachable, error).help(
+                "data= names a free port of this machine, or a multicast group; write it alike for \
+                    devices that share it",
+            ),
             GatewayError::NotDrained => Error::Unreachable(error.to_string().into()).into(),
         }
     }

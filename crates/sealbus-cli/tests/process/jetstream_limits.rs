@@ -103,7 +103,8 @@ fn subscribers_that_have_ended_leave_room_under_max_consumers() {
     }
     (0..7).for_each(|_| _ = domain.start("bob", "sub s").kill());
     eventually(|| "their consumers to expire".into(), || consumers() == 0);
-    let lasting = json!({ "stream_name": tenant.log_name(), "config": { "ack_policy": "none", "inactive_threshold": 1_u64 << 40 } });
+    let config = json!({ "ack_policy": "none", "inactive_threshold": 1_u64 << 40 });
+    let lasting = json!({ "stream_name": tenant.log_name(), "config": config });
     eventually(
         || "others to take all the room".into(),
         || {

@@ -204,8 +204,8 @@ impl DeviceSession {
 
     fn take_frame(&mut self, frame: Frame, now: Time) {
         (self.silent_since, self.has_started) = (now, true);
-        // In the 2005 standard the flag rises with a change, and in the 2011 one it falls. Neither a frame's version nor
-        // its size need show which.
+        // In the 2005 standard the flag rises with a change, and in the 2011 one it falls. Neither a frame's version
+        // nor its size need show which.
         let (is_flagged, idcode) = (frame.flags_change(), frame.header().idcode);
         let has_toggled = self.flags_change.insert(idcode, is_flagged) == Some(!is_flagged);
         // If no configuration came while the flag was up, only the version tells which one those frames had.

@@ -93,7 +93,7 @@ async fn run_connection(
             let mut writing = std::pin::pin!(link.write(&mut writer, &wake));
             let mut reading = std::pin::pin!(link.read(&mut reader, input));
             tokio::select! {
-                // A client that has gone may have left acknowledgements, without which it would get those messages twice.
+                // A client that has gone may have left acknowledgements, without which it would get messages twice.
                 written = &mut writing => if written.is_err() {
                     let _ = timeout(LINGER, reading).await;
                 },

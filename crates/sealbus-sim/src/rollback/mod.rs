@@ -19,7 +19,7 @@ pub struct Scenario {
     machines: Machines,
 }
 
-/// One state. Databases, homes and keys are named by their numbers in [`Machines`].
+/// One state. Databases, homes and keys are named by their numbers in `Machines`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Situation {
     database: DatabaseId,

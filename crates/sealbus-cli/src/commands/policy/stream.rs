@@ -63,7 +63,7 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
         let id = guard.check(&mut draft, |draft| decide(draft, options))?;
         draft.state().stream(id).cloned().ok_or_else(|| PolicyError::NoSuchStream(name.clone()).into())
     };
-    let mut logs = carrier::PendingLogs::default();
+    let mut logs = carrier::PendingLogs::new(&authority);
     let prepared = carrier::prepare(&mut logs, &mut options, state.stream_named(&name), dangers, rehearse).await;
     logs.check(prepared).await?;
     let may_move = options.relay.is_some() || options.copies.is_some();

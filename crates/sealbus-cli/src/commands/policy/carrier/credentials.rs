@@ -10,8 +10,8 @@ use crate::failure::{Exit, Failure};
 
 /// The limit on each file of credentials, since every member's snapshot holds them.
 const MAX_FILE_BYTES: u64 = 32 << 10;
-const FORM: &str = "it is a NATS .creds file, an nkey seed, or lines like user = \"NAME\", for any of user, password, token, \
-                    nats_creds, nkey, ca, certificate and key";
+const FORM: &str = "it is a NATS .creds file, an nkey seed, or lines like user = \"NAME\", for any of user, \
+                    password, token, nats_creds, nkey, ca, certificate and key";
 
 /// Credentials as TOML. Its paths are relative to the file.
 #[derive(Deserialize)]

@@ -7,12 +7,15 @@ use sealbus_authority::Stream;
 use sealbus_carrier::{CarrierSession, LogChanges};
 use sealbus_proto::wire::carrier::CarrierAccess;
 use sealbus_proto::wire::snapshot::Retention;
+use sealbus_server::authority::Authority;
 
 use crate::failure::{Exit, Failure};
 
 /// The logs that have been made, or given more room, for a change that is not yet committed.
-#[derive(Default)]
-pub(in crate::commands::policy) struct PendingLogs(Vec<PendingLog>);
+pub(in crate::commands::policy) struct PendingLogs<'a> {
+    authority: &'a Authority,
+    logs: Vec<PendingLog>,
+}
 
 struct PendingLog {
     /// The stream as it would be.
@@ -23,7 +26,11 @@ struct PendingLog {
     changes: LogChanges,
 }
 
-impl PendingLogs {
+impl<'a> PendingLogs<'a> {
+    pub(in crate::commands::policy) fn new(authority: &'a Authority) -> Self {
+        Self { authority, logs: Vec::new() }
+    }
+
     /// Makes the stream's log ready, without discarding anything.
     pub(super) async fn provision(
         &mut self,
@@ -32,23 +39,33 @@ impl PendingLogs {
         setup: &CarrierAccess,
         member: &CarrierSession,
     ) -> io::Result<()> {
-        let shares_server =
-            |old: &CarrierAccess| old.carrier.servers().any(|one| setup.carrier.servers().any(|new| new == one));
-        let before = before.filter(|before| before.via().is_some_and(|old| old.has_log && shares_server(&old)));
+        let is_same = |old: &CarrierAccess| {
+            old.carrier.jetstream_domain == setup.carrier.jetstream_domain
+                && old.carrier.servers().any(|one| setup.carrier.servers().any(|new| new == one))
+        };
+        let before = before.filter(|before| before.via().is_some_and(|old| old.has_log && is_same(&old)));
         let in_use = before.map(|before| before.settings.retention);
         let mut log =
             PendingLog { stream: stream.clone(), setup: setup.clone(), in_use, changes: LogChanges::default() };
         let made =
             sealbus_carrier::provision(&log.session(), member, &stream.settings.retention, &mut log.changes).await;
-        self.0.push(log);
+        self.logs.push(log);
         made
     }
 
     /// Passes on the outcome of a step before the commit. If that failed, the logs are first put back as they were.
     pub(in crate::commands::policy) async fn check<T>(&mut self, outcome: Result<T, Failure>) -> Result<T, Failure> {
-        if outcome.is_err() {
-            for log in self.0.drain(..) {
-                // A log that cannot be put back only keeps more than it need.
+        if outcome.is_err() && !self.logs.is_empty() {
+            // Another command may have made the same change meanwhile.
+            let state = self.authority.state().await.ok();
+            let is_wanted = |log: &PendingLog| {
+                let now = state.as_ref().and_then(|state| state.stream(log.stream.id));
+                now.is_some_and(|now| {
+                    now.via() == log.stream.via() && now.settings.retention == log.stream.settings.retention
+                })
+            };
+            for log in self.logs.drain(..).filter(|log| !is_wanted(log)) {
+                // The first failure is the one to report.
                 let _ = log.undo().await;
             }
         }
@@ -63,7 +80,7 @@ impl PendingLogs {
         }
         let committed = self.check(outcome).await?;
         let mut failure = None;
-        for log in self.0.iter().filter(|log| !log.changes.is_new) {
+        for log in self.logs.iter().filter(|log| !log.changes.is_new) {
             if let Err(error) = sealbus_carrier::limit_log(&log.session(), &log.stream.settings.retention).await {
                 let (name, url) = (log.stream.name.local(), &log.setup.carrier.url);
                 let first = || {

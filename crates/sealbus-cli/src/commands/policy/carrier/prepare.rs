@@ -21,7 +21,7 @@ const PERMISSIONS: &str = "check the user and its permissions: `sealbus stream p
 /// Makes the carrier ready for the stream that `rehearse` gives, and puts what it learns of the carrier into `options`.
 /// `before` is the stream as it is now, unless it is new.
 pub(in crate::commands::policy) async fn prepare(
-    logs: &mut PendingLogs,
+    logs: &mut PendingLogs<'_>,
     options: &mut StreamOptions,
     before: Option<&Stream>,
     dangers: CarrierDangers,
@@ -55,7 +55,8 @@ pub(in crate::commands::policy) async fn prepare(
     logs.provision(&trial.stream, before, &trial.setup, &member).await.map_err(|error| trial.unusable(&error))?;
     if info.refuses_retained {
         say!(
-            "warning: the broker keeps no retained messages, so an idle publisher hears of a revocation only from the authority"
+            "warning: the broker keeps no retained messages, so an idle publisher hears of a revocation only \
+             from the authority"
         );
     }
     if !has_members {

@@ -59,7 +59,7 @@ pub(crate) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
             modules::check_parameters(&state, stack.layers()).await.map_err(|failure| failure.at(name.local()))?;
             modules::warn_of_legacy(&state, stack.layers());
         }
-        let mut logs = carrier::PendingLogs::default();
+        let mut logs = carrier::PendingLogs::new(&authority);
         for DeclaredStream { name, options, seed, dangers, .. } in &mut streams {
             let rehearse = |options: &_| rehearse_stream(&state, &grants, name, *seed, options).map_err(Failure::from);
             let prepared = carrier::prepare(&mut logs, options, state.stream_named(name), *dangers, rehearse).await;
