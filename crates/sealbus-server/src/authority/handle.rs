@@ -19,7 +19,9 @@ use tokio::sync::Mutex;
 use super::presence::{may_be_cut_off, newest_leases};
 use super::rollback;
 use crate::ServerError;
-use crate::store::{PostgresStore, STORE_KEY, SqliteStore, Store, StoreError, StoreLocation, StoreUrl};
+use crate::store::{
+    MAX_COMMIT_ATTEMPTS, PostgresStore, STORE_KEY, SqliteStore, Store, StoreError, StoreLocation, StoreUrl,
+};
 
 /// The file that holds the key which approves modules. The server never reads it, so it can be moved elsewhere.
 pub const APPROVAL_KEY: &str = "approval.key";
@@ -27,8 +29,6 @@ pub const APPROVAL_KEY: &str = "approval.key";
 pub(super) const DATABASE: &str = "authority.db";
 /// The lock that a running server holds in its home.
 const SERVE_LOCK: &str = "serve";
-/// How many times a change is decided afresh when another process has committed first.
-pub(super) const MAX_ATTEMPTS: u32 = 200;
 
 /// A handle on a domain's store, with a cached copy of its state. Several processes may each have one.
 pub struct Authority {
@@ -188,7 +188,7 @@ impl Authority {
     ) -> BoxFuture<'a, Result<[Arc<State>; 2], StoreError>> {
         Box::pin(async move {
             let mut state = self.state.lock().await;
-            for attempt in 0..MAX_ATTEMPTS {
+            for attempt in 0..MAX_COMMIT_ATTEMPTS {
                 self.catch_up(&mut state).await?;
                 let before = state.clone();
                 let commit = {

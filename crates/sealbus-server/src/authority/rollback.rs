@@ -11,8 +11,7 @@ use sealbus_net::{blocking, system_time};
 use sealbus_node::{Home, HomeError};
 use sealbus_proto::wire::snapshot::PolicyHead;
 
-use super::handle::MAX_ATTEMPTS;
-use crate::store::{Store, StoreError};
+use crate::store::{MAX_COMMIT_ATTEMPTS, Store, StoreError};
 
 /// The file with the latest head that any process in the home has seen, and the lock on it.
 const HEAD: &str = "store.head";
@@ -29,7 +28,7 @@ pub(super) async fn load(
 ) -> Result<Arc<State>, StoreError> {
     // The file is read first, so that it is never ahead of a store that has lost nothing.
     let kept: Option<PolicyHead> = home.read(HEAD).inspect_err(|error| warn_unkept(error)).ok().flatten();
-    for _ in 0..MAX_ATTEMPTS {
+    for _ in 0..MAX_COMMIT_ATTEMPTS {
         let (revision, rows) = store.changes_since(0).await?;
         let mut state = State::load(revision, &rows)?;
         let lost: Vec<&PolicyHead> = kept.iter().chain(&cached).filter(|head| state.lacks(head)).collect();

@@ -5,6 +5,9 @@ use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry};
 
 use super::error::StoreError;
 
+/// How many times a change is decided afresh when another process has committed first.
+pub(crate) const MAX_COMMIT_ATTEMPTS: u32 = 200;
+
 /// The most audit entries that one call reads.
 pub(super) const ENTRIES_AT_ONCE: i64 = 4096;
 

@@ -10,7 +10,7 @@ mod roster;
 mod sqlite;
 mod tls;
 
-pub(crate) use backend::{Store, StoreContents};
+pub(crate) use backend::{MAX_COMMIT_ATTEMPTS, Store, StoreContents};
 pub use error::StoreError;
 pub(crate) use location::StoreLocation;
 pub use location::{STORE_KEY, StoreUrl};
