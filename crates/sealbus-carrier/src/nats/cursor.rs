@@ -138,7 +138,7 @@ impl Cursor {
                     // What was awaited may have expired since.
                     (StatusCode::TIMEOUT, true) if self.has_backlog() => {
                         let last = self.log.last(&self.filter).await?;
-                        if last > 0 || (!self.consumer.is_stale() && self.consumer_info().await?.num_pending == 0) {
+                        if last > 0 || self.pending().await? == 0 {
                             self.backlog_end = last.min(self.backlog_end);
                         }
                     }
@@ -186,6 +186,15 @@ impl Cursor {
     pub(super) async fn close(&mut self) -> io::Result<()> {
         let Some(deletion) = self.consumer.delete() else { return Ok(()) };
         self.log.api.bounded(ANSWER_TIMEOUT, deletion).await
+    }
+
+    /// How many messages the server has yet to send.
+    async fn pending(&mut self) -> io::Result<u64> {
+        if !self.consumer.is_stale() {
+            return Ok(self.consumer_info().await?.num_pending);
+        }
+        self.replace_consumer().await?;
+        Ok(self.consumer.handle.cached_info().num_pending)
     }
 
     async fn consumer_info(&self) -> io::Result<Info> {
