@@ -88,7 +88,11 @@ fn own_settings(setup: &StreamContext, retention: &Retention) -> Value {
 async fn update(api: &Api, setup: &StreamContext, own: Value) -> io::Result<()> {
     let replicas = own.get("num_replicas").map_or(json!({}), |replicas| json!({ "num_replicas": replicas }));
     for (name, own) in [(setup.policy_log_name(), replicas), (setup.log_name(), own)] {
-        let Some(info) = info_of(api, &name).await? else { continue };
+        let info = match info_of(api, &name).await? {
+            Some(info) => info,
+            None if name == setup.log_name() => return Err(failure(format!("its JetStream has no stream {name}"))),
+            None => continue,
+        };
         let new = merged(info["config"].clone(), own);
         if new != info["config"] {
             let unknown = |error| failure(format!("JetStream may or may not have applied the new limits: {error}"));

@@ -1,7 +1,9 @@
 //! JetStream with its operator's limits and settings, and after it has lost data.
 
 use std::fs;
+use std::net::TcpListener;
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::carrier_servers::{JETSTREAM, Server, Tenant, is_nats_recent};
@@ -123,11 +125,11 @@ fn a_subscriber_that_pauses_for_longer_than_its_consumer_lasts_goes_on() {
     let subscriber = domain.start("bob", "sub s");
     domain.publish("alice", &numbered(0..5));
     subscriber.await_lines(5);
-    subscriber.signal(rustix::process::Signal::STOP);
+    subscriber.signal(Signal::STOP);
     let names = format!("CONSUMER.NAMES.{}", tenant.log_name());
     eventually(|| "the consumer to expire".into(), || tenant.api(&names, "")["total"] == 0);
     domain.publish("alice", &numbered(5..10));
-    subscriber.signal(rustix::process::Signal::CONT);
+    subscriber.signal(Signal::CONT);
     subscriber.await_lines(10);
     assert!(!subscriber.stderr().contains("no longer has"), "{}", subscriber.stderr());
     subscriber.assert_got_all(10);
@@ -227,6 +229,36 @@ fn an_apply_that_fails_leaves_every_log_as_it_was() {
     assert_eq!(domain.history("bob"), numbered(0..5));
     apply("retain = '1h'", "", 0);
     assert_eq!(max_age(), 3600);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn an_apply_that_fails_keeps_what_another_command_has_committed_meanwhile() {
+    let server = Server::nats(JETSTREAM);
+    let (tenant, domain) = (Tenant::of(&server), domain(&format!("--via {}", server.url()), &[]));
+    let settings = || tenant.api(&format!("STREAM.INFO.{}", tenant.log_name()), "")["config"].take();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let streams = format!(
+        "[streams.s]\nvia = '{}'\nretain = '3d'\n[streams.t]\nvia = 'nats://{}'\n",
+        server.url(),
+        silent.local_addr().unwrap()
+    );
+    fs::write(domain.path("policy.toml"), format!("version = 1\ndomain = 'acme'\n{streams}")).unwrap();
+    let apply = domain.spawn("admin", "apply policy.toml --discard");
+    silent.set_nonblocking(true).unwrap();
+    let mut held = None;
+    let is_reached = || {
+        held = silent.accept().ok();
+        held.is_some()
+    };
+    eventually(|| "`apply` to reach the second stream".into(), is_reached);
+    apply.signal(Signal::STOP);
+    drop((silent, held));
+    domain.admin("stream set s --retain 3d --retain-size 100MB --discard");
+    let committed = settings();
+    apply.signal(Signal::CONT);
+    assert_eq!(apply.exit_code(), 4);
+    assert_eq!((settings(), &committed["max_age"]), (committed.clone(), &json!(3 * 86_400 * 1_000_000_000_u64)));
 }
 
 #[test]

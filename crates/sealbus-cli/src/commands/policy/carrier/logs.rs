@@ -1,5 +1,9 @@
 //! Keeping logs in JetStream in step with a change that may yet fail.
+//!
+//! Another command may commit a change to the same stream at any time. So whatever could discard events goes by the
+//! stream as it is committed just then.
 
+use std::error::Error;
 use std::io;
 use std::sync::Arc;
 
@@ -21,9 +25,16 @@ struct PendingLog {
     /// The stream as it would be.
     stream: Stream,
     setup: CarrierAccess,
-    /// The present retention, if members already write to this carrier, and so to a lost log once it is made again.
-    in_use: Option<Retention>,
+    /// What was committed for this log when the command began.
+    before: Option<LogSettings>,
     changes: LogChanges,
+}
+
+/// What a stream asks of its log.
+#[derive(PartialEq)]
+struct LogSettings {
+    retention: Retention,
+    replicas: u8,
 }
 
 impl<'a> PendingLogs<'a> {
@@ -39,34 +50,21 @@ impl<'a> PendingLogs<'a> {
         setup: &CarrierAccess,
         member: &CarrierSession,
     ) -> io::Result<()> {
-        let is_same = |old: &CarrierAccess| {
-            old.carrier.jetstream_domain == setup.carrier.jetstream_domain
-                && old.carrier.servers().any(|one| setup.carrier.servers().any(|new| new == one))
-        };
-        let before = before.filter(|before| before.via().is_some_and(|old| old.has_log && is_same(&old)));
-        let in_use = before.map(|before| before.settings.retention);
+        let before = before.and_then(|before| LogSettings::of(before, setup));
         let mut log =
-            PendingLog { stream: stream.clone(), setup: setup.clone(), in_use, changes: LogChanges::default() };
-        let made =
-            sealbus_carrier::provision(&log.session(), member, &stream.settings.retention, &mut log.changes).await;
+            PendingLog { stream: stream.clone(), setup: setup.clone(), before, changes: LogChanges::default() };
+        let session = log.session(setup.carrier.replicas);
+        let made = sealbus_carrier::provision(&session, member, &stream.settings.retention, &mut log.changes).await;
         self.logs.push(log);
         made
     }
 
     /// Passes on the outcome of a step before the commit. If that failed, the logs are first put back as they were.
     pub(in crate::commands::policy) async fn check<T>(&mut self, outcome: Result<T, Failure>) -> Result<T, Failure> {
-        if outcome.is_err() && !self.logs.is_empty() {
-            // Another command may have made the same change meanwhile.
-            let state = self.authority.state().await.ok();
-            let is_wanted = |log: &PendingLog| {
-                let now = state.as_ref().and_then(|state| state.stream(log.stream.id));
-                now.is_some_and(|now| {
-                    now.via() == log.stream.via() && now.settings.retention == log.stream.settings.retention
-                })
-            };
-            for log in self.logs.drain(..).filter(|log| !is_wanted(log)) {
+        if outcome.is_err() {
+            for log in self.logs.drain(..) {
                 // The first failure is the one to report.
-                let _ = log.undo().await;
+                let _ = log.undo(self.authority).await;
             }
         }
         outcome
@@ -80,11 +78,11 @@ impl<'a> PendingLogs<'a> {
         }
         let committed = self.check(outcome).await?;
         let mut failure = None;
-        for log in self.logs.iter().filter(|log| !log.changes.is_new) {
-            if let Err(error) = sealbus_carrier::limit_log(&log.session(), &log.stream.settings.retention).await {
+        for log in self.logs.iter().filter(|log| log.setup.has_log && !log.changes.is_new) {
+            if let Err(error) = log.limit(self.authority).await {
                 let (name, url) = (log.stream.name.local(), &log.setup.carrier.url);
                 let first = || {
-                    let text = format!("the change was made, but the log of {name} may keep its wider limits: {error}");
+                    let text = format!("the change was made, but the log of {name} may lack its new limits: {error}");
                     Failure::new(Exit::Unreachable, text)
                 };
                 let remedy = format!("once JetStream answers, run: sealbus stream set {name} --via {url}");
@@ -96,15 +94,39 @@ impl<'a> PendingLogs<'a> {
 }
 
 impl PendingLog {
-    fn session(&self) -> CarrierSession {
-        CarrierSession::new(self.stream.id, self.setup.clone().into(), Arc::default())
+    fn session(&self, replicas: u8) -> CarrierSession {
+        let mut setup = self.setup.clone();
+        setup.carrier.replicas = replicas;
+        CarrierSession::new(self.stream.id, setup.into(), Arc::default())
     }
 
-    async fn undo(self) -> io::Result<()> {
-        match (self.changes.is_new, &self.in_use) {
-            (true, None) => sealbus_carrier::delete_log(&self.session()).await,
-            (true, Some(retention)) => sealbus_carrier::limit_log(&self.session(), retention).await,
-            (false, _) => sealbus_carrier::restore_limits(&self.session(), &self.changes).await,
+    /// What is committed for this log now. `None` if the stream does not use it.
+    async fn committed(&self, authority: &Authority) -> Result<Option<LogSettings>, Box<dyn Error + Send + Sync>> {
+        Ok(authority.state().await?.stream(self.stream.id).and_then(|stream| LogSettings::of(stream, &self.setup)))
+    }
+
+    /// Gives the log the limits that are committed.
+    async fn limit(&self, authority: &Authority) -> Result<(), Box<dyn Error + Send + Sync>> {
+        let Some(now) = self.committed(authority).await? else { return Ok(()) };
+        Ok(sealbus_carrier::limit_log(&self.session(now.replicas), &now.retention).await?)
+    }
+
+    async fn undo(self, authority: &Authority) -> Result<(), Box<dyn Error + Send + Sync>> {
+        let (now, session) = (self.committed(authority).await?, self.session(self.setup.carrier.replicas));
+        match (self.changes.is_new, now == self.before) {
+            (true, _) if now.is_none() => Ok(sealbus_carrier::delete_log(&session).await?),
+            (false, true) => Ok(sealbus_carrier::restore_limits(&session, &self.changes).await?),
+            _ => self.limit(authority).await,
         }
+    }
+}
+
+impl LogSettings {
+    /// `None` unless the stream has its log on this carrier.
+    fn of(stream: &Stream, CarrierAccess { carrier, .. }: &CarrierAccess) -> Option<Self> {
+        let own = stream.via().filter(|via| via.has_log)?.carrier;
+        let is_same = own.jetstream_domain == carrier.jetstream_domain
+            && own.servers().any(|one| carrier.servers().any(|other| other == one));
+        is_same.then_some(Self { retention: stream.settings.retention, replicas: own.replicas })
     }
 }
