@@ -31,9 +31,14 @@ impl Site {
             "persistence true\nmax_queued_messages 0\nconnection sealbus\naddress {address}\ntopic # both {qos}\n\
              restart_timeout 1\nbridge_protocol_version {version}"
         ));
-        let state = ["-t", "$SYS/broker/connection/+/state"];
-        mosquitto(&broker, "mosquitto_sub", &state).await_ending("1\n");
-        Self { gateway: Some(gateway), command, broker: Some(broker), domain }
+        let site = Self { gateway: Some(gateway), command, broker: Some(broker), domain };
+        site.await_state("1\n");
+        site
+    }
+
+    /// Waits for what the site's broker says of its bridge.
+    fn await_state(&self, state: &str) {
+        self.client("mosquitto_sub", &["-t", "$SYS/broker/connection/+/state"]).await_ending(state);
     }
 
     fn client(&self, program: &str, arguments: &[&str]) -> Process {
@@ -65,6 +70,7 @@ fn each_message_crosses_once(version: &str) {
             site.gateway.as_ref().unwrap().signal(rustix::process::Signal::TERM);
             relay.signal(rustix::process::Signal::CONT);
             site.gateway.take().unwrap().exits(0);
+            site.await_state("0\n");
             site.send(&numbered(sent + 200..sent + 300));
             site.gateway = Some(site.domain.start("gate", &site.command));
         } else {

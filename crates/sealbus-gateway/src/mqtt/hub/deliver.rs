@@ -233,7 +233,10 @@ impl Hub {
     /// Closes a link and marks its session as disconnected. Returns that session, or `None` if the link was already
     /// closed.
     pub(super) fn detach(&mut self, link: LinkId, reason: Option<DisconnectReason>, now: Time) -> Option<SessionId> {
-        let id = self.links.get_mut(&link)?.close(reason)?;
+        let closing = self.links.get_mut(&link)?;
+        // After a DISCONNECT, Mosquitto drops the will that tells its site that the bridge is down.
+        let is_bridge = self.sessions.get(&closing.session?).is_some_and(|session| session.is_bridge);
+        let id = closing.close(reason.filter(|_| !is_bridge))?;
         if let Some(reason) = reason.filter(|_| !self.is_closing) {
             let code = u8::from(reason);
             self.warnings.warn(now, format_args!("closed {}: {reason:?} ({code:#04x})", self.sessions[&id]));
