@@ -80,7 +80,7 @@ pub(crate) async fn provision_log(
     disabled()
 }
 
-pub(crate) async fn restore_limits(_: &StreamContext, _: &[ChangedLimit]) -> io::Result<()> {
+pub(crate) async fn restore_limits(_: &StreamContext, _: &[ChangedLimit], _: Option<&Retention>) -> io::Result<()> {
     disabled()
 }
 

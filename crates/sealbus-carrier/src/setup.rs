@@ -81,10 +81,18 @@ pub fn provision<'a>(
     })
 }
 
-/// Puts back the limits that [`provision`] raised.
-pub fn restore_limits<'a>(setup: &'a CarrierSession, changes: &'a LogChanges) -> BoxFuture<'a, io::Result<()>> {
+/// Puts back the limits that [`provision`] raised, but not below `least`.
+pub fn restore_limits<'a>(
+    setup: &'a CarrierSession,
+    changes: &'a LogChanges,
+    least: Option<&'a Retention>,
+) -> BoxFuture<'a, io::Result<()>> {
     Box::pin(async move {
-        if changes.limits.is_empty() { Ok(()) } else { nats::restore_limits(&setup.context, &changes.limits).await }
+        if changes.limits.is_empty() {
+            Ok(())
+        } else {
+            nats::restore_limits(&setup.context, &changes.limits, least).await
+        }
     })
 }
 

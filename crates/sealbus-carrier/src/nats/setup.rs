@@ -40,8 +40,6 @@ pub(crate) async fn provision_log(
     make_policy_log(&api, setup).await?;
     try_log(member).await?;
     let Some(info) = info else { return Ok(()) };
-    // Zero or less is no limit.
-    let extent = |limit: i64| if limit > 0 { limit } else { i64::MAX };
     for key in ["max_age", "max_bytes", "num_replicas"] {
         let [old, new] = [&info["config"], &own].map(|settings| settings[key].as_i64().unwrap_or(0));
         if extent(new) > extent(old) {
@@ -61,11 +59,20 @@ pub(crate) async fn provision_log(
 }
 
 /// Puts back each limit that nobody else has changed since. The log of policies may have been raised alone.
-pub(crate) async fn restore_limits(setup: &StreamContext, limits: &[ChangedLimit]) -> io::Result<()> {
+pub(crate) async fn restore_limits(
+    setup: &StreamContext,
+    limits: &[ChangedLimit],
+    least: Option<&Retention>,
+) -> io::Result<()> {
     let api = Api::open(setup).await?;
     let Some(info) = info_of(&api, &setup.log_name()).await? else { return Ok(()) };
     let own = limits.iter().filter(|limit| [limit.old, limit.new].iter().any(|one| info["config"][limit.key] == *one));
-    update(&api, setup, own.map(|limit| (limit.key, limit.old)).collect()).await
+    let least = least.map_or(Value::Null, |retention| own_settings(setup, retention));
+    let restored = |limit: &ChangedLimit| {
+        let floor = least[limit.key].as_i64().filter(|floor| extent(*floor) > extent(limit.old));
+        (limit.key, floor.unwrap_or(limit.old))
+    };
+    update(&api, setup, own.map(restored).collect()).await
 }
 
 /// Gives the log these limits, which may discard messages.
@@ -185,6 +192,11 @@ fn merged(mut settings: Value, changes: Value) -> Value {
         settings.extend(changes);
     }
     settings
+}
+
+/// How much a limit allows. Zero or less is no limit.
+fn extent(limit: i64) -> i64 {
+    if limit > 0 { limit } else { i64::MAX }
 }
 
 fn nanos(time: Duration) -> i64 {

@@ -9,11 +9,13 @@ use std::sync::Arc;
 
 use sealbus_authority::Stream;
 use sealbus_carrier::{CarrierSession, LogChanges};
-use sealbus_proto::wire::carrier::CarrierAccess;
+use sealbus_proto::wire::carrier::{Carrier, CarrierAccess};
 use sealbus_proto::wire::snapshot::Retention;
 use sealbus_server::authority::Authority;
 
 use crate::failure::{Exit, Failure};
+
+type BoxError = Box<dyn Error + Send + Sync>;
 
 /// The logs that have been made, or given more room, for a change that is not yet committed.
 pub(in crate::commands::policy) struct PendingLogs<'a> {
@@ -25,16 +27,9 @@ struct PendingLog {
     /// The stream as it would be.
     stream: Stream,
     setup: CarrierAccess,
-    /// What was committed for this log when the command began.
-    before: Option<LogSettings>,
+    /// The stream as it was when the command began, unless it is new.
+    before: Option<Stream>,
     changes: LogChanges,
-}
-
-/// What a stream asks of its log.
-#[derive(PartialEq)]
-struct LogSettings {
-    retention: Retention,
-    replicas: u8,
 }
 
 impl<'a> PendingLogs<'a> {
@@ -50,7 +45,7 @@ impl<'a> PendingLogs<'a> {
         setup: &CarrierAccess,
         member: &CarrierSession,
     ) -> io::Result<()> {
-        let before = before.and_then(|before| LogSettings::of(before, setup));
+        let before = before.cloned();
         let mut log =
             PendingLog { stream: stream.clone(), setup: setup.clone(), before, changes: LogChanges::default() };
         let session = log.session(setup.carrier.replicas);
@@ -78,14 +73,14 @@ impl<'a> PendingLogs<'a> {
         }
         let committed = self.check(outcome).await?;
         let mut failure = None;
-        for log in self.logs.iter().filter(|log| log.setup.has_log && !log.changes.is_new) {
+        for log in self.logs.iter().filter(|log| log.setup.has_log) {
             if let Err(error) = log.limit(self.authority).await {
                 let (name, url) = (log.stream.name.local(), &log.setup.carrier.url);
                 let first = || {
                     let text = format!("the change was made, but the log of {name} may lack its new limits: {error}");
                     Failure::new(Exit::Unreachable, text)
                 };
-                let remedy = format!("once JetStream answers, run: sealbus stream set {name} --via {url}");
+                let remedy = format!("once JetStream and the store answer, run: sealbus stream set {name} --via {url}");
                 failure = Some(failure.unwrap_or_else(first).help(remedy));
             }
         }
@@ -100,33 +95,47 @@ impl PendingLog {
         CarrierSession::new(self.stream.id, setup.into(), Arc::default())
     }
 
-    /// What is committed for this log now. `None` if the stream does not use it.
-    async fn committed(&self, authority: &Authority) -> Result<Option<LogSettings>, Box<dyn Error + Send + Sync>> {
-        Ok(authority.state().await?.stream(self.stream.id).and_then(|stream| LogSettings::of(stream, &self.setup)))
+    /// Whether a stream on that carrier is known to have this log. A server under another name is not recognised.
+    fn is_on(&self, other: &Carrier) -> bool {
+        let own = &self.setup.carrier;
+        own.jetstream_domain == other.jetstream_domain && own.servers().any(|one| other.servers().any(|two| two == one))
+    }
+
+    /// Where the stream has its log and what it keeps, as that is committed now.
+    async fn committed(&self, authority: &Authority) -> Result<Option<(Carrier, Retention)>, BoxError> {
+        let state = authority.state().await?;
+        Ok(state.stream(self.stream.id).and_then(|stream| Some((log_carrier(stream)?, stream.settings.retention))))
     }
 
     /// Gives the log the limits that are committed.
-    async fn limit(&self, authority: &Authority) -> Result<(), Box<dyn Error + Send + Sync>> {
-        let Some(now) = self.committed(authority).await? else { return Ok(()) };
-        Ok(sealbus_carrier::limit_log(&self.session(now.replicas), &now.retention).await?)
+    async fn limit(&self, authority: &Authority) -> Result<(), BoxError> {
+        let now = self.committed(authority).await?.filter(|(carrier, _)| self.is_on(carrier));
+        let Some((carrier, retention)) = now else { return Ok(()) };
+        Ok(sealbus_carrier::limit_log(&self.session(carrier.replicas), &retention).await?)
     }
 
-    async fn undo(self, authority: &Authority) -> Result<(), Box<dyn Error + Send + Sync>> {
-        let (now, session) = (self.committed(authority).await?, self.session(self.setup.carrier.replicas));
-        match (self.changes.is_new, now == self.before) {
-            (true, _) if now.is_none() => Ok(sealbus_carrier::delete_log(&session).await?),
-            (false, true) => Ok(sealbus_carrier::restore_limits(&session, &self.changes).await?),
-            _ => self.limit(authority).await,
-        }
+    async fn undo(self, authority: &Authority) -> Result<(), BoxError> {
+        // No other command knows the id of a new stream.
+        let now = if self.before.is_some() { self.committed(authority).await? } else { None };
+        let (replicas, retention) = match now {
+            Some((carrier, retention)) if self.is_on(&carrier) => (carrier.replicas, Some(retention)),
+            // The stream has moved meanwhile, perhaps to this server under another name.
+            Some((carrier, _)) if self.before.as_ref().and_then(log_carrier).as_ref() != Some(&carrier) => {
+                return Ok(());
+            }
+            _ => (self.setup.carrier.replicas, None),
+        };
+        let session = self.session(replicas);
+        let undoing = match (self.changes.is_new, &retention) {
+            (true, None) => sealbus_carrier::delete_log(&session),
+            (true, Some(retention)) => sealbus_carrier::limit_log(&session, retention),
+            (false, least) => sealbus_carrier::restore_limits(&session, &self.changes, least.as_ref()),
+        };
+        Ok(undoing.await?)
     }
 }
 
-impl LogSettings {
-    /// `None` unless the stream has its log on this carrier.
-    fn of(stream: &Stream, CarrierAccess { carrier, .. }: &CarrierAccess) -> Option<Self> {
-        let own = stream.via().filter(|via| via.has_log)?.carrier;
-        let is_same = own.jetstream_domain == carrier.jetstream_domain
-            && own.servers().any(|one| carrier.servers().any(|other| other == one));
-        is_same.then_some(Self { retention: stream.settings.retention, replicas: own.replicas })
-    }
+/// The carrier that has the stream's log, if any does.
+fn log_carrier(stream: &Stream) -> Option<Carrier> {
+    stream.via().filter(|via| via.has_log).map(|via| via.carrier)
 }
