@@ -78,6 +78,8 @@ fn each_message_crosses_once(version: &str) {
             relay.signal(rustix::process::Signal::CONT);
             site.domain.run("bob", "sub s --count 200", 0);
             site.broker = site.broker.take().map(Server::started);
+            // Mosquitto 2.0.11 may send a new message ahead of those that it had saved.
+            upward.await_lines(sent + 200);
             site.send(&numbered(sent + 200..sent + 300));
         }
         sent += 300;

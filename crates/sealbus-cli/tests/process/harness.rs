@@ -429,7 +429,10 @@ impl Process {
     #[track_caller]
     pub(crate) fn assert_got_all(self, total: u64) {
         self.await_lines(total);
-        assert!(self.terminate().stdout == numbered(0..total), "events were lost, repeated or reordered");
+        let (printed, expected) = (self.terminate().stdout, numbered(0..total));
+        let same = printed.lines().zip(expected.lines()).take_while(|(got, wanted)| got == wanted).count();
+        let rest: Vec<_> = printed.lines().skip(same).take(30).collect();
+        assert!(printed == expected, "events were lost, repeated or reordered after the first {same}: {rest:?}");
     }
 }
 
