@@ -21,6 +21,8 @@ pub(crate) enum Exit {
 #[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) exit: Exit,
+    /// Whether the store may have taken the change all the same.
+    pub(crate) may_have_committed: bool,
     message: String,
     notes: Vec<String>,
     remedies: Vec<String>,
@@ -28,7 +30,7 @@ pub(crate) struct Failure {
 
 impl Failure {
     pub(crate) fn new(exit: Exit, message: impl Display) -> Self {
-        Self { exit, message: message.to_string(), notes: Vec::new(), remedies: Vec::new() }
+        Self { exit, may_have_committed: false, message: message.to_string(), notes: Vec::new(), remedies: Vec::new() }
     }
 
     /// The cause, and the remedies in one line.

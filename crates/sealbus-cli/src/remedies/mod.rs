@@ -354,7 +354,8 @@ impl From<HomeError> for Failure {
 
 impl From<StoreError> for Failure {
     fn from(error: StoreError) -> Self {
-        let unusable = Self::new(Exit::Unreachable, &error);
+        let mut unusable = Self::new(Exit::Unreachable, &error);
+        unusable.may_have_committed = matches!(error, StoreError::OutcomeUnknown { .. });
         match error {
             StoreError::Unreachable { .. } => unusable.help(
                 "check that PostgreSQL runs and lets this user create and write tables, and the URL, its sslmode and \

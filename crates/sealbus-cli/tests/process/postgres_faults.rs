@@ -4,7 +4,7 @@ use std::fs;
 
 use sealbus_sim::servers::Postgres;
 
-use crate::carrier_servers::{openssl, write_certificates};
+use crate::carrier_servers::{JETSTREAM, Server, Tenant, openssl, write_certificates};
 use crate::harness::{Domain, Process, eventually, numbered};
 use crate::monitoring::get;
 
@@ -244,4 +244,15 @@ fn urls_that_psql_takes_work() {
         }
     }
     assert_eq!(failures, [""; 0]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and nats-server"]
+fn a_stream_that_the_database_refuses_leaves_no_log() {
+    let (domain, server) = (Domain::new("", &[]), Server::nats(JETSTREAM));
+    let database = Postgres::start(&domain.host);
+    let domain = served_from(domain, &database.url());
+    database.sql("ALTER TABLE sealbus_changes ADD CONSTRAINT closed CHECK (false) NOT VALID");
+    domain.run("admin", &format!("stream add t --via {}", server.url()), 4).says("closed");
+    assert_eq!(Tenant::of(&server).api("STREAM.NAMES", "")["total"], 0);
 }

@@ -67,8 +67,7 @@ impl<'a> PendingLogs<'a> {
 
     /// Passes on the outcome of the commit, and gives the logs the limits that then hold.
     pub(in crate::commands::policy) async fn conclude<T>(mut self, outcome: Result<T, Failure>) -> Result<T, Failure> {
-        // A database that did not answer may have committed.
-        if outcome.as_ref().is_err_and(|failure| failure.exit == Exit::Unreachable) {
+        if outcome.as_ref().is_err_and(|failure| failure.may_have_committed) {
             return outcome;
         }
         let committed = self.check(outcome).await?;
@@ -117,19 +116,18 @@ impl PendingLog {
     async fn undo(self, authority: &Authority) -> Result<(), BoxError> {
         // No other command knows the id of a new stream.
         let now = if self.before.is_some() { self.committed(authority).await? } else { None };
-        let (replicas, retention) = match now {
-            Some((carrier, retention)) if self.is_on(&carrier) => (carrier.replicas, Some(retention)),
+        let (carrier, retention) = now.unzip();
+        let session = self.session(carrier.as_ref().unwrap_or(&self.setup.carrier).replicas);
+        let undoing = match carrier.zip(retention.as_ref()) {
+            _ if !self.changes.is_new => sealbus_carrier::restore_limits(&session, &self.changes, retention.as_ref()),
+            Some((carrier, retention)) if self.is_on(&carrier) => sealbus_carrier::limit_log(&session, retention),
             // The stream has moved meanwhile, perhaps to this server under another name.
-            Some((carrier, _)) if self.before.as_ref().and_then(log_carrier).as_ref() != Some(&carrier) => {
+            Some((carrier, _))
+                if self.before.as_ref().and_then(log_carrier).is_none_or(|old| old.url != carrier.url) =>
+            {
                 return Ok(());
             }
-            _ => (self.setup.carrier.replicas, None),
-        };
-        let session = self.session(replicas);
-        let undoing = match (self.changes.is_new, &retention) {
-            (true, None) => sealbus_carrier::delete_log(&session),
-            (true, Some(retention)) => sealbus_carrier::limit_log(&session, retention),
-            (false, least) => sealbus_carrier::restore_limits(&session, &self.changes, least.as_ref()),
+            _ => sealbus_carrier::delete_log(&session),
         };
         Ok(undoing.await?)
     }
