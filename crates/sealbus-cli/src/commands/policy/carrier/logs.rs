@@ -55,6 +55,7 @@ impl<'a> PendingLogs<'a> {
     }
 
     /// Passes on the outcome of a step before the commit. If that failed, the logs are first put back as they were.
+    /// Those of existing streams are left alone if the store cannot say what is committed.
     pub(in crate::commands::policy) async fn check<T>(&mut self, outcome: Result<T, Failure>) -> Result<T, Failure> {
         if outcome.is_err() {
             for log in self.logs.drain(..) {
