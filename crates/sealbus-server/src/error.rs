@@ -3,11 +3,9 @@
 use std::path::PathBuf;
 
 use sealbus_authority::PolicyError;
-use sealbus_model::NodeName;
 use sealbus_node::{AgentError, HomeError};
-use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_relay::ServiceError;
 
-use crate::broker::EvidenceError;
 use crate::store::StoreError;
 
 /// Why a server could not start or go on, or why a change to an authority failed.
@@ -33,18 +31,8 @@ pub enum ServerError {
     NoAddress,
     #[error("{} already holds a node's keys, which are never overwritten", .0.display())]
     Occupied(PathBuf),
-    #[error("{} joined as a {joined}, so it cannot run a {wanted}", .name.local())]
-    OtherKind { name: NodeName, joined: NodeKind, wanted: NodeKind },
-    #[error("the authority refused this broker: {0}")]
-    NotAttested(String),
-    #[error("cannot get evidence: {0}")]
-    NoEvidence(#[from] EvidenceError),
-    #[error("a server is already running in {}", .0.display())]
-    AlreadyRunning(PathBuf),
     #[error(transparent)]
     Listen(#[from] sealbus_net::ListenError),
-    #[error("{} has been revoked", .0.local())]
-    Revoked(NodeName),
-    #[error("the log of {stream} could not be made durable, so nothing more can be acknowledged: {cause}")]
-    Sync { stream: String, cause: String },
+    #[error(transparent)]
+    Service(#[from] ServiceError),
 }

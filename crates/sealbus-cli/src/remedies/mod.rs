@@ -6,6 +6,7 @@ mod tests;
 
 use sealbus::Error;
 use sealbus_authority::{ADMIN, PolicyError};
+use sealbus_broker::{BrokerError, EvidenceError};
 use sealbus_crypto::stack::StackError;
 use sealbus_gateway::GatewayError;
 use sealbus_model::mesh::InexpressibleFilter;
@@ -13,8 +14,8 @@ use sealbus_model::{Filter, NameError};
 use sealbus_net::ListenError;
 use sealbus_node::{AgentError, HomeError, IN_RECOVERY};
 use sealbus_proto::wire::data::RelayError;
+use sealbus_relay::ServiceError;
 use sealbus_server::ServerError;
-use sealbus_server::broker::EvidenceError;
 use sealbus_server::store::StoreError;
 
 use crate::failure::{Exit, Failure};
@@ -288,19 +289,8 @@ impl From<ServerError> for Failure {
             ServerError::NotAnAuthority(_) => failure(Exit::BadInput)
                 .help("run this in the authority's home (see --home), or make one with `sealbus init DOMAIN`, or `sealbus restore` a backup"),
             ServerError::Occupied(_) => failure(Exit::BadInput).help("name an empty folder with --home"),
-            ServerError::OtherKind { wanted, .. } => failure(Exit::BadInput)
-                .help(format!("a {wanted} needs a home of its own, and an invite made with --kind {wanted}")),
-            ServerError::NotAttested(_) => {
-                failure(Exit::Denied).help("`sealbus attest list` in the authority's home shows what it allows")
-            }
-            ServerError::NoEvidence(EvidenceError::Unavailable(_)) => failure(Exit::BadInput)
-                .help("name what this machine is with --platform; simulated and trusted need no hardware"),
-            ServerError::NoEvidence(_) => failure(Exit::Other),
             ServerError::Listen(error) => error.into(),
-            ServerError::Revoked(_) => failure(Exit::Denied),
-            ServerError::Sync { .. } => failure(Exit::Other).help("check the disk, then start the relay again"),
-            ServerError::AlreadyRunning(_) => failure(Exit::Other)
-                .help("stop that one first; on PostgreSQL, a further server needs only a --listen of its own"),
+            ServerError::Service(error) => error.into(),
             ServerError::NoStoreKey(_) => {
                 failure(Exit::BadInput).help(COPY_THE_KEY).help("for a new domain, first run: sealbus init DOMAIN")
             }
@@ -314,6 +304,38 @@ impl From<ServerError> for Failure {
             ServerError::Refused(error) => error.into(),
             ServerError::Home(error) => error.into(),
             ServerError::Agent(error) => error.into(),
+        }
+    }
+}
+
+impl From<ServiceError> for Failure {
+    fn from(error: ServiceError) -> Self {
+        let failure = |exit| Self::new(exit, &error);
+        match error {
+            ServiceError::OtherKind { wanted, .. } => failure(Exit::BadInput)
+                .help(format!("a {wanted} needs a home of its own, and an invite made with --kind {wanted}")),
+            ServiceError::Revoked(_) => failure(Exit::Denied),
+            ServiceError::Sync { .. } => failure(Exit::Other).help("check the disk, then start the relay again"),
+            ServiceError::AlreadyRunning(_) => failure(Exit::Other)
+                .help("stop that one first; on PostgreSQL, a further server needs only a --listen of its own"),
+            ServiceError::Listen(error) => error.into(),
+            ServiceError::Home(error) => error.into(),
+            ServiceError::Agent(error) => error.into(),
+        }
+    }
+}
+
+impl From<BrokerError> for Failure {
+    fn from(error: BrokerError) -> Self {
+        let failure = |exit| Self::new(exit, &error);
+        match error {
+            BrokerError::NotAttested(_) => {
+                failure(Exit::Denied).help("`sealbus attest list` in the authority's home shows what it allows")
+            }
+            BrokerError::NoEvidence(EvidenceError::Unavailable(_)) => failure(Exit::BadInput)
+                .help("name what this machine is with --platform; simulated and trusted need no hardware"),
+            BrokerError::NoEvidence(_) => failure(Exit::Other),
+            BrokerError::Service(error) => error.into(),
         }
     }
 }

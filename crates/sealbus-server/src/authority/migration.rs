@@ -3,6 +3,7 @@
 use sealbus_crypto::{Secret, SystemEntropy};
 use sealbus_node::Home;
 use sealbus_proto::wire::stored::StoredError;
+use sealbus_relay::ServiceError;
 
 use super::handle::{Authority, DATABASE, take_lock};
 use crate::ServerError;
@@ -31,7 +32,7 @@ impl Authority {
         if !Self::is_in(home) {
             return Err(ServerError::NoStoreKey(home.path().to_owned()));
         }
-        let _lock = take_lock(home).await?.ok_or_else(|| ServerError::AlreadyRunning(home.path().to_owned()))?;
+        let _lock = take_lock(home).await?.ok_or_else(|| ServiceError::AlreadyRunning(home.path().to_owned()))?;
         let pending = home.read::<StoreLocation>(PENDING_KEY)?.map(|earlier| earlier.key);
         let location = StoreLocation { url, key: pending.unwrap_or_else(|| Secret::generate(&mut SystemEntropy)) };
         home.write(PENDING_KEY, &location)?;

@@ -10,6 +10,7 @@ use sealbus_model::Domain;
 use sealbus_net::files::Lock;
 use sealbus_net::{HandshakePermit, Listener, OwnedTask, socket, tls};
 use sealbus_node::Home;
+use sealbus_relay::{ADDRESSES_FILE, Addresses, Relay, Service, ServiceError};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
@@ -20,7 +21,6 @@ use super::link::{self, LinkContext};
 use super::link_modules::LinkModules;
 use super::traffic::TrafficLog;
 use crate::ServerError;
-use crate::relay::{ADDRESSES_FILE, Addresses, Relay, Service};
 use crate::store::{HEARTBEAT_TIMEOUT, LiveServer, PostgresStore};
 
 /// The settings of an authority's server. An address or a lifetime that is `None` stays as it was last time.
@@ -55,7 +55,7 @@ impl Server {
             let (lock, settings) = (take_lock(home).await?, authority.state().await?.settings().clone());
             // Only on a shared store can a second server run in one home. It then leaves the home's files alone.
             if lock.is_none() && (authority.shared.is_none() || options.listen.is_none()) {
-                return Err(ServerError::AlreadyRunning(home.path().to_owned()));
+                return Err(ServiceError::AlreadyRunning(home.path().to_owned()).into());
             }
             let is_first = lock.is_some() && authority.is_first(&options, &settings).await?;
             let earlier = match (is_first, &lock) {
@@ -118,7 +118,7 @@ impl Server {
     /// Waits until the server cannot go on, and returns why.
     pub async fn failure(&self) -> ServerError {
         match &self.relay {
-            Some(relay) => relay.failure().await,
+            Some(relay) => relay.failure().await.into(),
             None => std::future::pending().await,
         }
     }

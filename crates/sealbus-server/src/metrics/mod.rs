@@ -16,11 +16,11 @@ use axum::routing::get;
 use scrape::Scrape;
 use sealbus_net::{Listener, OwnedTask};
 use sealbus_node::Agent;
+use sealbus_relay::Monitor;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use crate::authority::{Authority, TrafficLog};
-use crate::relay::Monitor;
 use crate::web;
 
 /// How long one scrape is reused. Anyone who reaches the port can ask, and must not be able to keep the server busy.

@@ -3,9 +3,9 @@
 use sealbus_node::Agent;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::management::CopyProgress;
+use sealbus_relay::Monitor;
 
 use super::scrape::Scrape;
-use crate::relay::Monitor;
 
 pub(super) fn read_relay(relay: &Monitor, scrape: &mut Scrape) {
     let (agent, snapshot) = (relay.agent(), relay.agent().snapshot());

@@ -11,8 +11,8 @@ use sealbus_crypto::Pad;
 use sealbus_model::{Action, Domain, NodeName, Principal, Scope, StreamId, StreamName};
 use sealbus_node::Home;
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
+use sealbus_relay::{Addresses, Relay};
 use sealbus_server::authority::{Authority, ServeOptions, Server, TrafficLog};
-use sealbus_server::relay::{Addresses, Relay};
 
 use crate::commands::identity::partners;
 use crate::commands::shared::effect::await_effect;

@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use sealbus_attest::Rejected;
 use sealbus_authority::{Allowance, Draft, PolicyError, State};
+use sealbus_broker::{BrokerError, EvidenceProducer};
 use sealbus_model::{Time, describe_duration};
 use sealbus_net::{blocking, system_time};
 use sealbus_node::Home;
 use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Platform, VerifiedEvidence};
-use sealbus_server::ServerError;
 use sealbus_server::authority::Authority;
-use sealbus_server::broker::EvidenceProducer;
 use serde_json::{Value, json};
 
 use crate::args::{AttestCommand, Verify};
@@ -71,7 +70,7 @@ async fn measure(home: &Home, platform: Platform, as_json: bool) -> Result<(), F
     }
     let domain = home.identity()?.name.domain().clone();
     let measured = blocking(move || EvidenceProducer::new(platform, Vec::new()).measurement(&domain)).await;
-    let measurement = measured.map_err(ServerError::from)?;
+    let measurement = measured.map_err(BrokerError::from)?;
     report::print(
         as_json,
         &json!({ "measurement": measurement, "platform": platform.to_string() }),

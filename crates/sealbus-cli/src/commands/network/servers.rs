@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use sealbus_authority::Draft;
+use sealbus_broker::{Broker, EvidenceProducer};
 use sealbus_crypto::SystemEntropy;
 use sealbus_net::system_time;
 use sealbus_node::Home;
 use sealbus_proto::wire::attest::Platform;
-use sealbus_server::ServerError;
+use sealbus_relay::Relay;
 use sealbus_server::authority::{Authority, ServeOptions, Server, TrafficLog};
-use sealbus_server::broker::{Broker, EvidenceProducer};
 use sealbus_server::metrics::MetricsSource;
-use sealbus_server::relay::{self, Relay};
 
 use super::store;
 use crate::args::{self, Addresses, Monitoring, Serve};
@@ -102,7 +101,7 @@ pub(crate) async fn relay(
     let (relay, port) = if no_listen {
         (Relay::start_without_port(home).await?, "with no port".into())
     } else {
-        let (relay, address) = Relay::start(home, relay::Addresses { listen, advertise }).await?;
+        let (relay, address) = Relay::start(home, sealbus_relay::Addresses { listen, advertise }).await?;
         (relay, format!("listening on {address}"))
     };
     let _metrics = metrics.serve(vec![MetricsSource::Relay(relay.monitor())]);
@@ -115,7 +114,7 @@ pub(crate) async fn broker(home: Home, flags: args::Broker) -> Result<(), Failur
         (StopSignal::listen()?, flags.platform.into(), flags.addresses);
     let (producer, metrics) =
         (EvidenceProducer::new(platform, flags.collateral), MetricsPort::bind(&flags.monitoring).await?);
-    let (broker, address) = Broker::start(home, relay::Addresses { listen, advertise }, producer).await?;
+    let (broker, address) = Broker::start(home, sealbus_relay::Addresses { listen, advertise }, producer).await?;
     if platform == Platform::Simulated {
         say!("warning: this broker is simulated, so whoever runs this machine can read all that it serves");
     }
@@ -126,7 +125,7 @@ pub(crate) async fn broker(home: Home, flags: args::Broker) -> Result<(), Failur
 
 /// Waits for a signal or a failure. All that a server has promised is already on disk, so stopping is only a matter of
 /// dropping it.
-async fn until_stopped(mut stop: StopSignal, failure: impl Future<Output = ServerError>) -> Result<(), Failure> {
+async fn until_stopped(mut stop: StopSignal, failure: impl Future<Output = impl Into<Failure>>) -> Result<(), Failure> {
     tokio::select! {
         () = stop.requested() => Ok(()),
         error = failure => Err(error.into()),

@@ -16,7 +16,7 @@ use super::trust::while_trusted;
 
 impl Service {
     /// Accepts TLS on a new connection, and serves its request for as long as its root is trusted.
-    pub(crate) async fn serve(self: Arc<Self>, stream: TcpStream, permit: HandshakePermit) {
+    pub async fn serve(self: Arc<Self>, stream: TcpStream, permit: HandshakePermit) {
         let trust = self.trust.subscribe();
         let at_handshake = trust.borrow().clone();
         let Some(acceptor) = self.acceptor.lock().clone() else { return };

@@ -13,34 +13,34 @@ use super::service::Service;
 pub struct Monitor(pub(super) Arc<Service>);
 
 /// The figures of one stream's log.
-pub(crate) struct LogStats {
-    pub(crate) stream: String,
+pub struct LogStats {
+    pub stream: String,
     /// All the bytes that the log has ever had, and those of them that are not durable.
-    pub(crate) received_bytes: u64,
-    pub(crate) unsynced_bytes: u64,
+    pub received_bytes: u64,
+    pub unsynced_bytes: u64,
     /// `None` for a stream with no log here.
-    pub(crate) report: Option<LogReport>,
+    pub report: Option<LogReport>,
 }
 
 impl Monitor {
-    pub(crate) fn agent(&self) -> &Agent {
+    pub fn agent(&self) -> &Agent {
         &self.0.agent
     }
 
-    pub(crate) fn links(&self) -> Vec<LinkReport> {
+    pub fn links(&self) -> Vec<LinkReport> {
         self.0.link_reports()
     }
 
-    pub(crate) fn storage(&self) -> StorageReport {
+    pub fn storage(&self) -> StorageReport {
         self.0.measure_storage()
     }
 
     /// Why each log that cannot be opened cannot.
-    pub(crate) fn unusable_logs(&self) -> Vec<String> {
+    pub fn unusable_logs(&self) -> Vec<String> {
         self.0.unusable.lock().values().cloned().collect()
     }
 
-    pub(crate) fn logs(&self) -> Vec<LogStats> {
+    pub fn logs(&self) -> Vec<LogStats> {
         let describe = |(carried, _): &(Arc<CarriedStream>, _)| {
             let machine = carried.machine.lock();
             let (received_bytes, report) = (machine.received(), machine.report(self.0.agent.clock().now()));

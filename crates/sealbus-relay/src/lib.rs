@@ -1,4 +1,6 @@
 //! The running relay. A broker is a relay too, with a matching state machine that reads each of its logs.
+//!
+//! This crate is internal. It logs names, addresses and causes, and never keys or event content.
 
 mod bridge;
 mod broker_context;
@@ -7,6 +9,7 @@ mod broker_transit;
 mod carried;
 mod connection;
 mod copying;
+mod error;
 mod link;
 mod mirror;
 mod monitor;
@@ -32,13 +35,12 @@ use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
-use crate::ServerError;
-
-pub use monitor::Monitor;
-pub(crate) use service::Service;
+pub use error::ServiceError;
+pub use monitor::{LogStats, Monitor};
+pub use service::Service;
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7421";
-pub(crate) const ADDRESSES_FILE: &str = "addresses";
+pub const ADDRESSES_FILE: &str = "addresses";
 
 /// Where a server listens, and what it tells others to dial. Both are saved in its home, so that a server which is
 /// restarted without flags is where members expect it.
@@ -63,14 +65,11 @@ pub struct Relay {
 
 impl Relay {
     /// Starts a relay that listens. Returns once the authority, if it can be reached, knows the address.
-    pub fn start(home: Home, given: Addresses) -> BoxFuture<'static, Result<(Self, SocketAddr), ServerError>> {
+    pub fn start(home: Home, given: Addresses) -> BoxFuture<'static, Result<(Self, SocketAddr), ServiceError>> {
         Box::pin(async move { Self::listen(open_home(home, None).await?, given).await })
     }
 
-    pub(crate) async fn listen(
-        (agent, lock): (Agent, Lock),
-        given: Addresses,
-    ) -> Result<(Self, SocketAddr), ServerError> {
+    pub async fn listen((agent, lock): (Agent, Lock), given: Addresses) -> Result<(Self, SocketAddr), ServiceError> {
         let home = agent.home();
         let saved: Addresses = home.read(ADDRESSES_FILE)?.unwrap_or_default();
         let listener =
@@ -92,7 +91,7 @@ impl Relay {
 
     /// Starts a relay with no port. It dials its neighbours and passes streams on between them, and no member can
     /// attach to it.
-    pub fn start_without_port(home: Home) -> BoxFuture<'static, Result<Self, ServerError>> {
+    pub fn start_without_port(home: Home) -> BoxFuture<'static, Result<Self, ServiceError>> {
         Box::pin(async move {
             let (agent, lock) = open_home(home, None).await?;
             let relay = Self::attach(agent, lock, None).await;
@@ -108,7 +107,7 @@ impl Relay {
     }
 
     /// Starts the relay inside an authority's server, which hands it its connections.
-    pub(crate) async fn built_in(home: Home) -> Result<Self, ServerError> {
+    pub async fn built_in(home: Home) -> Result<Self, ServiceError> {
         let (agent, lock) = open_home(home, None).await?;
         Ok(Self::attach(agent, lock, None).await)
     }
@@ -118,15 +117,15 @@ impl Relay {
     }
 
     /// Waits until the relay cannot go on, and returns why.
-    pub async fn failure(&self) -> ServerError {
+    pub async fn failure(&self) -> ServiceError {
         let (mut snapshots, mut failures) = (self.service.agent.watch(), self.service.failures.subscribe());
         tokio::select! {
             Ok(_) = snapshots.wait_for(|newest| newest.as_ref().is_some_and(|newest| newest.config.revoked)) => {
-                ServerError::Revoked(self.name().clone())
+                ServiceError::Revoked(self.name().clone())
             }
             Ok(failure) = failures.wait_for(Option::is_some) => {
                 let (stream, cause) = failure.clone().unwrap_or_default();
-                ServerError::Sync { stream, cause }
+                ServiceError::Sync { stream, cause }
             }
         }
     }
@@ -136,7 +135,7 @@ impl Relay {
         Monitor(self.service())
     }
 
-    pub(crate) fn service(&self) -> Arc<Service> {
+    pub fn service(&self) -> Arc<Service> {
         self.service.clone()
     }
 
@@ -179,15 +178,15 @@ impl Drop for Relay {
 }
 
 /// Locks the home, and starts its agent. `platform` is a broker's, and `None` for a relay.
-pub(crate) async fn open_home(home: Home, platform: Option<Platform>) -> Result<(Agent, Lock), ServerError> {
+pub async fn open_home(home: Home, platform: Option<Platform>) -> Result<(Agent, Lock), ServiceError> {
     let (identity, wanted) = (home.identity()?, if platform.is_some() { NodeKind::Broker } else { NodeKind::Relay });
     if identity.kind != wanted {
-        return Err(ServerError::OtherKind { name: identity.name, joined: identity.kind, wanted });
+        return Err(ServiceError::OtherKind { name: identity.name, joined: identity.kind, wanted });
     }
-    let lock = home.try_lock("relay")?.ok_or_else(|| ServerError::AlreadyRunning(home.path().to_owned()))?;
+    let lock = home.try_lock("relay")?.ok_or_else(|| ServiceError::AlreadyRunning(home.path().to_owned()))?;
     let agent = match platform {
         Some(platform) => Agent::start_broker(home, platform).await?,
         None => Agent::start(home).await?,
     };
-    if agent.snapshot().config.revoked { Err(ServerError::Revoked(identity.name)) } else { Ok((agent, lock)) }
+    if agent.snapshot().config.revoked { Err(ServiceError::Revoked(identity.name)) } else { Ok((agent, lock)) }
 }

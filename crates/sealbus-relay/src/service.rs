@@ -23,7 +23,7 @@ use super::link::Link;
 use super::trust::TrustedRoots;
 
 /// The state that a relay's connections and tasks share.
-pub(crate) struct Service {
+pub struct Service {
     pub(super) this: Weak<Self>,
     pub(super) agent: Agent,
     /// The address that members are told to dial. `None` for a relay with no port of its own.

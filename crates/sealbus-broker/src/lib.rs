@@ -1,6 +1,7 @@
 //! The running broker: a relay that attests, and that is then given keys and policy.
 
 mod device;
+mod error;
 mod gramine;
 mod producer;
 mod tsm;
@@ -16,11 +17,10 @@ use sealbus_net::{Backoff, OwnedTask, blocking};
 use sealbus_node::{Agent, AgentError, Home};
 use sealbus_proto::wire::attest::Provisioning;
 use sealbus_proto::wire::management::ToAuthority;
-
-use crate::ServerError;
-use crate::relay::{self, Addresses, Monitor, Relay};
+use sealbus_relay::{Addresses, Monitor, Relay, open_home};
 
 pub use device::EvidenceError;
+pub use error::BrokerError;
 pub use producer::EvidenceProducer;
 
 /// How often a broker checks whether its attestation is due or has expired.
@@ -39,16 +39,17 @@ impl Broker {
         home: Home,
         given: Addresses,
         producer: EvidenceProducer,
-    ) -> BoxFuture<'static, Result<(Self, SocketAddr), ServerError>> {
+    ) -> BoxFuture<'static, Result<(Self, SocketAddr), BrokerError>> {
         Box::pin(async move {
-            let (agent, lock) = relay::open_home(home, Some(producer.platform())).await?;
+            let (agent, lock) = open_home(home, Some(producer.platform())).await?;
             let producer = Arc::new(producer);
             attest(&agent, &producer).await?;
             let _tasks = [
                 OwnedTask::spawn(keep_attested(agent.clone(), producer)),
                 OwnedTask::spawn(expire_attestation(agent.clone())),
             ];
-            Relay::listen((agent, lock), given).await.map(|(relay, address)| (Self { relay, _tasks }, address))
+            let (relay, address) = Relay::listen((agent, lock), given).await?;
+            Ok((Self { relay, _tasks }, address))
         })
     }
 
@@ -61,13 +62,13 @@ impl Broker {
     }
 
     /// Waits until the broker cannot go on, and returns why.
-    pub async fn failure(&self) -> ServerError {
-        self.relay.failure().await
+    pub async fn failure(&self) -> BrokerError {
+        self.relay.failure().await.into()
     }
 }
 
 /// Asks the authority for a challenge, and answers it with evidence.
-async fn attest(agent: &Agent, producer: &Arc<EvidenceProducer>) -> Result<(), ServerError> {
+async fn attest(agent: &Agent, producer: &Arc<EvidenceProducer>) -> Result<(), BrokerError> {
     let token = FixedBytes(SystemEntropy.id());
     let is_own =
         |provisioning: &Provisioning| provisioning.challenge.as_ref().is_some_and(|challenge| challenge.token == token);
@@ -81,7 +82,7 @@ async fn attest(agent: &Agent, producer: &Arc<EvidenceProducer>) -> Result<(), S
     let evidence = blocking(move || producer.evidence(&data, &domain, &provisioning.simulator, now)).await?;
     let verdict =
         |provisioning: &Arc<Provisioning>| provisioning.challenge.clone().filter(|_| is_own(provisioning))?.verdict;
-    ask(agent, ToAuthority::Attest { claim, evidence }, verdict).await?.map_err(ServerError::NotAttested)
+    ask(agent, ToAuthority::Attest { claim, evidence }, verdict).await?.map_err(BrokerError::NotAttested)
 }
 
 /// Sends `message`, and waits for a snapshot in which `answer` finds the reply.
