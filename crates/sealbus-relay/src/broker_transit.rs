@@ -14,7 +14,7 @@ use sealbus_net::blocking;
 use sealbus_net::data::{self, Reader, Writer};
 use sealbus_proto::broker::cells::{self, CellDecoder};
 use sealbus_proto::broker::{Outbox, TransitSubscription};
-use sealbus_proto::wire::broker::{MAX_MESSAGE_BYTES, Transit};
+use sealbus_proto::wire::broker::{BrokerRequest, MAX_MESSAGE_BYTES, Transit};
 use sealbus_proto::wire::data::{Intent, MAX_FRAME_BYTES, RelayError, Request, Signal};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::Notify;
@@ -46,7 +46,7 @@ impl Service {
                     let (relaying, opening) = TransitSubscription::open(opening, outbox.clone());
                     let relaying = Arc::new(Mutex::new(relaying));
                     let fetch = async {
-                        let Err(_) = fetch(reader, writer, &opening, &relaying, &outbox).await;
+                        let Err(_) = fetch(reader, writer, opening, &relaying, &outbox).await;
                         outbox.refuse(broken);
                         std::future::pending().await
                     };
@@ -95,13 +95,14 @@ impl Wake for RoomWaker {
 async fn fetch(
     mut reader: Reader,
     mut writer: Writer,
-    opening: &sealbus_proto::wire::broker::BrokerRequest,
+    opening: BrokerRequest,
     relaying: &Arc<Mutex<TransitSubscription>>,
     outbox: &Outbox,
 ) -> io::Result<Infallible> {
+    let shape = opening.shape;
     writer.send(&cells::encode_opening(opening)).await?;
     let (mut inbox, room, nothing) =
-        (CellDecoder::new(MAX_MESSAGE_BYTES), Arc::new(RoomWaker::default()), Outbox::new(opening.shape));
+        (CellDecoder::new(MAX_MESSAGE_BYTES), Arc::new(RoomWaker::default()), Outbox::new(shape));
     outbox.set_filler(&room.clone().into());
     let receive = async {
         loop {
@@ -116,7 +117,7 @@ async fn fetch(
     };
     tokio::select! {
         ended = receive => ended,
-        ended = broker_session::send(&mut writer, &nothing, opening.shape) => ended,
+        ended = broker_session::send(&mut writer, &nothing, shape) => ended,
     }
 }
 

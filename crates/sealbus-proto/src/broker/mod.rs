@@ -15,10 +15,11 @@
 
 pub mod cells;
 mod enclave;
-
+mod load;
 mod outbox;
 mod place;
 mod project;
+mod reports;
 mod scan;
 mod subscriber;
 mod subscription;
@@ -41,7 +42,6 @@ use crate::wire::position::{InitialAccess, Position};
 use crate::wire::snapshot::Snapshot;
 
 pub use enclave::Enclave;
-
 pub use outbox::Outbox;
 pub use subscriber::BrokerSubscriber;
 pub use subscription::{ServedSubscription, SubscriptionId};
@@ -178,10 +178,7 @@ impl Broker {
         if now.distance(self.reported_at) >= if is_shaped { SHAPED_PROGRESS_INTERVAL } else { PROGRESS_INTERVAL } {
             self.reported_at = now;
             self.end_expired(log, now);
-            self.report_shared(now);
-            let is_overfull = |id: &SubscriptionId| self.table.outbox(*id).is_some_and(Outbox::is_overfull);
-            let stalled: Vec<SubscriptionId> = self.live.keys().copied().filter(is_overfull).collect();
-            stalled.into_iter().for_each(|id| self.detach(id, log, now));
+            self.report_shared(log, now);
             self.behind.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.report_own(id, now));
         }
     }
@@ -206,14 +203,15 @@ impl Broker {
         log: &impl LogHandle,
         now: Time,
     ) -> Result<(), RelayError> {
-        let BrokerRequest { place, filters, rate, follow, shape } = opening;
+        let BrokerRequest { mut place, filters, rate, follow, shape } = opening;
         let reader = self.table.reader(parties, shape, now)?;
         let access = InitialAccess::of(&reader);
+        let ahead = std::mem::take(&mut place.ahead);
         let position = place.open(&self.context.envelope, access);
         // Its own scan skips what is stored from before its start. Only a start that lies ahead concerns later batches.
         let accept_from = Some(position.accept_from()).filter(|from| *from > now).unwrap_or(Time::MIN);
         let subscription = ServedSubscription::new(parties, reader, outbox.clone(), shape, rate, accept_from);
-        self.table.add(id, subscription.resumed_from(position.began_policy(access)))?;
+        self.table.add(id, subscription.resumed_from(position.began_policy(access), ahead))?;
         self.table.change(id, filters.into_iter().map(|(number, filter)| (number, Some(filter))).collect())?;
         let (scan, has_earlier) = Scan::own(&self.context, (position, access), follow, None, log, now)?;
         outbox.push_control(&ControlMessage::Subscribed { has_earlier });
@@ -237,8 +235,9 @@ impl Broker {
 
     fn serve_live(&mut self, output: &ScanOutput, log: &impl LogHandle, now: Time) {
         let filled = self.table.deliver_live(output);
+        self.table.expect(self.live.keys(), output);
         if output.has_notice() {
-            self.report_shared(now);
+            self.report_shared(log, now);
         }
         filled.into_iter().for_each(|id| self.detach(id, log, now));
     }
@@ -248,7 +247,7 @@ impl Broker {
         let Some(outbox) = self.table.outbox(id).cloned() else { return Ok(false) };
         for turn in 0..BATCHES_PER_TURN {
             let Some(scan) = self.behind.get_mut(&id).filter(|_| outbox.has_room()) else { return Ok(turn > 0) };
-            if scan.may_merge_into(&self.shared, now) {
+            if !outbox.is_full_of_reports() && scan.may_merge_into(&self.shared, now) {
                 self.join_live(id, log, now);
                 return Ok(true);
             }
@@ -258,11 +257,13 @@ impl Broker {
             }
             let output = scan.advance(now);
             self.table.deliver_to(id, &output);
+            self.table.expect([&id], &output);
             if let Some(milestone) = &output.milestone {
-                // This progress is sent even if the outbox overflows, or a durable subscriber would meet the same
-                // overflow every time.
-                let progress = scan.progress(&self.context, true, now);
-                progress.iter().chain([milestone]).for_each(|message| outbox.push_control(message));
+                scan.progress(&self.context, true, now).iter().for_each(|progress| outbox.report(progress.encode()));
+                match milestone {
+                    ControlMessage::End => outbox.report(milestone.encode()),
+                    _ => outbox.push_control(milestone),
+                }
             } else if output.has_notice() {
                 self.report_own(id, now);
             }
@@ -301,16 +302,20 @@ impl Broker {
         knowing.into_iter().for_each(|id| self.detach(id, log, now));
     }
 
-    fn report_shared(&mut self, now: Time) {
+    /// Reports progress to the live subscriptions, and detaches those that can take no more of that.
+    fn report_shared(&mut self, log: &impl LogHandle, now: Time) {
         if let Some(message) = self.shared.progress(&self.context, false, now).map(|message| message.encode()) {
-            self.live.keys().filter_map(|id| self.table.outbox(*id)).for_each(|outbox| outbox.offer(message.clone()));
+            self.live.keys().filter_map(|id| self.table.outbox(*id)).for_each(|outbox| outbox.report(message.clone()));
         }
+        let is_full = |outbox: &Outbox| outbox.is_overfull() || outbox.is_full_of_reports();
+        let stalled = Vec::from_iter(self.live.keys().copied().filter(|id| self.table.outbox(*id).is_some_and(is_full)));
+        stalled.into_iter().for_each(|id| self.detach(id, log, now));
     }
 
     fn report_own(&mut self, id: SubscriptionId, now: Time) {
-        // Each report builds on the last, so none is made that would be dropped.
-        let Some(outbox) = self.table.outbox(id).filter(|outbox| !outbox.is_full()) else { return };
+        // Each report builds on the last, so one that is left out now is part of the next.
+        let Some(outbox) = self.table.outbox(id).filter(|outbox| !outbox.is_full_of_reports()) else { return };
         let message = self.behind.get_mut(&id).and_then(|scan| scan.progress(&self.context, true, now));
-        message.into_iter().for_each(|message| outbox.offer(message.encode()));
+        message.into_iter().for_each(|message| outbox.report(message.encode()));
     }
 }

@@ -7,7 +7,7 @@ use sealbus_crypto::exchange::Envelope;
 use sealbus_model::{NodeId, RunId, Time};
 
 use crate::wire;
-use crate::wire::broker::{Beginning, BrokerPosition, Progress, SealedRun};
+use crate::wire::broker::{Beginning, BrokerPosition, DeliveredEvent, Progress, SealedRun};
 use crate::wire::position::{InitialAccess, Position, RunPosition};
 use crate::wire::snapshot::ListedRun;
 
@@ -17,15 +17,39 @@ const MAX_RUNS: usize = 16_384;
 /// then.
 const RECENT: Duration = Duration::from_secs(3600);
 const MAX_REPORTED_ABSENT: usize = 4096;
+/// How many last events an opening has room for, beyond one for each run of its place, and the room for each.
+const NEW_RUNS: usize = 128;
+const LAST_EVENT_BYTES: usize = 64;
 
 impl BrokerPosition {
     /// Makes a place from a position that has read nothing.
     pub fn new(start: Position) -> Self {
-        Self { position: start, runs: BTreeMap::new() }
+        Self { position: start, runs: BTreeMap::new(), ahead: BTreeMap::new() }
     }
 
-    /// Applies an update. Returns the runs that it has forgotten, and whether one was so recent that other events may
-    /// be skipped for it.
+    /// Records an event that has been delivered, so that the broker does not send it again.
+    pub fn note_event(&mut self, event: &DeliveredEvent) {
+        let (view, has_room) = (event.numbering.view(), self.ahead.len() < MAX_RUNS);
+        match self.ahead.get_mut(&event.run) {
+            Some(last) if event.order.0 > last.0.0 || (event.order > last.0 && view == last.1) => {
+                *last = (event.order, view)
+            }
+            None if has_room => _ = self.ahead.insert(event.run, (event.order, view)),
+            _ => {}
+        }
+    }
+
+    /// Leaves out the last events that an opening has no room for, whose runs are then repeated to the subscriber.
+    /// Returns the room that the place is given, which does not depend on what has been delivered.
+    pub(super) fn fit_for_opening(&mut self) -> usize {
+        let (ahead, room) = (std::mem::take(&mut self.ahead), self.runs.len() + NEW_RUNS);
+        let length = wire::encode(self).len();
+        self.ahead = ahead.into_iter().take(room).collect();
+        length + room * LAST_EVENT_BYTES
+    }
+
+    /// Applies an update. Returns the runs of which nothing that was delivered can come again, and whether it has
+    /// forgotten one so recent that other events may be skipped for it.
     pub fn apply(&mut self, progress: Progress) -> (Vec<RunId>, bool) {
         let position = &mut self.position;
         (position.bookmarks, position.access) = (progress.bookmarks, progress.access.or(position.access));
@@ -38,8 +62,13 @@ impl BrokerPosition {
             (position.start, position.since, position.accept_from) = (start, since, accept_from);
             position.forgotten_through = forgotten_through;
         }
+        for ((run, _), next_batch) in progress.runs.iter().zip(progress.next_batches) {
+            if self.ahead.get(run).is_some_and(|((batch, _), _)| *batch < next_batch) {
+                self.ahead.remove(run);
+            }
+        }
         self.runs.extend(progress.runs);
-        progress.ended.iter().for_each(|run| _ = self.runs.remove(run));
+        progress.ended.iter().for_each(|run| _ = (self.runs.remove(run), self.ahead.remove(run)));
         let mut times: Vec<Time> = self.runs.values().map(|(at, _)| *at).collect();
         let crowded_out = times.len().checked_sub(MAX_RUNS + 1).map(|last| *times.select_nth_unstable(last).1);
         let through = progress.forget_through.max(crowded_out.unwrap_or(Time::MIN));
@@ -49,7 +78,8 @@ impl BrokerPosition {
             position.forgotten_through = position.forgotten_through.max(Some(last));
         }
         let is_recent = crowded_out.is_some_and(|at| at > progress.as_of - RECENT);
-        (forgotten.into_iter().map(|(run, _)| run).chain(progress.ended).collect(), is_recent)
+        let passed = forgotten.into_iter().map(|(run, _)| run).filter(|run| !self.ahead.contains_key(run));
+        (passed.chain(progress.ended).collect(), is_recent)
     }
 
     /// Whether the run has finished, and should have been seen or accounted for by now.
@@ -58,7 +88,7 @@ impl BrokerPosition {
         listed.end_sealed_at.is_some_and(|at| at >= self.position.runs_owed_since(listed.publisher))
             && self.position.lacks(listed)
             && access.is_some_and(|access| listed.policy >= access.first_policy)
-            && !self.remembers(listed.run)
+            && !self.runs.contains_key(&listed.run)
             && !reported_absent.contains(&(listed.run, true))
     }
 
@@ -74,7 +104,7 @@ impl BrokerPosition {
     }
 
     pub(super) fn remembers(&self, run: RunId) -> bool {
-        self.runs.contains_key(&run)
+        self.runs.contains_key(&run) || self.ahead.contains_key(&run)
     }
 
     /// Decrypts the place into a position. A run that does not open is left out, and so counts as never seen.
@@ -107,9 +137,9 @@ impl Progress {
         memory: Duration,
     ) -> Option<Self> {
         let stage = |at: &RunPosition| (at.next_batch, at.state);
-        let moved = after
+        let moved: Vec<_> = after
             .runs()
-            .filter(|(signer, run, at)| before.run(*signer, *run).is_none_or(|old| stage(&old) != stage(at)));
+            .filter(|(signer, run, at)| before.run(*signer, *run).is_none_or(|old| stage(&old) != stage(at))).collect();
         let seal = |(signer, run, at): (NodeId, RunId, RunPosition)| {
             (run, (at.sealed_at, envelope.seal(wire::encode(&(signer, at)), run.as_bytes())))
         };
@@ -118,7 +148,8 @@ impl Progress {
             bookmarks: after.bookmarks.clone(),
             access: after.access.filter(|_| is_own),
             reported_absent: &after.reported_absent - &before.reported_absent,
-            runs: moved.map(seal).collect(),
+            next_batches: moved.iter().map(|(.., at)| at.next_batch).collect(),
+            runs: moved.into_iter().map(seal).collect(),
             ended,
             histories: changed.map(|(signer, history)| (signer, history.clone())).collect(),
             beginning: is_own.then(|| Beginning::of(after)),

@@ -30,10 +30,10 @@ pub(super) struct Projector<'a> {
 pub(super) struct ProjectedEvent<'a> {
     pub(super) event: Cow<'a, Event>,
     pub(super) sealed_at: Time,
-    original: &'a Received,
+    pub(super) original: &'a Received,
     publisher: Arc<str>,
     pub(super) order: (u64, u32),
-    numbering: Numbering,
+    pub(super) numbering: Numbering,
     declared_rate: Option<Rate>,
 }
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use sealbus_crypto::batch::{Batch, BatchHeader};
 use sealbus_crypto::exchange::Envelope;
 use sealbus_crypto::module::Library;
@@ -57,6 +58,8 @@ pub(super) struct ScanOutput {
     /// The batch's header. It is always set if there are events.
     pub(super) header: Option<BatchHeader>,
     pub(super) deliveries: Vec<Delivery>,
+    /// The batch as the log has it, unless it lies before a start from "now".
+    pub(super) sealed: Option<Bytes>,
     /// `CaughtUp` or `End`, if the scan has just reached that point.
     pub(super) milestone: Option<ControlMessage>,
 }
@@ -201,8 +204,11 @@ impl Scan {
         if !std::mem::take(&mut self.may_have_output)
             && let Some(frame) = self.frames.pop_front()
         {
-            match frame {
-                RelayFrame::Batch { end, .. } => self.read_to = end,
+            match &frame {
+                RelayFrame::Batch { end, batch, .. } => {
+                    self.read_to = *end;
+                    output.sealed = self.machine.settled_position().is_placed().then(|| batch.clone());
+                }
                 RelayFrame::Signal(Signal::CaughtUp) => {
                     (self.is_caught_up, output.milestone) = (true, Some(ControlMessage::CaughtUp))
                 }

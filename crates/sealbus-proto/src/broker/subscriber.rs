@@ -59,6 +59,24 @@ impl BrokerSubscriber {
         &self.place
     }
 
+    /// Applies the messages up to the one that gives a start from "now" its place, and returns whether it has one. The
+    /// others stay in `pending`. On a shaped connection they may include events that have overtaken that message.
+    pub fn take_place(&mut self, pending: &mut VecDeque<ToSubscriber>) -> bool {
+        let mut kept = VecDeque::new();
+        while let Some(message) = pending.pop_front_if(|_| !self.place.is_placed()) {
+            match message {
+                ToSubscriber::Control(ControlMessage::Progress(progress)) => _ = self.place.apply(progress),
+                // The new connection has a later "now", and would leave a hole after the events of the last.
+                ToSubscriber::Control(ControlMessage::Subscribed { .. }) => {
+                    kept.retain(|one| matches!(one, ToSubscriber::Control(ControlMessage::Notice(_))))
+                }
+                other => kept.push_back(other),
+            }
+        }
+        kept.into_iter().rev().for_each(|message| pending.push_front(message));
+        self.place.is_placed()
+    }
+
     /// Makes notices for the runs that ended before `due`, and of which the broker has said nothing. The broker's own
     /// list of runs comes through its host, which can withhold it. `has_all` says that the broker has claimed to have
     /// sent all.
@@ -97,10 +115,8 @@ impl BrokerSubscriber {
         match message {
             ToSubscriber::Event(mut one) => {
                 let last = self.delivered.get(&one.run).copied();
-                let (view, seq) = match one.numbering {
-                    Numbering::Whole(seq) => (ViewId::FULL, Some(seq)),
-                    Numbering::InView(view) => (view, None),
-                };
+                let view = one.numbering.view();
+                let seq = if let Numbering::Whole(seq) = one.numbering { Some(seq) } else { None };
                 if let Some(((batch, index), next)) = last.filter(|((batch, _), _)| *batch == one.order.0)
                     && index < u32::MAX
                     && self.views.get(&one.run).is_some_and(|earlier| *earlier != view)
@@ -117,6 +133,7 @@ impl BrokerSubscriber {
                     self.views.retain(|run, _| self.place.remembers(*run));
                 }
                 rename(&mut one.publisher)?;
+                self.place.note_event(&one);
                 let (order, seq) =
                     (seq.is_none().then_some(one.order), seq.or(last.map(|(_, next)| next)).unwrap_or(0));
                 self.delivered.insert(one.run, (one.order, seq.saturating_add(1)));

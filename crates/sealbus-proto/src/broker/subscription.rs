@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sealbus_crypto::batch::BatchHeader;
-use sealbus_model::{FilterSlot, NodeId, Rate, Time, TrafficShape, ViewId};
+use sealbus_model::{FilterSlot, NodeId, Rate, RunId, Time, TrafficShape, ViewId};
 
 use super::Outbox;
 use super::project::ProjectedEvent;
-use crate::wire::broker::BrokerReader;
+use crate::wire::broker::{BrokerReader, LastEvent};
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::WithdrawnInterval;
 
@@ -31,6 +31,8 @@ pub struct ServedSubscription {
     pub(super) opened_policy: u64,
     /// The policy version when the subscription first began, if that was on an earlier connection.
     pub(super) began_policy: Option<u64>,
+    /// The last events that it got on earlier connections, where those lie beyond its place.
+    ahead: BTreeMap<RunId, LastEvent>,
     /// Whether the shared scan serves it.
     pub(super) is_live: bool,
     /// Each filter's text and its slot in the index, by its number. A subscription with no filters has one entry under
@@ -57,13 +59,14 @@ impl ServedSubscription {
             accept_from,
             opened_policy: 0,
             began_policy: None,
+            ahead: BTreeMap::new(),
             is_live: false,
             filters: BTreeMap::new(),
         }
     }
 
-    pub(super) fn resumed_from(self, began_policy: Option<u64>) -> Self {
-        Self { began_policy, ..self }
+    pub(super) fn resumed_from(self, began_policy: Option<u64>, ahead: BTreeMap<RunId, LastEvent>) -> Self {
+        Self { began_policy, ahead, ..self }
     }
 
     /// The view that it reads under this policy version. It keeps a withdrawn view only during the crossing, and only
@@ -102,10 +105,13 @@ impl ServedSubscription {
         (self.reader.view_at(u64::MAX).unwrap_or(ViewId::FULL), last_change)
     }
 
-    /// Queues an event, unless it is too early or the rate leaves it out. `message` caches the encoding for other
-    /// subscriptions.
+    /// Queues an event, unless it is too early, or a repeat, or the rate leaves it out. `message` caches the encoding
+    /// for other subscriptions.
     pub(super) fn send(&self, granted: &ProjectedEvent<'_>, message: &mut Option<Bytes>) {
-        if granted.sealed_at >= self.accept_from && self.rate.is_none_or(|rate| granted.is_selected_at(rate)) {
+        let is_repeat = self.ahead.get(&granted.original.run).is_some_and(|(last, view)| {
+            granted.order.0 < last.0 || (granted.order <= *last && granted.numbering.view() == *view)
+        });
+        if granted.sealed_at >= self.accept_from && !is_repeat && self.rate.is_none_or(|rate| granted.is_selected_at(rate)) {
             self.outbox.offer(message.get_or_insert_with(|| granted.encode()).clone());
         }
     }

@@ -8,11 +8,12 @@ use std::sync::Arc;
 use sealbus_model::{Filter, MatchIndex, NodeId, ParsedEvent, Time, TrafficShape, ViewId};
 
 use super::Outbox;
+use super::load;
 use super::project::{Projector, label, without_numbers};
 use super::scan::ScanOutput;
 use super::subscription::{ServedSubscription, SubscriptionId};
 use crate::subscribe::Delivery;
-use crate::wire::broker::{BrokerPolicy, BrokerReader, ControlMessage, MAX_SUBSCRIPTIONS, WithdrawnBatch, filters_fit};
+use crate::wire::broker::{BrokerPolicy, BrokerReader, ControlMessage, Load, MAX_SUBSCRIPTIONS, WithdrawnBatch, filters_fit};
 use crate::wire::data::RelayError;
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::WithdrawnInterval;
@@ -29,12 +30,14 @@ pub struct SubscriptionTable {
     counts: HashMap<NodeId, usize>,
     /// The policy version from which every subscription reads the view that it is indexed under.
     settled_from: u64,
+    /// The most withdrawn intervals that any reader has.
+    most_withdrawn: usize,
 }
 
 impl SubscriptionTable {
     pub fn new(policy: Arc<BrokerPolicy>) -> Self {
         let (subscriptions, indexes, foreign, counts) = Default::default();
-        Self { policy, subscriptions, indexes, foreign, counts, settled_from: 0 }
+        Self { most_withdrawn: most_withdrawn(&policy), policy, subscriptions, indexes, foreign, counts, settled_from: 0 }
     }
 
     pub(super) fn shape(&self) -> Option<TrafficShape> {
@@ -122,7 +125,7 @@ impl SubscriptionTable {
                 *slot = self.indexes.entry(view).or_default().insert(filter.as_ref(), *id);
             }
         }
-        self.policy = policy;
+        (self.most_withdrawn, self.policy) = (most_withdrawn(&policy), policy);
     }
 
     /// The subscriptions that may not go on, each with its refusal. One whose grant was interrupted is told so when it
@@ -149,6 +152,14 @@ impl SubscriptionTable {
 
     pub(super) fn set_live(&mut self, id: SubscriptionId, is_live: bool) {
         self.subscriptions.entry(id).and_modify(|one| one.is_live = is_live);
+    }
+
+    /// Tells the outboxes of these subscriptions the most that `output` can have given them, if there is a shape.
+    pub(super) fn expect<'a>(&self, ids: impl IntoIterator<Item = &'a SubscriptionId>, output: &ScanOutput) {
+        let mut load = None::<Load>;
+        for outbox in ids.into_iter().take_while(|_| self.shape().is_some()).filter_map(|id| self.outbox(*id)) {
+            outbox.expect(*load.get_or_insert_with(|| load::worst_case(&self.policy, self.most_withdrawn, output)));
+        }
     }
 
     /// Serves every live subscription. Returns those that can take no more.
@@ -270,6 +281,10 @@ impl SubscriptionTable {
             }
         }
     }
+}
+
+fn most_withdrawn(policy: &BrokerPolicy) -> usize {
+    policy.readers.values().map(|reader| reader.withdrawn.len()).max().unwrap_or(0)
 }
 
 fn remove_from_index(indexes: &mut BTreeMap<ViewId, MatchIndex<SubscriptionId>>, subscription: &ServedSubscription) {

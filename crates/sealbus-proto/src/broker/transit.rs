@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use sealbus_model::{Filter, FilterSlot, MatchIndex, ParsedEvent};
 
-use super::Outbox;
+use super::outbox::{MAX_SHAPED_BYTES, Outbox};
 use crate::wire::BadMessage;
 use crate::wire::broker::{BrokerRequest, ControlMessage, FilterChange, ToSubscriber, filters_fit};
 use crate::wire::data::RelayError;
@@ -55,11 +55,19 @@ impl TransitSubscription {
                 is_wanted.then(|| self.outbox.offer(message));
             }
             ToSubscriber::Control(ControlMessage::Refused(refusal)) => self.outbox.refuse(refusal),
-            ToSubscriber::Control(ControlMessage::Notice(_) | ControlMessage::Progress(_)) => {
+            ToSubscriber::Control(ControlMessage::Notice(_) | ControlMessage::Withdrawn(_)) => {
                 self.outbox.offer(message)
             }
+            ToSubscriber::Control(ControlMessage::Load(load)) => self.outbox.expect(load),
+            ToSubscriber::Control(ControlMessage::Progress(_) | ControlMessage::End) => {
+                // The subscriber has long stopped reading. It goes on from its place when it is back.
+                if self.outbox.report_bytes() > MAX_SHAPED_BYTES {
+                    self.outbox.refuse(RelayError::Changed);
+                }
+                self.outbox.pass_on_report(message)
+            }
             ToSubscriber::Control(ControlMessage::Applied { .. }) => return Err(BadMessage),
-            ToSubscriber::Control(_) => self.outbox.push(message),
+            ToSubscriber::Control(ControlMessage::Subscribed { .. } | ControlMessage::CaughtUp) => self.outbox.push(message),
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! One subscription, with its connection to the broker. A foreign one passes through its own domain's broker too.
 
+use std::collections::VecDeque;
 use std::task::{Context, Waker};
 
 use bytes::Bytes;
@@ -20,8 +21,15 @@ pub struct BrokerConnection {
     pub refusal: Option<RelayError>,
     /// Whether the host has stopped reading the socket.
     pub is_stalled: bool,
+    /// Whether a host has stopped reading the socket between the two brokers, if there is one.
+    pub is_link_stalled: bool,
+    /// Whether it goes on past the end of the log. One that does not hangs up for good at the end.
+    pub follows: bool,
+    pub has_ended: bool,
     /// The subscriber's state machine.
     pub following: BrokerSubscriber,
+    /// The messages that wait for a start from "now" to have its place.
+    pending: VecDeque<ToSubscriber>,
     /// The node that connects to the broker, and the member that it reads for. They differ for a foreign member.
     parties: [NodeId; 2],
     filter: Option<Filter>,
@@ -61,6 +69,10 @@ impl BrokerConnection {
             messages,
             refusal,
             is_stalled: false,
+            is_link_stalled: false,
+            follows: true,
+            has_ended: false,
+            pending: VecDeque::new(),
             parties,
             following: BrokerSubscriber::new(start),
             filter,
@@ -95,38 +107,40 @@ impl BrokerConnection {
     ) -> Vec<String> {
         let mut seen: Vec<String> =
             self.abandoned.take().map(|id| core.handle_closed(id, log)).map(|()| "closed".into()).into_iter().collect();
-        if self.is_stalled {
-            return seen;
-        }
         let Some(open) = &mut self.open else {
+            if self.is_stalled || self.has_ended {
+                return seen;
+            }
             let filters = self.filter.clone().map(|filter| (0, filter)).into_iter().collect();
             let opening = BrokerRequest {
                 place: self.following.place().clone(),
                 filters,
                 rate: None,
-                follow: true,
+                follow: self.follows,
                 shape: self.shape,
             };
-            let mut pass = |opening: &BrokerRequest| {
+            let mut pass = |opening: BrokerRequest| {
                 let frame = cells::encode_opening(opening);
                 seen.push(format!("opening {}", frame.len()));
                 cells::decode_opening(frame).expect("what was encoded decodes")
             };
-            let (mut opening, last, mut link) = (pass(&opening), Socket::new(self.shape), None);
+            let (mut opening, last, mut link) = (pass(opening), Socket::new(self.shape), None);
             if self.parties[0] != self.parties[1] {
                 let (relaying, onward) = TransitSubscription::open(opening, last.outbox.clone());
-                (opening, link) = (pass(&onward), Some((Socket::new(self.shape), relaying)));
+                (opening, link) = (pass(onward), Some((Socket::new(self.shape), relaying)));
             }
             let outbox = link.as_ref().map_or(&last, |(socket, _)| socket).outbox.clone();
             core.handle_opening(fresh_id, self.parties, opening, outbox, log, now);
             self.open = Some(OpenSubscription { id: fresh_id, link, last });
             return seen;
         };
-        if let Some((socket, relaying)) = &mut open.link {
+        if let Some((socket, relaying)) = open.link.as_mut().filter(|_| !self.is_link_stalled && open.last.outbox.has_room()) {
             let messages = socket.carry(self.shape, "link", &mut seen);
             messages.into_iter().for_each(|message| relaying.handle_message(message).expect("the broker is honest"));
         }
-        let home: Domain = "sim".parse().expect("a valid name");
+        if self.is_stalled {
+            return seen;
+        }
         for message in open.last.carry(self.shape, "out", &mut seen) {
             self.messages.push(message.clone());
             match ToSubscriber::decode(message).expect("the broker is honest") {
@@ -134,8 +148,16 @@ impl BrokerConnection {
                     self.refusal = Some(refusal);
                     self.hang_up();
                 }
-                message => self.deliveries.extend(self.following.handle(message, &home, &home).expect("it is honest")),
+                ToSubscriber::Control(ControlMessage::End) => {
+                    self.has_ended = true;
+                    self.hang_up();
+                }
+                message => self.pending.push_back(message),
             }
+        }
+        let (home, is_placed): (Domain, _) = ("sim".parse().expect("a valid name"), self.following.take_place(&mut self.pending));
+        while let Some(message) = self.pending.pop_front_if(|_| is_placed) {
+            self.deliveries.extend(self.following.handle(message, &home, &home).expect("it is honest"));
         }
         seen
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sealbus_authority::StreamOptions;
+use sealbus_authority::{BrokerOptions, StreamOptions};
 use sealbus_model::{Action, Principal};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire::attest::Platform;
@@ -32,9 +32,12 @@ struct BrokerStorm<'a> {
 }
 
 pub(super) fn run(seed: u64, report: &mut StormReport) -> Result<(), String> {
-    let mut world = BrokerWorld::new(seed, &StreamOptions::default());
+    // The shape is so narrow that reports are held back, and wide enough that nothing overflows.
+    let shape = fastrand::Rng::with_seed(!seed).bool().then(|| "4KiB@20Hz".parse().expect("a valid shape"));
+    let broker = BrokerOptions { shape: Some(shape), ..BrokerOptions::default() };
+    let mut world = BrokerWorld::new(seed, &StreamOptions { broker, ..StreamOptions::default() });
     let may_lose = world.env.rng.bool();
-    report.note(world.now(), "broker mode", may_lose);
+    report.note(world.now(), "broker mode", (may_lose, shape));
     let guarantees = [Guarantee::CompleteWithoutNotices; READERS.len()];
     let mut storm = BrokerStorm { world, model: Model::default(), report, may_lose, guarantees, disk_copy: None };
     let filters = READERS.map(|reader| {

@@ -86,8 +86,11 @@ pub enum ControlMessage {
     Notice(#[serde(with = "crate::wire::notice::NoticeDef")] Notice),
     /// A batch had events in a withdrawn view. This comes before any of that batch's events.
     Withdrawn(WithdrawnBatch),
-    /// An update to the subscriber's saved place. All that it covers has been sent before it.
+    /// An update to the subscriber's saved place. All that it covers has been sent before it. On a shaped
+    /// connection, so may later events have been.
     Progress(Progress),
+    /// On a shaped connection, the most that can have been queued between the last `Progress` and the next, or `End`.
+    Load(Load),
     /// All that was stored when the subscription began has been sent.
     CaughtUp,
     /// The [`FilterChange`] with this number is in effect.
@@ -111,8 +114,44 @@ pub struct WithdrawnBatch {
     pub lost_to: Option<u64>,
 }
 
+/// An upper bound on some messages, in bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    /// All of them together.
+    pub(crate) bytes: u32,
+    pub(crate) largest: u32,
+}
+
+impl Load {
+    /// The load of one message.
+    pub(crate) fn of(bytes: usize) -> Self {
+        let bytes = bytes.try_into().unwrap_or(u32::MAX);
+        Self { bytes, largest: bytes }
+    }
+
+    /// The load of both.
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self { bytes: self.bytes.saturating_add(other.bytes), largest: self.largest.max(other.largest) }
+    }
+
+    /// A bound on either.
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self { bytes: self.bytes.max(other.bytes), largest: self.largest.max(other.largest) }
+    }
+}
+
 const CONTROL: u8 = 0;
 const EVENT: u8 = 1;
+
+impl Numbering {
+    /// The view in which the event's order is counted.
+    pub(crate) fn view(self) -> ViewId {
+        match self {
+            Self::Whole(_) => ViewId::FULL,
+            Self::InView(view) => view,
+        }
+    }
+}
 
 impl DeliveredEvent {
     pub fn encode(&self) -> Bytes {

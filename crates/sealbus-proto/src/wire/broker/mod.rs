@@ -6,11 +6,10 @@ mod place;
 mod policy;
 
 pub use messages::{
-    BrokerRequest, ControlMessage, DeliveredEvent, FilterChange, MAX_CHANGE_BYTES, MAX_FILTERS, MAX_FILTERS_BYTES,
+    BrokerRequest, ControlMessage, DeliveredEvent, FilterChange, Load, MAX_CHANGE_BYTES, MAX_FILTERS, MAX_FILTERS_BYTES,
     MAX_MESSAGE_BYTES, MAX_SUBSCRIPTIONS, Numbering, ToSubscriber, WithdrawnBatch, filters_fit,
 };
 pub use mode::{BrokerMode, ServingBroker, UnservedReason};
-pub(crate) use place::Beginning;
-pub(crate) use place::SealedRun;
+pub(crate) use place::{Beginning, LastEvent, SealedRun};
 pub use place::{BrokerPosition, Progress};
 pub use policy::{BrokerAssignment, BrokerPolicy, BrokerReader, Transit};

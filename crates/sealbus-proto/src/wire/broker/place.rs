@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use sealbus_model::{NodeId, RunId, Time};
+use sealbus_model::{NodeId, RunId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::data::Bookmark;
@@ -18,7 +18,13 @@ pub struct BrokerPosition {
     /// The part that is in clear. It has each publisher's history, and no runs.
     pub(crate) position: Position,
     pub(crate) runs: BTreeMap<RunId, SealedRun>,
+    /// The last event that was delivered of each run, where that lies beyond the rest of the place.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) ahead: BTreeMap<RunId, LastEvent>,
 }
+
+/// The order of a run's last delivered event, and the view in which that is counted.
+pub(crate) type LastEvent = ((u64, u32), ViewId);
 
 /// One run's entry in a [`BrokerPosition`]: when its last batch was sealed, and its encrypted publisher and position.
 pub(crate) type SealedRun = (Time, Bytes);
@@ -33,6 +39,9 @@ pub struct Progress {
     pub(crate) reported_absent: BTreeSet<(RunId, bool)>,
     /// The runs that have moved on.
     pub(crate) runs: Vec<(RunId, SealedRun)>,
+    /// The number of the next batch of each of `runs`.
+    #[serde(default)]
+    pub(crate) next_batches: Vec<u64>,
     /// The numbered runs that have ended, which `histories` now stand for.
     pub(crate) ended: Vec<RunId>,
     /// The publishers whose histories have changed.

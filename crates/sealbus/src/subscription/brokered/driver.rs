@@ -117,7 +117,7 @@ impl BrokerLink {
             state.outbox = Some(outbox.clone());
             ((0..).zip(state.filters.iter().cloned()).collect(), state.requested)
         };
-        let opening = cells::encode_opening(&BrokerRequest { place: place.clone(), filters, rate, follow, shape });
+        let opening = cells::encode_opening(BrokerRequest { place: place.clone(), filters, rate, follow, shape });
         channel.outbound.send(&[opening]).await.map_err(|error| connection.failed(error))?;
         tokio::select! {
             ended = self.receive(&connection, &mut *channel.inbound, opened_with, place, messages) => ended,
@@ -171,7 +171,7 @@ impl BrokerLink {
             };
             // The saved place must not pass what has been handed on, wherever this is cancelled.
             let Ok(room) = sender.reserve().await else { return Ok(()) };
-            messages.iter().for_each(|message| self.handle_control(message, opened_with, place));
+            messages.iter().for_each(|message| self.note(message, opened_with, place));
             let kept: Vec<_> = messages
                 .into_iter()
                 .filter(|one| !matches!(one, ToSubscriber::Control(ControlMessage::Refused(_))))
@@ -188,8 +188,12 @@ impl BrokerLink {
         }
     }
 
-    fn handle_control(&self, message: &ToSubscriber, opened_with: u64, place: &mut BrokerPosition) {
-        let ToSubscriber::Control(control) = message else { return };
+    /// Keeps the place and the state of the link up to date with a message that is handed on.
+    fn note(&self, message: &ToSubscriber, opened_with: u64, place: &mut BrokerPosition) {
+        let control = match message {
+            ToSubscriber::Event(event) => return place.note_event(event),
+            ToSubscriber::Control(control) => control,
+        };
         let mut state = self.state.lock();
         match control {
             ControlMessage::Subscribed { .. } => {

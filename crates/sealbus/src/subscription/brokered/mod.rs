@@ -28,9 +28,10 @@ const TICK: Duration = Duration::from_millis(100);
 /// How much a shaped connection reads ahead of the application. It has this much room because the broker's host would
 /// see it stall.
 const SHAPED_READ_AHEAD_BYTES: usize = 16 << 20;
-/// How many idle ticks pass between two checks for runs that the broker has not mentioned. That is twice as long as a
-/// broker that shapes its traffic can be behind.
+/// How many idle ticks pass between two checks for runs that the broker has not mentioned.
 const REVIEW_TICKS: u32 = 600;
+/// The same with a shape, when each of two brokers may hold back its reports for a whole backlog.
+const SHAPED_REVIEW_TICKS: u32 = 3 * REVIEW_TICKS;
 
 /// The driver of a subscription in broker mode.
 pub(super) struct BrokerSubscription {
@@ -43,6 +44,7 @@ pub(super) struct BrokerSubscription {
     ticks: Interval,
     /// When the subscription began or last checked for unmentioned runs, and how many ticks have passed since.
     reviewed: (Time, u32),
+    review_ticks: u32,
     pub(super) has_earlier: bool,
     pub(super) is_caught_up: bool,
     has_ended: bool,
@@ -84,6 +86,7 @@ impl BrokerSubscription {
             pending: VecDeque::new(),
             ticks,
             reviewed: (agent.clock().now(), 0),
+            review_ticks: if shape.is_some() { SHAPED_REVIEW_TICKS } else { REVIEW_TICKS },
             has_earlier: false,
             is_caught_up: false,
             has_ended: false,
@@ -93,17 +96,9 @@ impl BrokerSubscription {
             poll_fn(|context| this.poll_incoming(context, Some(timeout))).await?;
         }
         this.has_earlier = this.pending[0] == ToSubscriber::Control(ControlMessage::Subscribed { has_earlier: true });
-        // Nothing is delivered before a start from "now" has its place, but for notices.
-        let mut notices = VecDeque::new();
-        while !this.following.place().is_placed() {
-            match this.pending.pop_front() {
-                Some(notice @ ToSubscriber::Control(ControlMessage::Notice(_))) => notices.push_back(notice),
-                Some(message) => drop(this.handle_message(message)?),
-                None => poll_fn(|context| this.poll_incoming(context, Some(timeout))).await?,
-            }
+        while !this.following.take_place(&mut this.pending) {
+            poll_fn(|context| this.poll_incoming(context, Some(timeout))).await?;
         }
-        notices.append(&mut this.pending);
-        this.pending = notices;
         Ok(this)
     }
 
@@ -179,7 +174,7 @@ impl BrokerSubscription {
             ready!(self.ticks.poll_tick(context));
             let is_waiting = self.is_caught_up && self.pending.is_empty() && self.outage().is_none();
             self.reviewed.1 = if is_waiting { self.reviewed.1 + 1 } else { 0 };
-            if self.reviewed.1 == REVIEW_TICKS {
+            if self.reviewed.1 == self.review_ticks {
                 self.review(false);
             }
         }
