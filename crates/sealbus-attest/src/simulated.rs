@@ -8,7 +8,6 @@ use aws_lc_rs::encoding::AsBigEndian;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, KeyPair as _};
 use aws_lc_rs::{agreement, rand};
 use bytes::BufMut;
-use dcap_qvl::{INTEL_QE_VENDOR_ID, QuoteCollateralV3};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, CustomExtension, DnType, IsCa, Issuer,
     KeyIdMethod, KeyUsagePurpose,
@@ -16,7 +15,7 @@ use rcgen::{
 use sealbus_crypto::{Digest, Secret, digest};
 use sealbus_model::Time;
 use sealbus_proto::wire::attest::Evidence;
-use serde_json::json;
+use serde_json::{Value, json};
 use time::OffsetDateTime;
 use x509_cert::der::asn1::ObjectIdentifier;
 use x509_cert::der::pem::{self, LineEnding};
@@ -25,6 +24,7 @@ use x509_cert::der::{Any, Encode, Tag};
 const COLLATERAL_LIFETIME: Duration = Duration::from_secs(30 * 86_400);
 const CLOCK_SLACK: Duration = Duration::from_secs(3600);
 const SGX_EXTENSION: [u64; 7] = [1, 2, 840, 113_741, 1, 13, 1];
+const INTEL_QE_VENDOR_ID: u128 = 0x939a7233_f79c4ca9_940a0db3_957f0607;
 const ECDSA_P256: u16 = 2;
 const PCK_CHAIN: u16 = 5;
 /// The message for failures that no input can cause.
@@ -64,7 +64,7 @@ impl Simulator {
         quote.put_u16_le(3);
         quote.put_u16_le(ECDSA_P256);
         quote.put_bytes(0, 8);
-        quote.extend(INTEL_QE_VENDOR_ID);
+        quote.put_u128(INTEL_QE_VENDOR_ID);
         quote.put_bytes(0, 20);
         quote.extend(report_body(enclave, report_data));
 
@@ -85,7 +85,8 @@ impl Simulator {
         [quote, proof].concat()
     }
 
-    fn collateral(&self, now: Time) -> QuoteCollateralV3 {
+    /// The collateral, in the JSON of dcap-qvl.
+    fn collateral(&self, now: Time) -> Value {
         let (from, to) = (now - CLOCK_SLACK, now + COLLATERAL_LIFETIME);
         let (issued, next) = (from.to_string(), to.to_string());
         let levels = |tcb| json!([{ "tcb": tcb, "tcbDate": issued, "tcbStatus": "UpToDate" }]);
@@ -112,19 +113,14 @@ impl Simulator {
             key_identifier_method: KeyIdMethod::Sha256,
         };
         let (list, chain) =
-            (list.signed_by(&self.issuer()).expect(FIXED).der().to_vec(), self.chain("collateral", Vec::new()));
-        QuoteCollateralV3 {
-            pck_crl_issuer_chain: to_pem(&self.root()),
-            root_ca_crl: list.clone(),
-            pck_crl: list,
-            tcb_info_issuer_chain: chain.clone(),
-            tcb_info_signature: self.sign("collateral", tcb_info.as_bytes()),
-            tcb_info,
-            qe_identity_issuer_chain: chain,
-            qe_identity_signature: self.sign("collateral", qe_identity.as_bytes()),
-            qe_identity,
-            pck_certificate_chain: None,
-        }
+            (hex::encode(list.signed_by(&self.issuer()).expect(FIXED).der()), self.chain("collateral", Vec::new()));
+        let signature = |text: &str| hex::encode(self.sign("collateral", text.as_bytes()));
+        json!({
+            "pck_crl_issuer_chain": to_pem(&self.root()), "root_ca_crl": list, "pck_crl": list,
+            "tcb_info_issuer_chain": chain, "tcb_info": tcb_info, "tcb_info_signature": signature(&tcb_info),
+            "qe_identity_issuer_chain": chain, "qe_identity": qe_identity,
+            "qe_identity_signature": signature(&qe_identity),
+        })
     }
 
     /// A certificate for the key called `name`, followed by the root's, in PEM.

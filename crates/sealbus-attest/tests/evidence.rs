@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_attest::{Rejected, SimulatedEnclave, Simulator, certificates_in_table, claimed_measurement, verify};
+use sealbus_attest::{Rejected, SimulatedEnclave, Simulator, claimed_measurement, verify};
 use sealbus_crypto::{Secret, SystemEntropy, digest};
 use sealbus_model::Time;
 use sealbus_proto::wire::attest::{Evidence, Platform};
@@ -54,13 +54,6 @@ fn evidence_that_is_cut_short_is_refused() {
             verify(&Evidence { report: evidence.report.slice(..length), ..evidence.clone() }, None, JULY_2025).is_err()
         );
     }
-}
-
-#[test]
-fn a_certificate_table_is_read_within_its_bounds() {
-    let entry = |offset: u32, length: u32| [&[1; 16][..], &offset.to_le_bytes(), &length.to_le_bytes()].concat();
-    let table = [entry(96, 3), entry(98, 9), entry(u32::MAX, u32::MAX), vec![0; 24], b"abc".to_vec()].concat();
-    assert_eq!(certificates_in_table(&table), [Bytes::from_static(b"abc")]);
 }
 
 fn sample(report: &str, collateral: &str) -> Evidence {

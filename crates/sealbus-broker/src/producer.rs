@@ -7,36 +7,23 @@ use std::sync::OnceLock;
 use sealbus_attest::{SimulatedEnclave, Simulator};
 use sealbus_crypto::{Digest, Secret, digest};
 use sealbus_model::{Domain, Time};
-use sealbus_proto::wire::attest::{Evidence, Measurement, Platform};
+use sealbus_proto::wire::attest::{Evidence, Platform};
 
 use super::device::{EvidenceError, SystemFiles};
 use super::{gramine, tsm};
 
 /// A source of attestation evidence for one platform.
-pub struct EvidenceProducer {
+pub(crate) struct EvidenceProducer {
     platform: Platform,
     /// The vendor's files. They are read for each attestation, so they can be replaced before they expire.
     collateral: Vec<PathBuf>,
-    /// The hash of this program's file, for the simulated platform.
-    program: OnceLock<Digest>,
+    /// This program's measurement on the simulated platform.
+    simulated: OnceLock<Digest>,
 }
 
 impl EvidenceProducer {
-    pub fn new(platform: Platform, collateral: Vec<PathBuf>) -> Self {
-        Self { platform, collateral, program: OnceLock::new() }
-    }
-
-    pub fn platform(&self) -> Platform {
-        self.platform
-    }
-
-    /// The measurement that its evidence would show. It may block.
-    pub fn measurement(&self, domain: &Domain) -> Result<Measurement, EvidenceError> {
-        match self.hardware(&[0; 64])? {
-            Some(evidence) => sealbus_attest::claimed_measurement(&evidence.report)
-                .map_err(|error| EvidenceError::Failed(error.to_string())),
-            None => self.simulated_measurement(domain).map(|measurement| Measurement(measurement.0.to_vec())),
-        }
+    pub(crate) fn new(platform: Platform, collateral: Vec<PathBuf>) -> Self {
+        Self { platform, collateral, simulated: OnceLock::new() }
     }
 
     /// Evidence that binds `data`, or `None` for a trusted broker. It may block for many seconds.
@@ -51,32 +38,34 @@ impl EvidenceProducer {
             let enclave = SimulatedEnclave { measurement: self.simulated_measurement(domain)?, is_debug: false };
             return Ok(Some(Simulator::new(simulator.clone()).mint(enclave, data, now)));
         }
-        let Some(mut evidence) = self.hardware(data)? else { return Ok(None) };
+        let Some(mut evidence) = hardware_evidence(self.platform, data)? else { return Ok(None) };
         for path in &self.collateral {
             evidence.collateral.push(fs::read(path).map_err(EvidenceError::at(path))?.into());
         }
         Ok(Some(evidence))
     }
 
-    fn hardware(&self, data: &[u8; 64]) -> Result<Option<Evidence>, EvidenceError> {
-        match self.platform {
-            Platform::Sgx => gramine::quote(&SystemFiles, data).map(Some),
-            Platform::Tdx | Platform::Snp => tsm::report(&SystemFiles, self.platform, data).map(Some),
-            Platform::Simulated | Platform::Trusted => Ok(None),
-        }
-    }
-
-    /// A hash of the program and the domain. The program is hashed once, since an upgrade may replace its file while it
-    /// runs.
+    /// The program is measured once, since an upgrade may replace its file while it runs.
     fn simulated_measurement(&self, domain: &Domain) -> Result<Digest, EvidenceError> {
-        let program = match self.program.get() {
-            Some(known) => known,
-            None => {
-                let path = std::env::current_exe().map_err(EvidenceError::at(Path::new("this program's file")))?;
-                let hash = digest(&[&fs::read(&path).map_err(EvidenceError::at(&path))?]);
-                self.program.get_or_init(|| hash)
-            }
-        };
-        Ok(digest(&[b"sealbus/v1/simulated-measurement", &program.0, domain.to_string().as_bytes()]))
+        if let Some(known) = self.simulated.get() {
+            return Ok(*known);
+        }
+        let program = std::env::current_exe().map_err(EvidenceError::at(Path::new("this program's file")))?;
+        simulated_measurement(&program, domain).map(|measurement| *self.simulated.get_or_init(|| measurement))
     }
+}
+
+/// The hardware's report, which binds `data`. `None` for a platform with no hardware. It may block for many seconds.
+pub fn hardware_evidence(platform: Platform, data: &[u8; 64]) -> Result<Option<Evidence>, EvidenceError> {
+    match platform {
+        Platform::Sgx => gramine::quote(&SystemFiles, data).map(Some),
+        Platform::Tdx | Platform::Snp => tsm::report(&SystemFiles, platform, data).map(Some),
+        Platform::Simulated | Platform::Trusted => Ok(None),
+    }
+}
+
+/// The measurement of a program on the simulated platform: a hash of its file and the domain.
+pub fn simulated_measurement(program: &Path, domain: &Domain) -> Result<Digest, EvidenceError> {
+    let program = digest(&[&fs::read(program).map_err(EvidenceError::at(program))?]);
+    Ok(digest(&[b"sealbus/v1/simulated-measurement", &program.0, domain.to_string().as_bytes()]))
 }

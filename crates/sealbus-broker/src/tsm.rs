@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use bytes::{Buf, Bytes};
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::FixedBytes;
 use sealbus_net::sys::Errno;
@@ -37,9 +38,17 @@ pub(super) fn report(files: &dyn DeviceFiles, platform: Platform, data: &[u8; 64
 }
 
 fn check_provider(files: &dyn DeviceFiles, entry: &Path, platform: Platform) -> Result<(), EvidenceError> {
-    let provider = files.read(&entry.join("provider")).map_err(|error| explain(error, entry))?;
-    match (provider.trim_ascii(), platform) {
-        (b"tdx_guest", Platform::Tdx) | (b"sev_guest", Platform::Snp) => Ok(()),
+    let read = |name| files.read(&entry.join(name)).map_err(|error| explain(error, entry));
+    match (read("provider")?.trim_ascii(), platform) {
+        (b"tdx_guest", Platform::Tdx) => Ok(()),
+        (b"sev_guest", Platform::Snp) => match read("privlevel_floor")?.trim_ascii() {
+            b"0" => Ok(()),
+            _ => Err(EvidenceError::Unavailable(
+                "this guest runs under an SVSM or a paravisor, which could read its memory; a broker needs a guest at \
+                 privilege level 0"
+                    .into(),
+            )),
+        },
         (other, _) => Err(EvidenceError::Unavailable(format!(
             "this machine's provider is {}, not {platform}",
             other.escape_ascii()
@@ -57,8 +66,19 @@ fn attempt(files: &dyn DeviceFiles, entry: &Path, platform: Platform, data: &[u8
     files.write(&entry.join("inblob"), data)?;
     let report = files.read(&entry.join("outblob"))?.into();
     let table = if platform == Platform::Snp { files.read(&entry.join("auxblob"))? } else { Vec::new() };
-    let collateral = sealbus_attest::certificates_in_table(&table);
+    let collateral = certificates_in_table(&table);
     Ok((generation()? == before.wrapping_add(1)).then_some(Evidence { report, collateral }))
+}
+
+/// The certificates in a host's certificate table (GHCB specification, 4.1.8.1).
+fn certificates_in_table(table: &[u8]) -> Vec<Bytes> {
+    let entries = table.as_chunks::<24>().0.iter().take_while(|entry| **entry != [0; 24]).take(16);
+    let content = |entry: &[u8; 24]| {
+        let mut place = &entry[16..];
+        let (offset, length) = (place.get_u32_le() as usize, place.get_u32_le() as usize);
+        table.get(offset..)?.get(..length).map(Bytes::copy_from_slice)
+    };
+    entries.filter_map(content).collect()
 }
 
 fn explain(error: io::Error, entry: &Path) -> EvidenceError {
@@ -70,12 +90,15 @@ fn explain(error: io::Error, entry: &Path) -> EvidenceError {
             unavailable("configfs-tsm has no provider; load tdx_guest or sev-guest in a confidential VM")
         }
         Some(Errno::ACCESS | Errno::PERM) => {
-            unavailable("this user may not make reports in /sys/kernel/config/tsm/report")
+            unavailable("only root may make reports in /sys/kernel/config/tsm/report, and not in a user namespace")
         }
+        Some(Errno::ROFS) => unavailable(
+            "/sys/kernel/config is read-only here; use sealbus-broker.service, or mount it writable in the container",
+        ),
         Some(Errno::NOTTY) => failed("the kernel has disabled this guest's SEV-SNP key; restart the VM"),
         Some(Errno::TIMEDOUT | Errno::IO) => failed("the host gave no quote; check its quote generation service"),
         Some(Errno::FBIG) => failed("the report is larger than this kernel can return"),
-        Some(Errno::INVAL) => failed("the driver refused the request; a broker must run at privilege level 0"),
+        Some(Errno::INVAL) => failed("the driver refused the request"),
         _ => EvidenceError::at(entry)(error),
     }
 }
@@ -96,6 +119,8 @@ mod tests {
         errors: Vec<Errno>,
         /// How many writes are followed by another writer's.
         races: u32,
+        /// The privilege level of an SEV-SNP guest.
+        level: u8,
         entry: Option<PathBuf>,
         generation: u64,
         inblob: Vec<u8>,
@@ -107,6 +132,7 @@ mod tests {
             assert_eq!(path.parent(), kernel.entry.as_deref());
             match path.file_name().unwrap().to_str().unwrap() {
                 "provider" => Ok(format!("{}\n", kernel.provider).into()),
+                "privlevel_floor" if kernel.provider == "sev_guest" => Ok(format!("{}\n", kernel.level).into()),
                 "generation" => Ok(format!("{}\n", kernel.generation).into()),
                 "outblob" if kernel.inblob.len() != 64 => Err(Errno::INVAL.into()),
                 "outblob" => kernel
@@ -172,13 +198,21 @@ mod tests {
     }
 
     #[test]
+    fn a_certificate_table_is_read_within_its_bounds() {
+        let entry = |offset: u32, length: u32| [&[1; 16][..], &offset.to_le_bytes(), &length.to_le_bytes()].concat();
+        let table = [entry(96, 3), entry(98, 9), entry(u32::MAX, u32::MAX), vec![0; 24], b"abc".to_vec()].concat();
+        assert_eq!(certificates_in_table(&table), [Bytes::from_static(b"abc")]);
+    }
+
+    #[test]
     fn each_failure_names_its_cause_and_leaves_nothing_behind() {
         let failing = |error| FakeKernel { errors: vec![error], ..tdx() };
         let refusing = |error| FakeKernel { refuses_folder: Some(error), ..tdx() };
         for (kernel, cause) in [
             (refusing(Errno::NOENT), "Linux 6.7"),
             (refusing(Errno::NXIO), "no provider"),
-            (refusing(Errno::ACCESS), "this user"),
+            (refusing(Errno::ACCESS), "only root"),
+            (refusing(Errno::ROFS), "read-only"),
             (FakeKernel { provider: "sev_guest", ..tdx() }, "is sev_guest, not tdx"),
             (FakeKernel { races: 3, ..tdx() }, "kept writing"),
             (failing(Errno::TIMEDOUT), "quote generation service"),
@@ -189,5 +223,8 @@ mod tests {
         ] {
             assert!(ask(kernel, Platform::Tdx).unwrap_err().contains(cause), "{cause}");
         }
+        assert!(
+            ask(FakeKernel { provider: "sev_guest", level: 2, ..tdx() }, Platform::Snp).unwrap_err().contains("SVSM")
+        );
     }
 }

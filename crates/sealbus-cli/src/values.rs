@@ -6,7 +6,8 @@ use std::time::Duration;
 use sealbus::StartAt;
 use sealbus_crypto::Digest;
 use sealbus_model::{Filter, FilterError, Time, TimeError, TopicFilter, parse_duration};
-use sealbus_net::{socket, system_time};
+use sealbus_net::system_time;
+pub(crate) use sealbus_program::flags::{address, advertised_address};
 use sealbus_proto::wire::attest::{Measurement, PatchLevel};
 
 use crate::failure::{Exit, Failure};
@@ -24,17 +25,6 @@ const SIZE_UNITS: [(&str, u64); 9] = [
     ("KB", 1000),
     ("B", 1),
 ];
-
-pub(crate) fn address(text: &str) -> Result<String, &'static str> {
-    socket::split_address(text)
-        .map(|_| text.to_owned())
-        .ok_or("write it as HOST:PORT, such as 127.0.0.1:7420 or [::1]:7420")
-}
-
-pub(crate) fn advertised_address(text: &str) -> Result<String, &'static str> {
-    let has_port = socket::split_address(text).is_none_or(|(_, port)| port != 0);
-    if has_port { address(text) } else { Err("others cannot dial port 0") }
-}
 
 pub(crate) fn fingerprint(text: &str) -> Result<Digest, &'static str> {
     text.parse().map_err(|_| "give all 64 hexadecimal digits of the fingerprint")

@@ -5,7 +5,6 @@
 mod certificates;
 
 use aws_lc_rs::signature::{ECDSA_P384_SHA384_FIXED, UnparsedPublicKey};
-use bytes::{Buf, Bytes};
 use certificates::{Issuers, amd_extension, check_dates, check_revocation, documents, extensions, public_key};
 use sealbus_model::Time;
 use sealbus_proto::wire::attest::{Evidence, Measurement, PatchLevel, Platform, VerifiedEvidence};
@@ -74,18 +73,6 @@ pub(crate) fn claimed_measurement(report: &[u8]) -> Result<Measurement, Rejected
     parse(report).map(|report| Measurement(report.measurement.to_vec()))
 }
 
-/// The certificates in a host's certificate table (GHCB specification, 4.1.8.1). The reader in `sev` is not used, since
-/// it does not check the table's bounds.
-pub fn certificates_in_table(table: &[u8]) -> Vec<Bytes> {
-    let entries = table.as_chunks::<24>().0.iter().take_while(|entry| **entry != [0; 24]).take(16);
-    let content = |entry: &[u8; 24]| {
-        let mut place = &entry[16..];
-        let (offset, length) = (place.get_u32_le() as usize, place.get_u32_le() as usize);
-        table.get(offset..)?.get(..length).map(Bytes::copy_from_slice)
-    };
-    entries.filter_map(content).collect()
-}
-
 fn parse(report: &[u8]) -> Result<AttestationReport, Rejected> {
     let parsed = AttestationReport::from_bytes(report).ok().filter(|report| (2..=5).contains(&report.version));
     parsed.ok_or_else(|| Rejected::Malformed("it is not an SEV-SNP report of version 2 to 5".into()))
@@ -128,7 +115,10 @@ fn check_guest(report: &AttestationReport) -> Result<(), Rejected> {
     } else if report.policy.migrate_ma_allowed() {
         Err(Rejected::Unsafe("it allows a migration agent, which could copy its memory".into()))
     } else if report.vmpl != 0 {
-        Err(Rejected::Unsafe(format!("it was asked for at privilege level {}, and not at 0", report.vmpl)))
+        Err(Rejected::Unsafe(format!(
+            "it runs at privilege level {} and not at 0, as under an SVSM, which could read its memory",
+            report.vmpl
+        )))
     } else {
         Ok(())
     }

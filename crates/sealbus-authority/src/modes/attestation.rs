@@ -84,6 +84,7 @@ pub(crate) fn record_attestation(
             let measurement = pass.measured.as_ref().map(|measured| measured.measurement.clone());
             (known.platform, known.process, known.pass, known.failure) =
                 (Some(platform), Some(process), Some(pass), None);
+            known.lacks_sandbox = claim.configuration.lacks_sandbox;
             Change::Attested { name, platform, measurement }
         }
         Err(reason) if known.failure.as_ref() == Some(&reason) => return None,

@@ -81,7 +81,14 @@ pub(crate) fn apply_broker_options(
         stream.relay = Some(broker.ok_or_else(|| PolicyError::NoSuchBroker(name.clone()))?.id);
         draft.changes.push(Change::StreamMoved { name: stream.name.clone(), relay: Some(name.clone()) });
     }
-    Ok(())
+    let was_served = draft
+        .state
+        .stream(stream.id)
+        .is_none_or(|old| !old.relay.is_some_and(|own| lacks_sandbox_for(&draft.state, own, old)));
+    require(
+        !(was_served && stream.relay.is_some_and(|broker| lacks_sandbox_for(&draft.state, broker, stream))),
+        "its broker has no sandbox for added modules; first run a sealbus-broker built with --features wasm",
+    )
 }
 
 impl State {
@@ -95,7 +102,11 @@ impl State {
         let settings = stream.settings.broker?;
         let at_home = || {
             let all = self.brokers().filter(|node| stream.relay.is_none_or(|own| own == node.id) && node.listens());
-            let origin = choose_broker(settings, all.filter_map(|node| shared_broker(self, node)));
+            let (unable, able): (Vec<_>, Vec<_>) = all
+                .filter_map(|node| shared_broker(self, node))
+                .partition(|one| lacks_sandbox_for(self, one.id, stream));
+            let origin = choose_broker(settings, able.into_iter())
+                .or_else(|| Some(Err(UnservedReason::NoSandbox(unable.first()?.name.clone()))));
             let unattested =
                 || stream.relay.and_then(|id| self.node(id)).map(|node| UnservedReason::Unattested(node.name.clone()));
             origin.or(unattested().map(Err)).unwrap_or(Err(UnservedReason::NoBroker(self.domain().clone())))
@@ -116,6 +127,13 @@ impl State {
             Ok((dialled, served))
         }))
     }
+}
+
+/// Whether the stream has events under an added module, or is to have, and the broker could not open them.
+fn lacks_sandbox_for(state: &State, broker: NodeId, stream: &Stream) -> bool {
+    let mut stacks =
+        stream.views.values().flat_map(|view| &view.keys).map(|key| &key.stack).chain([&stream.settings.stack]);
+    state.attestation(broker).is_some_and(|known| known.lacks_sandbox) && stacks.any(|one| one.first_added().is_some())
 }
 
 /// A broker as members and partners are told of it. `None` unless it is attested.

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand, ValueEnum};
+use sealbus_broker::PlatformFlag;
 use sealbus_crypto::stack::ModuleRequest;
 use sealbus_model::{Time, parse_duration};
 use sealbus_proto::wire::attest::{Measurement, PatchLevel};
 
-use super::common::{Json, Platform};
+use super::common::Json;
 use crate::values::{self, CountLimit};
 
 /// The arguments of `invite`.
@@ -147,8 +148,11 @@ pub(crate) enum AttestCommand {
     /// Print what this program would prove itself to be, in this home's domain
     Measure {
         /// Any but simulated must be what this runs on
-        #[arg(long, value_enum, default_value_t = Platform::Simulated)]
-        platform: Platform,
+        #[arg(long, value_enum, default_value_t = PlatformFlag::Simulated)]
+        platform: PlatformFlag,
+        /// Measure another program, such as sealbus-broker. Only for the simulated platform
+        #[arg(long, value_name = "FILE")]
+        program: Option<PathBuf>,
         #[command(flatten)]
         json: Json,
     },

@@ -14,13 +14,15 @@ mod policy;
 
 use std::path::PathBuf;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use sealbus_crypto::Digest;
 use sealbus_model::Domain;
+pub(crate) use sealbus_program::flags::Addresses;
+use sealbus_program::flags::GlobalFlags;
 
 use crate::values;
 
-pub(crate) use common::{Addresses, DEFAULT_LISTEN, Discard, Json, Monitoring};
+pub(crate) use common::{DEFAULT_LISTEN, Discard, Json, Monitoring};
 pub(crate) use data::bench::Bench;
 pub(crate) use data::events::{OutputFormat, Publish, Subscribe};
 pub(crate) use data::gateway::{C37118, GatewayCommand, MeshPort, Mqtt, User};
@@ -58,16 +60,8 @@ pub(crate) fn parse() -> Arguments {
 #[derive(Parser)]
 #[command(name = "sealbus", version, after_help = AFTER_HELP, max_term_width = 110)]
 pub(crate) struct Arguments {
-    /// This node's folder [default: ~/.sealbus]
-    #[arg(long, global = true, env = "SEALBUS_HOME", value_name = "DIR", display_order = 100)]
-    pub(crate) home: Option<PathBuf>,
-    /// Log connections as they fail and end
-    #[arg(short, long, global = true, display_order = 101)]
-    pub(crate) verbose: bool,
-    /// How logs are written, on standard error
-    #[arg(long, global = true, env = "SEALBUS_LOG_FORMAT", value_enum, default_value_t = LogFormat::Text)]
-    #[arg(value_name = "text|json", hide_possible_values = true, display_order = 102)]
-    pub(crate) log_format: LogFormat,
+    #[command(flatten)]
+    pub(crate) global: GlobalFlags,
     #[command(subcommand)]
     pub(crate) command: Command,
 }
@@ -241,12 +235,4 @@ pub(crate) enum Command {
         /// The folder, which is made if it does not exist
         folder: PathBuf,
     },
-}
-
-/// A value of `--log-format`.
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(crate) enum LogFormat {
-    Text,
-    /// One object on each line
-    Json,
 }

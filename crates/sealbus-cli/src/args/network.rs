@@ -1,12 +1,12 @@
 //! The arguments of `serve`, `broker`, `store`, `link` and `attach`.
 
-use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::{Args, Subcommand};
+use sealbus_broker::BrokerFlags;
 use sealbus_model::{Bandwidth, parse_duration};
+use sealbus_program::flags::Addresses;
 
-use super::common::{Addresses, Discard, Json, Monitoring, Platform};
+use super::common::{Discard, Json, Monitoring};
 use crate::values;
 
 /// The arguments of `serve`.
@@ -39,13 +39,7 @@ pub(crate) struct Serve {
 #[derive(Args)]
 pub(crate) struct Broker {
     #[command(flatten)]
-    pub(crate) addresses: Addresses,
-    /// What it runs on
-    #[arg(long, value_enum)]
-    pub(crate) platform: Platform,
-    /// The vendor's certificates and lists for this machine. Each is read again for every attestation. May be repeated
-    #[arg(long, value_name = "FILE")]
-    pub(crate) collateral: Vec<PathBuf>,
+    pub(crate) broker: BrokerFlags,
     #[command(flatten)]
     pub(crate) monitoring: Monitoring,
 }

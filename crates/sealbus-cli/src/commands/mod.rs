@@ -17,8 +17,8 @@ use crate::args::{Arguments, Command};
 use crate::failure::{Exit, Failure};
 
 /// Runs the command that the arguments name.
-pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<(), Failure> {
-    let home = || find_home(home);
+pub(crate) async fn run(Arguments { global, command }: Arguments) -> Result<(), Failure> {
+    let home = || find_home(global.home());
     match command {
         Command::Demo { console } => boxed(demo::run(console)).await,
         Command::Init { domain, addresses, approver } => {
@@ -79,8 +79,7 @@ fn boxed<'a>(command: impl Future<Output = Result<(), Failure>> + 'a) -> LocalBo
     Box::pin(command)
 }
 
-fn find_home(given: Option<PathBuf>) -> Result<Home, Failure> {
-    let path = given.or_else(|| Some(std::env::home_dir()?.join(".sealbus")));
+fn find_home(path: Option<PathBuf>) -> Result<Home, Failure> {
     path.map(Home::new)
         .ok_or_else(|| Failure::new(Exit::BadInput, "this user has no home folder").help("name one with --home"))
 }

@@ -8,7 +8,7 @@ use sealbus_node::{Agent, Home};
 use serde_json::Value;
 
 use crate::grants::flag;
-use crate::harness::{Domain, Flow, Process, eventually, files_under, numbered};
+use crate::harness::{Domain, Flow, Process, broker_program, eventually, files_under, numbered};
 use crate::real_data::data;
 
 pub(crate) const SIMULATED: &str = "--mode broker --danger-simulated";
@@ -30,7 +30,11 @@ impl Domain {
     }
 
     fn measurement(&self) -> String {
-        self.run("broker", "attest measure --json", 0).json()["measurement"].as_str().unwrap().into()
+        let program = broker_program().map(|path| format!("--program `{path}`")).unwrap_or_default();
+        self.run("broker", &format!("attest measure --json {program}"), 0).json()["measurement"]
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     fn restart_broker(&mut self) {
@@ -100,11 +104,31 @@ fn an_expired_attestation_costs_the_broker_its_clients_and_the_stream_its_key_bu
 }
 
 #[test]
+#[ignore = "needs SEALBUS_BROKER, built by `cargo build --package sealbus-broker`"]
+fn a_broker_without_the_sandbox_is_given_no_stream_that_needs_one_and_nothing_is_lost() {
+    let mut domain =
+        Domain::serving("").with_broker("trusted", "").with_stream("--mode broker --trust-broker", &["bob"]);
+    let (alone, whole) = ("broker --platform trusted", "broker --platform trusted --metrics 127.0.0.1:0");
+    domain.add_shipped("example-chacha");
+    domain.run("admin", "stream set s --stack example-chacha", 2).says("--features wasm");
+    domain.admin("stream add t --mode broker --trust-broker --stack example-chacha").says("no sandbox");
+    let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::at(200, &domain, "alice"));
+    for (command, change) in [(whole, Some("stream set s --stack example-chacha")), (alone, None), (whole, None)] {
+        domain.relay = None;
+        domain.relay = Some(domain.start("broker", command));
+        change.map(|change| domain.admin(change));
+        if command == alone { subscriber.await_words("no sandbox") } else { subscriber.await_progress() }
+    }
+    let total = flow.finish();
+    subscriber.assert_got_all(total);
+    assert!(domain.history("bob") == numbered(0..total));
+}
+
+#[test]
 fn upkeep_and_crashes_lose_nothing_and_revocation_bites() {
     let mut domain = Domain::brokered("", &["bob", "carol"]);
     let (subscriber, flow) = (domain.start("bob", "sub s"), Flow::at(500, &domain, "alice"));
-    domain.add_shipped("example-chacha");
-    for change in ["rotate s", "stream set s --stack example-chacha", "root rotate", "pad rekey broker"] {
+    for change in ["rotate s", "stream set s --stack chacha20-poly1305", "root rotate", "pad rekey broker"] {
         domain.admin(change);
         subscriber.await_progress();
     }

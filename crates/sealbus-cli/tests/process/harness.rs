@@ -43,6 +43,11 @@ pub(crate) fn numbered(range: Range<u64>) -> String {
     range.map(|number| format!("{{\"n\":{number}}}\n")).collect()
 }
 
+/// The `sealbus-broker` that `SEALBUS_BROKER` names, which then runs in place of `sealbus broker`.
+pub(crate) fn broker_program() -> Option<String> {
+    std::env::var("SEALBUS_BROKER").ok()
+}
+
 pub(crate) fn files_under(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
@@ -247,7 +252,9 @@ impl Domain {
             _ => vec![part],
         });
         let entering = self.namespace.iter().flat_map(|namespace| ["ip", "netns", "exec", namespace]);
-        let program: Vec<&str> = entering.chain([env!("CARGO_BIN_EXE_sealbus")]).collect();
+        let alone = broker_program().filter(|_| arguments.starts_with("broker ") && !arguments.contains("--metrics"));
+        let words = words.skip(usize::from(alone.is_some()));
+        let program: Vec<&str> = entering.chain([alone.as_deref().unwrap_or(env!("CARGO_BIN_EXE_sealbus"))]).collect();
         let mut command = Command::new(program[0]);
         let clock = self.path(&format!("{home}.clock"));
         if clock.exists() {

@@ -50,7 +50,12 @@ impl Enclave {
             nonce: provisioning.challenge.as_ref()?.nonce,
             keys: BrokerKeys { certified: certificate_key.public(), mailbox: mailbox.address().clone() },
             informed_at: self.signed_time,
-            configuration: Configuration { node: *id, platform: self.platform, authority: self.authority.clone()? },
+            configuration: Configuration {
+                node: *id,
+                platform: self.platform,
+                authority: self.authority.clone()?,
+                lacks_sandbox: false,
+            },
         })
     }
 

@@ -308,7 +308,8 @@ impl Broker {
             self.live.keys().filter_map(|id| self.table.outbox(*id)).for_each(|outbox| outbox.report(message.clone()));
         }
         let is_full = |outbox: &Outbox| outbox.is_overfull() || outbox.is_full_of_reports();
-        let stalled = Vec::from_iter(self.live.keys().copied().filter(|id| self.table.outbox(*id).is_some_and(is_full)));
+        let stalled =
+            Vec::from_iter(self.live.keys().copied().filter(|id| self.table.outbox(*id).is_some_and(is_full)));
         stalled.into_iter().for_each(|id| self.detach(id, log, now));
     }
 

@@ -139,7 +139,8 @@ impl Progress {
         let stage = |at: &RunPosition| (at.next_batch, at.state);
         let moved: Vec<_> = after
             .runs()
-            .filter(|(signer, run, at)| before.run(*signer, *run).is_none_or(|old| stage(&old) != stage(at))).collect();
+            .filter(|(signer, run, at)| before.run(*signer, *run).is_none_or(|old| stage(&old) != stage(at)))
+            .collect();
         let seal = |(signer, run, at): (NodeId, RunId, RunPosition)| {
             (run, (at.sealed_at, envelope.seal(wire::encode(&(signer, at)), run.as_bytes())))
         };

@@ -111,7 +111,10 @@ impl ServedSubscription {
         let is_repeat = self.ahead.get(&granted.original.run).is_some_and(|(last, view)| {
             granted.order.0 < last.0 || (granted.order <= *last && granted.numbering.view() == *view)
         });
-        if granted.sealed_at >= self.accept_from && !is_repeat && self.rate.is_none_or(|rate| granted.is_selected_at(rate)) {
+        if granted.sealed_at >= self.accept_from
+            && !is_repeat
+            && self.rate.is_none_or(|rate| granted.is_selected_at(rate))
+        {
             self.outbox.offer(message.get_or_insert_with(|| granted.encode()).clone());
         }
     }

@@ -13,7 +13,9 @@ use super::project::{Projector, label, without_numbers};
 use super::scan::ScanOutput;
 use super::subscription::{ServedSubscription, SubscriptionId};
 use crate::subscribe::Delivery;
-use crate::wire::broker::{BrokerPolicy, BrokerReader, ControlMessage, Load, MAX_SUBSCRIPTIONS, WithdrawnBatch, filters_fit};
+use crate::wire::broker::{
+    BrokerPolicy, BrokerReader, ControlMessage, Load, MAX_SUBSCRIPTIONS, WithdrawnBatch, filters_fit,
+};
 use crate::wire::data::RelayError;
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::WithdrawnInterval;
@@ -37,7 +39,15 @@ pub struct SubscriptionTable {
 impl SubscriptionTable {
     pub fn new(policy: Arc<BrokerPolicy>) -> Self {
         let (subscriptions, indexes, foreign, counts) = Default::default();
-        Self { most_withdrawn: most_withdrawn(&policy), policy, subscriptions, indexes, foreign, counts, settled_from: 0 }
+        Self {
+            most_withdrawn: most_withdrawn(&policy),
+            policy,
+            subscriptions,
+            indexes,
+            foreign,
+            counts,
+            settled_from: 0,
+        }
     }
 
     pub(super) fn shape(&self) -> Option<TrafficShape> {

@@ -67,7 +67,9 @@ impl TransitSubscription {
                 self.outbox.pass_on_report(message)
             }
             ToSubscriber::Control(ControlMessage::Applied { .. }) => return Err(BadMessage),
-            ToSubscriber::Control(ControlMessage::Subscribed { .. } | ControlMessage::CaughtUp) => self.outbox.push(message),
+            ToSubscriber::Control(ControlMessage::Subscribed { .. } | ControlMessage::CaughtUp) => {
+                self.outbox.push(message)
+            }
         }
         Ok(())
     }

@@ -94,6 +94,8 @@ pub struct Configuration {
     pub platform: Platform,
     /// The only key whose provisioning bundles the broker accepts.
     pub authority: BundleVerifier,
+    /// Whether the program was built without the sandbox, and so can run no added module.
+    pub lacks_sandbox: bool,
 }
 
 impl BrokerKeys {

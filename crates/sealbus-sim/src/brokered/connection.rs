@@ -134,7 +134,9 @@ impl BrokerConnection {
             self.open = Some(OpenSubscription { id: fresh_id, link, last });
             return seen;
         };
-        if let Some((socket, relaying)) = open.link.as_mut().filter(|_| !self.is_link_stalled && open.last.outbox.has_room()) {
+        if let Some((socket, relaying)) =
+            open.link.as_mut().filter(|_| !self.is_link_stalled && open.last.outbox.has_room())
+        {
             let messages = socket.carry(self.shape, "link", &mut seen);
             messages.into_iter().for_each(|message| relaying.handle_message(message).expect("the broker is honest"));
         }
@@ -155,7 +157,8 @@ impl BrokerConnection {
                 message => self.pending.push_back(message),
             }
         }
-        let (home, is_placed): (Domain, _) = ("sim".parse().expect("a valid name"), self.following.take_place(&mut self.pending));
+        let (home, is_placed): (Domain, _) =
+            ("sim".parse().expect("a valid name"), self.following.take_place(&mut self.pending));
         while let Some(message) = self.pending.pop_front_if(|_| is_placed) {
             self.deliveries.extend(self.following.handle(message, &home, &home).expect("it is honest"));
         }

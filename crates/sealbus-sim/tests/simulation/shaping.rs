@@ -1,7 +1,7 @@
 //! What a broker's host learns about an honest subscriber, with the help of a publisher and another subscriber.
 
 use sealbus_authority::BrokerOptions;
-use sealbus_model::Pseudonyms;
+use sealbus_model::{Pseudonyms, Scope};
 use sealbus_sim::BrokerWorld;
 
 use super::brokered::got;
@@ -44,8 +44,10 @@ fn shaped_world(shape: Option<&str>) -> BrokerWorld {
 fn probe_event(number: usize, floods: bool) -> Event {
     let (injury, ward) = (["burn", "cut", "break"][number % 3], ["east", "west"][number % 2]);
     let is_large = (floods && (40..200).contains(&number)) || number.is_multiple_of(11);
-    let (padding, tags) = ("x".repeat(if is_large { 6000 } else { 0 }), vec!["a"; if number % 60 == 7 { 400 } else { 1 }]);
-    Event::json(format!(r#"{{"n":{number},"injury":"{injury}","ward":"{ward}","tags":{tags:?},"pad":"{padding}"}}"#)).unwrap()
+    let (padding, tags) =
+        ("x".repeat(if is_large { 6000 } else { 0 }), vec!["a"; if number % 60 == 7 { 400 } else { 1 }]);
+    Event::json(format!(r#"{{"n":{number},"injury":"{injury}","ward":"{ward}","tags":{tags:?},"pad":"{padding}"}}"#))
+        .unwrap()
 }
 
 /// Has the publisher send probes, while the host cuts and stalls the victim's connections.
@@ -56,7 +58,9 @@ fn probe(victim: Victim, shape: Option<&str>, attack: Attack) -> Outcome {
     world.add_member(&name, &[&format!("{role}@{domain}")]);
     world.add_member(&colluder, &[&format!("nurse@{domain}")]);
     let pseudonyms = Some(Pseudonyms::new("tags".parse().unwrap()));
-    for (role, scope) in [("nurse", scope("", "")), ("researcher", Scope { pseudonyms, ..scope("ward = 'west'", "n,injury") })] {
+    for (role, scope) in
+        [("nurse", scope("", "")), ("researcher", Scope { pseudonyms, ..scope("ward = 'west'", "n,injury") })]
+    {
         world.add_member(&format!("{role}@{domain}"), &[&format!("{role}@{domain}")]);
         world.grant(&format!("role:{role}@{domain}"), Action::Subscribe, scope, false);
     }
@@ -93,7 +97,8 @@ fn cases() -> impl Iterator<Item = (Victim, [Victim; 2], Attack)> {
     let rounds = seeds(10).end.div_ceil(10);
     (0..8 * rounds).map(|seed| {
         let attack = Attack { seed, floods: seed & 1 != 0, follows: seed & 2 != 0 };
-        let one = Victim { domain: if seed & 4 == 0 { "sim" } else { "clinic" }, role: "nurse", filter: "injury <> 'cut'" };
+        let one =
+            Victim { domain: if seed & 4 == 0 { "sim" } else { "clinic" }, role: "nurse", filter: "injury <> 'cut'" };
         let cohort = format!("injury = 'sprain' AND ward IN ('north'{})", ", 'south'".repeat(800));
         (one, [Victim { filter: cohort.leak(), ..one }, Victim { role: "researcher", ..one }], attack)
     })

@@ -7,6 +7,7 @@ use sealbus_proto::wire::broker::UnservedReason;
 pub fn describe_unserved(reason: &UnservedReason) -> String {
     match reason {
         UnservedReason::NoBroker(_) => format!("{reason}; one must join with an invite of --kind broker, and run"),
+        UnservedReason::NoSandbox(_) => format!("{reason}; run a sealbus-broker built with --features wasm"),
         UnservedReason::Unattested(_) => reason.to_string(),
         UnservedReason::NotAccepted(_, Platform::Simulated) => format!("{reason} with --danger-simulated"),
         UnservedReason::NotAccepted(..) => format!("{reason} with --trust-broker"),

@@ -51,6 +51,9 @@ pub struct Allowance {
 pub struct Attestation {
     /// The platform on which the broker last passed. `None` if it never has.
     pub platform: Option<Platform>,
+    /// Whether the program that last passed can run no added module.
+    #[serde(default)]
+    pub(crate) lacks_sandbox: bool,
     /// The pass that is in force. `None` while the broker is given no keys.
     #[serde(rename = "standing")]
     pub pass: Option<AttestationPass>,

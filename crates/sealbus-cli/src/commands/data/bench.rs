@@ -12,6 +12,7 @@ use sealbus_model::describe_duration;
 use sealbus_model::limits::MAX_EVENT_BYTES;
 use sealbus_net::blocking;
 use sealbus_node::Home;
+use sealbus_program::StopSignal;
 use serde_json::json;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
@@ -19,7 +20,6 @@ use tokio::sync::Semaphore;
 use crate::args::Bench;
 use crate::failure::{Exit, Failure};
 use crate::report;
-use crate::stop::StopSignal;
 
 const NAME_PREFIX: &str = "bench";
 const MIN_EVENT_BYTES: u64 = 16;

@@ -10,13 +10,13 @@ use sealbus_gateway::mqtt::{AccessFiles, Gateway, MqttSettings, NewUser, save_us
 use sealbus_model::{StreamName, check_label};
 use sealbus_net::{Listener, OwnedTask};
 use sealbus_node::Home;
+use sealbus_program::StopSignal;
 use sealbus_server::metrics::MetricsSource;
 
 use crate::args::{self, GatewayCommand};
 use crate::commands::shared::monitoring::MetricsPort;
 use crate::failure::{Exit, Failure};
 use crate::report::counted;
-use crate::stop::StopSignal;
 use crate::values;
 
 const DEFAULT_NAME: &str = "default";

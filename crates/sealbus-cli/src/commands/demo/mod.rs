@@ -7,9 +7,10 @@ mod tour;
 
 use std::time::Duration;
 
+use sealbus_program::StopSignal;
+
 use super::shared::monitoring::ConsolePort;
 use crate::failure::{Exit, Failure};
-use crate::stop::StopSignal;
 
 const TIME_LIMIT: Duration = Duration::from_secs(28);
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use sealbus_attest::Rejected;
 use sealbus_authority::{Allowance, Draft, PolicyError, State};
-use sealbus_broker::{BrokerError, EvidenceProducer};
+use sealbus_broker::{BrokerError, hardware_evidence, simulated_measurement};
 use sealbus_model::{Time, describe_duration};
 use sealbus_net::{blocking, system_time};
 use sealbus_node::Home;
-use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Platform, VerifiedEvidence};
+use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Measurement, Platform, VerifiedEvidence};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
@@ -22,7 +22,9 @@ use crate::report::{self, or_dash, table, when};
 pub(crate) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: AttestCommand) -> Result<(), Failure> {
     match command {
         AttestCommand::Verify(flags) => verify(&flags),
-        AttestCommand::Measure { platform, json } => measure(&home()?, platform.into(), json.json).await,
+        AttestCommand::Measure { platform, program, json } => {
+            measure(&home()?, platform.into(), program, json.json).await
+        }
         AttestCommand::List(json) => list(&*Authority::open(&home()?).await?.state().await?, json.json),
         AttestCommand::Allow { measurement, min_patch, accept, until } => {
             let done = format!(
@@ -63,14 +65,25 @@ async fn change(
     await_effect(&authority, &committed).await
 }
 
-async fn measure(home: &Home, platform: Platform, as_json: bool) -> Result<(), Failure> {
+async fn measure(home: &Home, platform: Platform, program: Option<PathBuf>, as_json: bool) -> Result<(), Failure> {
     if platform == Platform::Trusted {
         return Err(Failure::new(Exit::BadInput, "a trusted broker is not measured")
             .help("a stream accepts one with --trust-broker"));
     }
+    if program.is_some() && platform != Platform::Simulated {
+        return Err(Failure::new(Exit::BadInput, "hardware measures only what runs on it")
+            .help("start the broker; the authority refuses it, and says which measurement to allow"));
+    }
     let domain = home.identity()?.name.domain().clone();
-    let measured = blocking(move || EvidenceProducer::new(platform, Vec::new()).measurement(&domain)).await;
-    let measurement = measured.map_err(BrokerError::from)?;
+    let measurement = match blocking(move || hardware_evidence(platform, &[0; 64])).await.map_err(BrokerError::from)? {
+        Some(evidence) => {
+            sealbus_attest::claimed_measurement(&evidence.report).map_err(|error| Failure::new(Exit::Other, error))?
+        }
+        None => {
+            let measured = simulated_measurement(&program.map_or_else(std::env::current_exe, Ok)?, &domain);
+            Measurement(measured.map_err(|error| Failure::new(Exit::BadInput, error))?.0.to_vec())
+        }
+    };
     report::print(
         as_json,
         &json!({ "measurement": measurement, "platform": platform.to_string() }),

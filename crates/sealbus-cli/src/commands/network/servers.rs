@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use sealbus_authority::Draft;
-use sealbus_broker::{Broker, EvidenceProducer};
 use sealbus_crypto::SystemEntropy;
 use sealbus_net::system_time;
 use sealbus_node::Home;
-use sealbus_proto::wire::attest::Platform;
+use sealbus_program::StopSignal;
 use sealbus_relay::Relay;
 use sealbus_server::authority::{Authority, ServeOptions, Server, TrafficLog};
 use sealbus_server::metrics::MetricsSource;
@@ -18,7 +17,6 @@ use crate::commands::shared::discards::{DiscardGuard, Uptime};
 use crate::commands::shared::monitoring::{ConsolePort, MetricsPort};
 use crate::failure::Failure;
 use crate::report::or_dash;
-use crate::stop::StopSignal;
 
 pub(crate) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
     let mut stop = StopSignal::listen()?;
@@ -110,17 +108,9 @@ pub(crate) async fn relay(
 }
 
 pub(crate) async fn broker(home: Home, flags: args::Broker) -> Result<(), Failure> {
-    let (stop, platform, Addresses { listen, advertise }) =
-        (StopSignal::listen()?, flags.platform.into(), flags.addresses);
-    let (producer, metrics) =
-        (EvidenceProducer::new(platform, flags.collateral), MetricsPort::bind(&flags.monitoring).await?);
-    let (broker, address) = Broker::start(home, sealbus_relay::Addresses { listen, advertise }, producer).await?;
-    if platform == Platform::Simulated {
-        say!("warning: this broker is simulated, so whoever runs this machine can read all that it serves");
-    }
-    let (name, _metrics) = (broker.name(), metrics.serve(vec![MetricsSource::Relay(broker.monitor())]));
-    say!("ready: the broker {} of {}, on the platform {platform}, listening on {address}", name.local(), name.domain());
-    until_stopped(stop, broker.failure()).await
+    let (stop, metrics) = (StopSignal::listen()?, MetricsPort::bind(&flags.monitoring).await?);
+    let serve_metrics = Box::new(|monitor| metrics.serve(vec![MetricsSource::Relay(monitor)]));
+    Ok(sealbus_broker::run(home, flags.broker, stop, serve_metrics).await?)
 }
 
 /// Waits for a signal or a failure. All that a server has promised is already on disk, so stopping is only a matter of

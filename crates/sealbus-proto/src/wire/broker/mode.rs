@@ -32,4 +32,6 @@ pub enum UnservedReason {
     Unattested(NodeName),
     #[error("the broker {0} is {1}, which the stream's owner has not accepted")]
     NotAccepted(NodeName, Platform),
+    #[error("the broker {0} has no sandbox, and the stream uses an added module or still holds events that did")]
+    NoSandbox(NodeName),
 }

@@ -16,6 +16,7 @@ use sealbus::{Client, ClientOptions, Error, PublishSummary, Publisher, Time};
 use sealbus_model::event::sealed_size;
 use sealbus_model::{Diagnosis, ParsedEvent, StreamName};
 use sealbus_node::Home;
+use sealbus_program::StopSignal;
 use tokio::sync::mpsc;
 
 use crate::args::Publish;
@@ -23,7 +24,6 @@ use crate::commands::shared::input::{self, DamageCount, InputItem, InputSource};
 use crate::diagnosis;
 use crate::failure::{Exit, Failure};
 use crate::report::counted;
-use crate::stop::StopSignal;
 use crate::values::describe_size;
 
 const PROGRESS_BAR_BYTES: u64 = 4 << 20;

@@ -12,12 +12,12 @@ use parking_lot::Mutex;
 use sealbus::{Error, Subscription};
 use sealbus_net::blocking;
 use sealbus_net::sys::{StdoutKind, reader_gone};
+use sealbus_program::StopSignal;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::failure::{Exit, Failure};
-use crate::stop::StopSignal;
 
 /// How often the position is committed, and the longest that a delivery goes without a checkpoint.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(200);

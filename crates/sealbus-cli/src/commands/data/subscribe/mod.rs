@@ -11,12 +11,12 @@ use sealbus::{Client, Delivery, Notice, StartAt, SubscribeOptions, Subscription}
 use sealbus_formats::{EventOrigin, EventWriter, OutputFormat, WriteError};
 use sealbus_net::sys::reader_gone;
 use sealbus_node::Home;
+use sealbus_program::StopSignal;
 use tokio::time::Instant;
 
 use crate::args::{self, Subscribe};
 use crate::failure::{Exit, Failure};
 use crate::report::counted;
-use crate::stop::StopSignal;
 use crate::terminal::print_events;
 use crate::values;
 

@@ -6,15 +6,17 @@ use std::time::Duration;
 use sealbus_net::sys::StopSignals;
 use tokio::sync::watch;
 
+use crate::say;
+
 /// A command that has not stopped this long after a signal is stuck, most likely on a full pipe or a dead relay.
 const GRACE: Duration = Duration::from_secs(5);
 
 /// A listener for the signal to stop. After a second signal, or `GRACE` after the first, it ends the process.
 #[derive(Clone)]
-pub(crate) struct StopSignal(watch::Receiver<bool>);
+pub struct StopSignal(watch::Receiver<bool>);
 
 impl StopSignal {
-    pub(crate) fn listen() -> io::Result<Self> {
+    pub fn listen() -> io::Result<Self> {
         let mut signals = StopSignals::listen()?;
         let (sender, receiver) = watch::channel(false);
         tokio::spawn(async move {
@@ -28,7 +30,7 @@ impl StopSignal {
     }
 
     /// Waits for the first signal. After that it returns at once.
-    pub(crate) async fn requested(&mut self) {
+    pub async fn requested(&mut self) {
         let _ = self.0.wait_for(|requested| *requested).await;
     }
 }

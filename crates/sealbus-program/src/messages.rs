@@ -17,7 +17,7 @@ pub(crate) fn use_json() {
 }
 
 /// Writes one message. A line that starts with `ready` is always plain text, since scripts wait for it.
-pub(crate) fn say(line: &str) {
+pub fn say(line: &str) {
     let is_json = IS_JSON.load(Relaxed) && !line.starts_with("ready");
     match line.split_once(": ") {
         _ if !is_json => _ = io::stderr().write_all(escape_controls(&format!("{line}\n"), true).as_bytes()),

@@ -5,15 +5,25 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::format;
 use tracing_subscriber::prelude::*;
 
-use crate::args::{Arguments, Command, LogFormat};
+use crate::flags::{GlobalFlags, LogFormat};
 use crate::messages::{self, MESSAGE_TARGET};
 use crate::terminal::LogWriter;
 
-/// Installs the logger, with the level and the format that suit the command.
-pub(crate) fn start(Arguments { verbose, log_format, command, .. }: &Arguments) {
-    let level = match command {
+/// How a command logs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Style {
+    /// Only errors.
+    Quiet,
+    Command,
+    /// With the time of each entry.
+    Server,
+}
+
+/// Installs the logger.
+pub fn start(GlobalFlags { verbose, log_format, .. }: &GlobalFlags, style: Style) {
+    let level = match style {
         _ if *verbose => Level::DEBUG,
-        Command::Demo { .. } => Level::ERROR,
+        Style::Quiet => Level::ERROR,
         _ => Level::INFO,
     };
     let base = tracing_subscriber::fmt().with_writer(|| LogWriter).with_max_level(Level::DEBUG).with_target(false);
@@ -30,9 +40,5 @@ pub(crate) fn start(Arguments { verbose, log_format, command, .. }: &Arguments) 
         "message" => write!(out, "{value:?}"),
         _ => Ok(()),
     }));
-    if matches!(command, Command::Serve(_) | Command::Relay { .. } | Command::Broker(_) | Command::Gateway(_)) {
-        text.finish().with(own).init()
-    } else {
-        text.without_time().finish().with(own).init()
-    }
+    if style == Style::Server { text.finish().with(own).init() } else { text.without_time().finish().with(own).init() }
 }
