@@ -1,5 +1,6 @@
 //! The arguments of `serve`, `broker`, `store`, `link` and `attach`.
 
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use sealbus_broker::BrokerFlags;

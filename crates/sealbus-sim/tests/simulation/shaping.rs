@@ -110,6 +110,7 @@ fn wanted() -> Vec<Option<u64>> {
 
 #[test]
 fn with_a_shape_the_host_sees_the_same_whatever_the_filter_or_the_roles() {
+    let mut overflows = 0;
     for (one, others, attack) in cases() {
         let first = probe(one, SHAPE, attack);
         for other in others {
@@ -121,8 +122,11 @@ fn with_a_shape_the_host_sees_the_same_whatever_the_filter_or_the_roles() {
         }
         let (events, gaps): (Vec<_>, Vec<_>) = first.delivered.iter().copied().partition(Option::is_some);
         assert!(events.is_sorted_by(|one, next| one < next), "{attack:?}");
-        assert_eq!((events == wanted(), gaps.is_empty()), (!attack.floods, !attack.floods), "{attack:?}");
+        // A cut can bring back what a flood had dropped.
+        assert!(if gaps.is_empty() { events == wanted() } else { attack.floods }, "{attack:?}");
+        overflows += gaps.len();
     }
+    assert!(overflows > 0);
 }
 
 #[test]
