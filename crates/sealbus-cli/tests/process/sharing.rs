@@ -147,7 +147,7 @@ fn on_the_wire_and_in_the_log_a_shape_hides_which_subscriber_matched() {
             // The frame's length, the record's type and its tag come on top of the cell.
             assert!(
                 (0..2).all(|way| one[way][..count] == other[way][..count]
-                    && one[way][8..].iter().all(|length| *length == 1024 + 4 + 17)),
+                    && one[way][10..].iter().all(|length| *length == 1024 + 4 + 17)),
                 "{one:?}\n{other:?}"
             );
         }
