@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use bytes::Bytes;
 use sealbus_crypto::batch::{Batch, MAX_BATCH_BYTES};
 use sealbus_model::{NodeId, RunId, Time};
+use sealbus_net::Clock;
 use sealbus_net::data::{IDLE_SIGNAL_INTERVAL, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
-use sealbus_net::{Clock, blocking};
-use sealbus_proto::relay::{Cursor, IngestError, Ingested};
+use sealbus_proto::relay::{Cursor, INGEST_WEIGHT, IngestError, Ingested};
 use sealbus_proto::wire;
 use sealbus_proto::wire::data::{MAX_REQUEST_BYTES, RelayError, RelayFrame, Signal, SubscribeRequest};
 use sealbus_proto::wire::demand::Demand;
@@ -20,6 +21,7 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use super::carried::CarriedStream;
 use super::link::Link;
 use super::shaper::Priority;
+use super::turns::Share;
 
 /// A publisher sends a heartbeat every five seconds, so one that says nothing for this long has gone.
 const PUBLISHER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -42,6 +44,9 @@ pub(super) struct Connection {
     pub(super) peer: NodeId,
     /// The link to the peer, or `None` if it is not a neighbour.
     pub(super) link: Option<Arc<Link>>,
+    pub(super) share: Share,
+    /// The neighbour's label for the member whose replay this is.
+    pub(super) label: Option<u64>,
     pub(super) clock: Arc<Clock>,
     pub(super) reader: Reader,
     pub(super) writer: Writer,
@@ -61,10 +66,8 @@ impl Connection {
         loop {
             tokio::select! {
                 frame = self.reader.read(MAX_BATCH_BYTES), if offered.is_none() && refused.is_none() => {
-                    let batch = Batch::decode(frame?).map_err(|_| RelayError::Malformed)?;
-                    // The table of runs needs each chunk's link, so compute those before the stream is locked.
-                    batch.chunks().for_each(|chunk| _ = chunk.link());
-                    offered = Some(batch);
+                    let frame = frame?;
+                    offered = Some(self.share.run(INGEST_WEIGHT * frame.len(), async { decode(frame) }).await?);
                 }
                 _ = drained.changed(), if offered.is_some() => {}
                 () = async { sleep_until(not_before.unwrap_or(heard_at)).await }, if not_before.is_some() => {}
@@ -147,7 +150,7 @@ impl Connection {
             let mut frames = match reading {
                 Some(reading) if reading.may_block() => {
                     let frames;
-                    (frames, guard) = blocking(move || (guard.cursor.advance(reading), guard)).await;
+                    (frames, guard) = self.share.read(move || (guard.cursor.advance(reading), guard)).await;
                     frames?
                 }
                 Some(reading) => guard.cursor.advance(reading)?,
@@ -229,18 +232,26 @@ impl Connection {
         }
     }
 
-    /// Sends frames. Batches for a neighbour go through the link's shaper.
+    /// Sends frames, within the peer's share. Batches for a neighbour go through the link's shaper too.
     pub(super) async fn send(&mut self, frames: &[RelayFrame], priority: Priority) -> io::Result<()> {
         frames.iter().for_each(|frame| self.queue(frame));
+        let bytes = self.writer.unsent();
         match self.link.as_ref().filter(|_| frames.iter().any(|frame| matches!(frame, RelayFrame::Batch { .. }))) {
-            Some(link) => link.shaper.flush(&mut self.writer, priority).await,
-            None => self.writer.flush().await,
+            Some(link) => link.shaper.flush(&mut self.writer, priority, self.label, Some(&self.share)).await,
+            None => self.share.send(&mut self.writer, bytes).await,
         }
     }
 
     pub(super) fn now(&self) -> Time {
         self.clock.now()
     }
+}
+
+/// Decodes a publisher's batch. The table of runs needs each chunk's link, so this computes those with no lock held.
+fn decode(frame: Bytes) -> Result<Batch, RelayError> {
+    let batch = Batch::decode(frame).map_err(|_| RelayError::Malformed)?;
+    batch.chunks().for_each(|chunk| _ = chunk.link());
+    Ok(batch)
 }
 
 /// A cursor that is given back however its connection ends.

@@ -43,7 +43,7 @@ impl Connection {
                     .map(|frame| frame.encode())
                     .for_each(|(head, body)| self.writer.queue_shared(&head, &body));
                 match &self.link {
-                    Some(link) => link.shaper.flush(&mut self.writer, Priority::Replay).await?,
+                    Some(link) => link.shaper.flush(&mut self.writer, Priority::Replay, None, None).await?,
                     None => within(COPIER_TIMEOUT, self.writer.flush()).await?,
                 }
             }

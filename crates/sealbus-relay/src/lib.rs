@@ -21,7 +21,9 @@ mod snapshots;
 mod storage;
 mod transit;
 mod trust;
+mod turns;
 
+use std::hash::RandomState;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -154,6 +156,8 @@ impl Relay {
             trust,
             overlap,
             failures,
+            scheduler: Arc::default(),
+            labels: RandomState::new(),
         });
         let (participant, _storage) =
             (service.clone(), OwnedTask::spawn(Service::watch_storage(Arc::downgrade(&service))));

@@ -6,6 +6,7 @@ use sealbus_model::NodeId;
 use sealbus_net::data::{self, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
 use sealbus_net::{HandshakePermit, in_background};
+use sealbus_proto::relay::TURN_BYTES;
 use sealbus_proto::wire;
 use sealbus_proto::wire::data::{Intent, MAX_REQUEST_BYTES, RelayError, Request};
 use tokio::net::TcpStream;
@@ -13,6 +14,7 @@ use tokio::net::TcpStream;
 use super::connection::{Connection, ConnectionError};
 use super::service::Service;
 use super::trust::while_trusted;
+use super::turns::Share;
 
 impl Service {
     /// Accepts TLS on a new connection, and serves its request for as long as its root is trusted.
@@ -20,7 +22,9 @@ impl Service {
         let trust = self.trust.subscribe();
         let at_handshake = trust.borrow().clone();
         let Some(acceptor) = self.acceptor.lock().clone() else { return };
-        let (stream, peer) = match within(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await {
+        let Ok(address) = stream.peer_addr() else { return };
+        let handshake = self.scheduler.greet(address.ip(), acceptor.accept(stream));
+        let (stream, peer) = match within(HANDSHAKE_TIMEOUT, handshake).await {
             Ok(accepted) => accepted,
             Err(error) => return tracing::debug!("a handshake failed: {error}"),
         };
@@ -51,7 +55,13 @@ impl Service {
             (Err(_), link) => (Err(RelayError::Malformed), link),
         };
         let member = request.as_ref().map_or(peer, |(member, ..)| *member);
-        let mut connection = Connection { peer: member, link, clock: self.agent.clock().clone(), reader, writer };
+        let (share, clock) = (Share { scheduler: self.scheduler.clone(), node: peer }, self.agent.clock().clone());
+        // The handshake is now known to be this node's, and a node may have many addresses.
+        share.run(TURN_BYTES, async {}).await;
+        let mut connection = Connection { peer: member, link, share, label: None, clock, reader, writer };
+        if let Ok((_, _, Intent::Subscribe(start))) = &request {
+            connection.label = start.label.filter(|_| connection.link.is_some());
+        }
         let ended = match request.map(|(_, id, intent)| (id, self.stream(id), intent)) {
             Ok((id, None, intent)) => self.fetch_for_member(&mut connection, id, intent).await,
             Ok((id, _, Intent::Match)) => self.serve_matches(&mut connection, peer, id).await,

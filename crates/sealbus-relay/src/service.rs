@@ -1,6 +1,7 @@
 //! The state that all of a relay's connections and tasks share.
 
 use std::collections::BTreeMap;
+use std::hash::RandomState;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -21,6 +22,7 @@ use super::broker_context::BrokerContexts;
 use super::carried::{CarriedStream, SyncFailures};
 use super::link::Link;
 use super::trust::TrustedRoots;
+use super::turns::Scheduler;
 
 /// The state that a relay's connections and tasks share.
 pub struct Service {
@@ -42,6 +44,9 @@ pub struct Service {
     /// The task that drops an old root when its overlap ends.
     pub(super) overlap: Mutex<Option<OwnedTask>>,
     pub(super) failures: SyncFailures,
+    pub(super) scheduler: Arc<Scheduler>,
+    /// The keyed hash that makes a member's label for relays upstream.
+    pub(super) labels: RandomState,
 }
 
 impl Service {

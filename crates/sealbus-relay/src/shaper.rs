@@ -1,4 +1,4 @@
-//! Sharing one link among the streams that cross it: within its bandwidth, evenly, and live traffic first.
+//! Sharing one link among the flows that cross it: within its bandwidth, live traffic first, and evenly by member.
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,9 +8,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sealbus_model::Bandwidth;
 use sealbus_net::{FrameWriter, system_time};
-use sealbus_proto::relay::TokenBucket;
+use sealbus_proto::relay::{Capacity, TokenBucket};
 use tokio::io::AsyncWrite;
 use tokio::time::Instant;
+
+use super::turns::{Share, Turns};
 
 /// Flows take turns of a fiftieth of a second, so that a large batch holds up no other flow for long.
 const TURNS_PER_SECOND: u64 = 50;
@@ -33,8 +35,9 @@ pub(super) enum Priority {
 pub(super) struct Shaper {
     /// Bits a second, or zero for a link that declares no limit.
     bandwidth: AtomicU64,
-    /// The token bucket. Its lock is granted in the order asked for, which makes flows take turns.
-    bucket: tokio::sync::Mutex<TokenBucket>,
+    bucket: Mutex<TokenBucket>,
+    /// Turns at the bucket, by the label of the member that a flow is for. Flows for no one member count as one.
+    turns: Turns<Option<u64>>,
     /// Flows that are waiting for the bucket.
     queued: [AtomicUsize; 3],
     /// Flows that are writing to their sockets.
@@ -52,6 +55,7 @@ impl Shaper {
         Self {
             bandwidth,
             bucket,
+            turns: Turns::new(Capacity { slots: 1, slots_each: 1, credit: 0 }),
             queued,
             writing,
             write_began_at: [(); 3].map(|()| Mutex::new(Instant::now())),
@@ -63,11 +67,13 @@ impl Shaper {
         self.bandwidth.store(bandwidth.map_or(0, |bandwidth| bandwidth.0), Relaxed);
     }
 
-    /// Sends all that is queued in the writer.
+    /// Sends all that is queued in the writer. Work in the background has no `share`, since it would hold turns for long.
     pub(super) async fn flush(
         &self,
         writer: &mut FrameWriter<impl AsyncWrite + Unpin>,
         priority: Priority,
+        label: Option<u64>,
+        share: Option<&Share>,
     ) -> io::Result<()> {
         let rank = priority as usize;
         while writer.unsent() > 0 {
@@ -77,16 +83,20 @@ impl Shaper {
             let bytes = writer.unsent().min(slice.clamp(*SLICE_BYTES.start(), *SLICE_BYTES.end()) as usize);
             if bandwidth > 0 {
                 let _queued = CountGuard::new(&self.queued[rank]);
-                let mut bucket = self.bucket.lock().await;
+                let _turn = self.turns.take(label, bytes as u64).await;
+                let wait = self.bucket.lock().wait(system_time());
                 // Even a sleep of no length would wait for the timer's next tick.
-                if let Some(wait) = Some(bucket.wait(system_time())).filter(|wait| !wait.is_zero()) {
+                if !wait.is_zero() {
                     tokio::time::sleep(wait).await;
                 }
-                bucket.charge(bytes, Bandwidth(bandwidth), system_time());
+                self.bucket.lock().charge(bytes, Bandwidth(bandwidth), system_time());
             }
             let _writing = CountGuard::new(&self.writing[rank]);
             *self.write_began_at[rank].lock() = Instant::now();
-            writer.flush_part(bytes).await?;
+            match share {
+                Some(share) => share.send(writer, bytes).await?,
+                None => writer.flush_part(bytes).await?,
+            }
             self.bytes_sent.fetch_add(bytes as u64, Relaxed);
         }
         Ok(())
@@ -133,11 +143,11 @@ mod tests {
         second.queue(&[&[0; 50_000]]);
         let later = async {
             tokio::task::yield_now().await;
-            shaper.flush(&mut second, own).await
+            shaper.flush(&mut second, own, None, None).await
         };
         tokio::select! {
             biased;
-            _ = shaper.flush(&mut first, other) => {}
+            _ = shaper.flush(&mut first, other, None, None) => {}
             _ = later => {}
         }
         first.unsent()
@@ -148,5 +158,22 @@ mod tests {
         assert!(left_of(Priority::Replay, Priority::Live).await > 75_000);
         assert!(left_of(Priority::Live, Priority::Reserved).await > 75_000);
         assert!((10_000..55_000).contains(&left_of(Priority::Live, Priority::Live).await));
+    }
+
+    #[tokio::test]
+    async fn a_member_with_many_replays_gets_no_more_of_a_link() {
+        let shaper = Shaper::new();
+        shaper.set_bandwidth(Some(Bandwidth(800_000)));
+        let [mut single, mut many @ ..] = [(); 9].map(|()| FrameWriter::new(tokio::io::sink()));
+        many.iter_mut().chain([&mut single]).for_each(|writer| writer.queue(&[&[0; 50_000]]));
+        let greedy = many.iter_mut().map(|writer| shaper.flush(writer, Priority::Replay, Some(1), None));
+        tokio::select! {
+            biased;
+            _ = futures_util::future::join_all(greedy) => {}
+            _ = shaper.flush(&mut single, Priority::Replay, Some(2), None) => {}
+        }
+        // Each delay of this test lets the first in line send one burst more.
+        let sent: usize = many.iter().map(|writer| 50_004 - writer.unsent()).sum();
+        assert!((30_000..200_000).contains(&sent), "{sent}");
     }
 }

@@ -1,5 +1,6 @@
 //! Serving a stream that comes from a neighbour: live from a shared mirror, and anything older from upstream.
 
+use std::hash::BuildHasher;
 use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -206,7 +207,8 @@ impl Forwarder<'_> {
 
     /// Passes on all that the origin has after the bookmark.
     async fn replay(&mut self) -> Result<(), ConnectionError> {
-        let start = self.machine.replay_request(self.requester.demand());
+        let label = self.service.labels.hash_one((self.connection.peer, self.connection.label));
+        let start = SubscribeRequest { label: Some(label), ..self.machine.replay_request(self.requester.demand()) };
         let broken = |cause: ConnectionError| self.service.broken(self.stream, Some(cause));
         let (answer, mut reader, _writer) =
             self.service.ask_upstream(self.stream, start).await.map_err(|error| broken(error.into()))?;

@@ -1,73 +1,68 @@
-//! The limit on handshakes in progress. At the limit the oldest is aborted, unless the server is only busy.
+//! The driver of a listener's limit on handshakes in progress.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use sealbus_proto::relay::{HandshakeStep, Handshakes};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
-use tokio::time::{Instant, timeout_at};
 
-/// The number of successes within the grace period that shows a mass reconnection. Aborting handshakes then would only
-/// waste them.
-const BUSY_SUCCESSES: usize = 32;
+use crate::steady_time;
 
 /// A slot for one handshake. Drop it once the peer has authenticated.
-pub type HandshakePermit = Arc<OwnedSemaphorePermit>;
-
-/// A listener's handshakes in progress.
-pub(super) struct Handshakes {
-    slots: Arc<Semaphore>,
-    /// How long a handshake may run before it can be aborted for a newer one.
-    grace: Duration,
-    oldest_first: VecDeque<Handshake>,
-    /// When the latest successful handshakes were noticed.
-    successes: VecDeque<Instant>,
+#[derive(Debug)]
+pub struct HandshakePermit {
+    number: u64,
+    ended: mpsc::UnboundedSender<u64>,
 }
 
-/// One connection that holds a slot.
-struct Handshake {
-    began: Instant,
-    slot: Weak<OwnedSemaphorePermit>,
-    task: AbortHandle,
+impl Drop for HandshakePermit {
+    fn drop(&mut self) {
+        let _ = self.ended.send(self.number);
+    }
 }
 
-impl Handshakes {
-    pub(super) fn new(slots: usize, grace: Duration) -> Self {
-        let (oldest_first, successes) = Default::default();
-        Self { slots: Arc::new(Semaphore::new(slots)), grace, oldest_first, successes }
+/// A listener's handshakes, with the tasks that make them.
+pub(super) struct HandshakeTasks {
+    pub(super) machine: Handshakes<TcpStream>,
+    tasks: BTreeMap<u64, AbortHandle>,
+    /// The numbers of the permits that have been dropped. It holds at most one for each task.
+    ended: (mpsc::UnboundedSender<u64>, mpsc::UnboundedReceiver<u64>),
+}
+
+impl HandshakeTasks {
+    pub(super) fn new(machine: Handshakes<TcpStream>) -> Self {
+        Self { machine, tasks: BTreeMap::new(), ended: mpsc::unbounded_channel() }
     }
 
-    /// Waits for a slot, and gives it to the task that `spawn` makes.
-    pub(super) async fn begin(&mut self, spawn: impl FnOnce(HandshakePermit) -> AbortHandle) {
-        let permit = loop {
-            self.forget_ended();
-            let busy_at = self.successes.front().copied().filter(|_| self.successes.len() == BUSY_SUCCESSES);
-            let since = self.oldest_first.front().map_or_else(Instant::now, |oldest| oldest.began);
-            let due = since.max(busy_at.unwrap_or(since)) + self.grace;
-            if let Ok(Ok(permit)) = timeout_at(due, self.slots.clone().acquire_owned()).await {
-                break Arc::new(permit);
+    /// Waits until a connection may begin its handshake. Pass its task to `track`. Safe to cancel.
+    pub(super) async fn next(&mut self) -> (u64, TcpStream, HandshakePermit) {
+        loop {
+            // A connection that has authenticated must not be aborted.
+            while let Ok(number) = self.ended.1.try_recv() {
+                self.end(number);
             }
-            if let Some(oldest) = self.oldest_first.pop_front().filter(|oldest| oldest.slot.strong_count() > 0) {
-                oldest.task.abort();
-                let Ok(permit) = self.slots.clone().acquire_owned().await else { continue };
-                break Arc::new(permit);
+            match self.machine.poll(steady_time()) {
+                HandshakeStep::Begin(number, stream) => {
+                    return (number, stream, HandshakePermit { number, ended: self.ended.0.clone() });
+                }
+                HandshakeStep::Abort(number) => self.tasks.remove(&number).iter().for_each(AbortHandle::abort),
+                HandshakeStep::Wait(wait) => {
+                    let ended = tokio::time::timeout(wait.unwrap_or(Duration::MAX), self.ended.1.recv()).await;
+                    ended.into_iter().flatten().for_each(|number| self.end(number));
+                }
             }
-        };
-        self.oldest_first.push_back(Handshake {
-            began: Instant::now(),
-            slot: Arc::downgrade(&permit),
-            task: spawn(permit),
-        });
+        }
     }
 
-    /// Drops the handshakes that have released their slots. One whose task still runs counts as a success.
-    fn forget_ended(&mut self) {
-        self.oldest_first.retain(|handshake| {
-            let has_left = handshake.slot.strong_count() == 0;
-            self.successes.extend((has_left && !handshake.task.is_finished()).then(Instant::now));
-            !has_left
-        });
-        self.successes.drain(..self.successes.len().saturating_sub(BUSY_SUCCESSES));
+    pub(super) fn track(&mut self, number: u64, task: AbortHandle) {
+        self.tasks.insert(number, task);
+    }
+
+    /// A handshake whose task goes on counts as a success.
+    fn end(&mut self, number: u64) {
+        let has_succeeded = self.tasks.remove(&number).is_some_and(|task| !task.is_finished());
+        self.machine.handle_end(number, has_succeeded, steady_time());
     }
 }

@@ -10,8 +10,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use handshakes::HandshakePermit;
-use handshakes::Handshakes;
+use handshakes::HandshakeTasks;
 use pending::PendingConnections;
+use sealbus_proto::relay::Handshakes;
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::task::JoinSet;
 
@@ -21,7 +22,7 @@ use crate::socket::{self, HANDSHAKE_TIMEOUT};
 const SERVER_HANDSHAKES: usize = 512;
 /// The same limit in an application that is a peer of a mesh.
 const PEER_HANDSHAKES: usize = 64;
-/// How many pending connections are allowed for each handshake slot.
+/// For each handshake slot, how many connections may have sent nothing yet, and how many more may wait for a slot.
 const SILENT_PER_HANDSHAKE: usize = 4;
 /// What a handshake's usual time is divided by when the slots are all taken.
 const GRACE_DIVISOR: u32 = 6;
@@ -92,18 +93,22 @@ impl Listener {
         F: Future<Output = ()> + Send + 'static,
     {
         let (mut pending, mut connections) = (PendingConnections::new(self.first_byte_timeout), JoinSet::new());
-        let mut handshakes =
-            Handshakes::new(self.handshakes, self.first_byte_timeout.unwrap_or(HANDSHAKE_TIMEOUT) / GRACE_DIVISOR);
         let max_pending = self.handshakes * SILENT_PER_HANDSHAKE;
+        let grace = self.first_byte_timeout.unwrap_or(HANDSHAKE_TIMEOUT) / GRACE_DIVISOR;
+        let mut handshakes = HandshakeTasks::new(Handshakes::new(self.handshakes, max_pending, grace));
         loop {
+            let waiting = handshakes.machine.waiting();
             tokio::select! {
                 biased;
                 Some(ended) = connections.join_next() => drop(ended),
-                Some(stream) = pending.next_readable() => {
-                    let Ok(stream) = socket::tune(stream) else { continue };
-                    handshakes.begin(|permit| connections.spawn(serve(stream, permit))).await;
+                (number, stream, permit) = handshakes.next() => {
+                    handshakes.track(number, connections.spawn(serve(stream, permit)));
                 }
-                accepted = self.socket.accept() => match (accepted, room_beside(connections.len())) {
+                Some(stream) = pending.next_readable() => {
+                    let (Ok(peer), Ok(stream)) = (stream.peer_addr(), socket::tune(stream)) else { continue };
+                    handshakes.machine.handle_connection(peer.ip().into(), stream);
+                }
+                accepted = self.socket.accept() => match (accepted, room_beside(connections.len() + waiting)) {
                     (Ok((_, peer)), 0) => tracing::debug!("turned {peer} away: too many connections are open"),
                     (Ok((stream, _)), room) => pending.push(stream, room.min(max_pending)).await,
                     (Err(error), _) => {

@@ -110,7 +110,7 @@ impl<D: Disk> StreamRelay<D> {
         if self.store.summaries(header.signer, header.run).any(|run| run.end.last_batch >= header.number) {
             return Appended::Overtaken;
         }
-        if !self.make_room(now) {
+        if !self.make_room(&batch, now) {
             return Appended::NoRoom(batch.into());
         }
         self.store.append(batch, stored_at, true);

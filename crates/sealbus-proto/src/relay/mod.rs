@@ -17,6 +17,8 @@
 //!
 //! That is the work of an *origin*, a relay at which publishers attach. A relay further along a route keeps a
 //! [`Mirror`], and a [`Forwarding`] for each connection that reads it.
+//!
+//! All of a relay's streams share its [`Allowances`] and its [`FairQueue`]s, which say whose work is done next.
 
 mod access;
 mod bucket;
@@ -24,8 +26,10 @@ mod checkpoint;
 mod copying;
 mod cursor;
 mod cutoff;
+mod fair_queue;
 mod forwarding;
 mod handle;
+mod handshakes;
 mod ingress;
 mod mirror;
 mod reading;
@@ -33,6 +37,7 @@ mod repair;
 mod retention;
 mod runs;
 mod scrub;
+mod sharing;
 mod source;
 mod staged;
 mod store;
@@ -68,13 +73,16 @@ pub use bucket::{MIN_BANDWIDTH, TokenBucket};
 pub use cursor::{Cursor, PendingRead};
 pub(crate) use cutoff::CUTOFF_GRACE;
 pub use cutoff::CutoffJob;
+pub use fair_queue::{Capacity, FairQueue};
 pub use forwarding::{Forwarding, ForwardingStep};
 pub use handle::LogHandle;
+pub use handshakes::{HandshakeStep, Handshakes, SourceAddress};
 pub use ingress::Ingress;
 pub use mirror::{Mirror, MirroredBatch};
 pub use repair::{Repair, RepairStep};
 pub use runs::MAX_RUNS_PER_PUBLISHER;
 pub use scrub::{CheckJob, Checked};
+pub use sharing::{Allowances, INGEST_WEIGHT, SMALL_BYTES, TURN_BYTES, turn_capacity, turn_cost, turn_slice};
 pub use source::CopyJob;
 pub use write::{WriteError, WriteJob, Written};
 
@@ -137,7 +145,7 @@ pub struct StreamRelay<D> {
 #[derive(Debug)]
 pub enum Ingested {
     Taken,
-    /// The queue is full. Offer the batch again after a write, or when a subscriber has moved on.
+    /// The publisher's share of the queue is full. Offer the batch again after a write, or when a subscriber has moved on.
     NoRoom(Box<Batch>),
     /// The publisher is over its bandwidth. Offer the batch again after this long.
     TooSoon(Box<Batch>, Duration),
@@ -308,7 +316,7 @@ impl<D: Disk> StreamRelay<D> {
             if !wait.is_zero() {
                 return Ok(Ingested::TooSoon(batch.into(), wait));
             }
-            if !self.make_room(now) {
+            if !self.make_room(&batch, now) {
                 return Ok(Ingested::NoRoom(batch.into()));
             }
             if let Some(bandwidth) = self.access.bandwidth {
@@ -362,15 +370,15 @@ impl<D: Disk> StreamRelay<D> {
         }
     }
 
-    /// Evicts old records from memory, and returns whether there is room for another. A segment that is due to be
-    /// finished has none.
-    fn make_room(&mut self, now: Time) -> bool {
+    /// Evicts old records from memory, and returns whether there is room for this batch.
+    fn make_room(&mut self, batch: &Batch, now: Time) -> bool {
         let (limit, retention) = (if self.store.is_logged { CACHE_BYTES } else { QUEUE_BYTES }, self.retention_at(now));
         let is_held = self.blocks() && self.store.tail.bytes() >= limit;
         let evictable_to = self.evictable_to(if is_held { self.slowest_cursor() } else { u64::MAX });
         self.store.tail.evict_while(|record, bytes| bytes >= limit && record.offset < evictable_to);
         let has_queued = self.store.end > self.writing.job_end.unwrap_or(self.store.secured);
-        self.store.tail.bytes() < QUEUE_BYTES && !(has_queued && self.wants_roll(&retention, now))
+        self.store.tail.has_room_for(batch.header().signer)
+            && (!has_queued || !self.wants_roll(&retention, now) || self.fits_past_segment(batch, &retention))
     }
 
     /// The offset before which records may leave memory, at most `limit`. They must have been written first.

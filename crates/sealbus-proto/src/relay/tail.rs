@@ -1,18 +1,19 @@
 //! The newest records, in memory: a cache in front of a log, or the whole queue of a stream without one.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::batch::Batch;
-use sealbus_model::Time;
+use sealbus_model::{NodeId, Time};
 
 use crate::log::Record;
 
 /// The memory for the newest records of a stream with a log, and for a mirror.
 pub(super) const CACHE_BYTES: usize = 4 << 20;
 /// The memory for the whole queue of a stream with no log, and for the records that wait to be written to one.
+/// Several publishers together may have up to twice this waiting.
 pub(super) const QUEUE_BYTES: usize = 16 << 20;
 /// How long a record stays in memory after every subscriber has had it, for the sake of one that is reconnecting.
 pub(super) const LINGER: Duration = Duration::from_secs(10);
@@ -25,13 +26,15 @@ pub(super) struct Tail {
     /// The records, each with the latest time of any record up to it.
     records: VecDeque<(Arc<Record>, Time)>,
     bytes: usize,
+    /// How many of those bytes are each publisher's.
+    bytes_of: BTreeMap<NodeId, usize>,
     /// The latest time of any record before these.
     sealed_before: Time,
 }
 
 impl Tail {
     pub(super) fn new(sealed_before: Time) -> Self {
-        Self { records: VecDeque::new(), bytes: 0, sealed_before }
+        Self { records: VecDeque::new(), bytes: 0, bytes_of: BTreeMap::new(), sealed_before }
     }
 
     pub(super) fn start(&self) -> Option<u64> {
@@ -43,18 +46,31 @@ impl Tail {
         self.bytes
     }
 
+    /// Whether a publisher may add a record. It may while it holds less than is still free, so those that hold much
+    /// always leave room for one that holds little.
+    pub(super) fn has_room_for(&self, publisher: NodeId) -> bool {
+        self.bytes_of.get(&publisher).copied().unwrap_or(0) < (2 * QUEUE_BYTES).saturating_sub(self.bytes)
+    }
+
     pub(super) fn push(&mut self, record: Arc<Record>) {
         let latest = self.records.back().map_or(self.sealed_before, |(_, latest)| *latest);
         let latest = latest.max(record.time());
-        self.bytes += cost(&record.batch);
+        let cost = cost(&record.batch);
+        self.bytes += cost;
+        *self.bytes_of.entry(record.batch.header().signer).or_default() += cost;
         self.records.push_back((record, latest));
     }
 
     /// Drops the oldest record for as long as `should`, given the record and the bytes in use, says so.
     pub(super) fn evict_while(&mut self, should: impl Fn(&Record, usize) -> bool) {
         while let Some((record, latest)) = self.records.pop_front_if(|(record, _)| should(record, self.bytes)) {
-            self.bytes -= cost(&record.batch);
-            self.sealed_before = latest;
+            let (publisher, cost) = (record.batch.header().signer, cost(&record.batch));
+            (self.bytes, self.sealed_before) = (self.bytes - cost, latest);
+            let held = self.bytes_of.get_mut(&publisher).expect("each record is counted");
+            *held -= cost;
+            if *held == 0 {
+                self.bytes_of.remove(&publisher);
+            }
         }
     }
 

@@ -5,13 +5,14 @@ use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
+use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, Time};
 
 use super::StreamRelay;
 use super::scrub::{CheckJob, Checked};
 use super::tail::LINGER;
 use super::write::{WriteError, WriteJob, Written};
-use crate::log::{COPIES_START, Disk, Log, MAX_SEGMENT_BYTES, SEGMENTS_PER_RETENTION};
+use crate::log::{COPIES_START, Disk, Log, MAX_SEGMENT_BYTES, SEGMENTS_PER_RETENTION, Segment};
 use crate::wire::management::{DiskSpace, LogReport};
 use crate::wire::snapshot::Retention;
 
@@ -23,6 +24,8 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 const IDLE_TIME: Duration = Duration::from_secs(10);
 /// The time over which a log's rate is taken: about the first, and never less than the second.
 const RATE_WINDOW: [Duration; 2] = [Duration::from_secs(3600), Duration::from_secs(60)];
+/// The part of a segment's size by which one publisher, and all together, may overfill it.
+const OVERFILL_DIVISORS: [u64; 2] = [128, 16];
 
 impl<D: Disk> StreamRelay<D> {
     /// Frees memory, and lets upkeep fall due. Call this at least once a second, and then [`Self::poll_write`].
@@ -124,10 +127,25 @@ impl<D: Disk> StreamRelay<D> {
     /// Whether the next job should finish the open segment.
     pub(super) fn wants_roll(&self, retention: &Retention, now: Time) -> bool {
         let Some(open) = self.store.readable_log().and_then(Log::open_segment) else { return false };
-        let base = self.writing.job_end.filter(|_| self.writing.is_rolling).unwrap_or(open.base);
-        let size_limit = (retention.bytes / u64::from(SEGMENTS_PER_RETENTION)).min(MAX_SEGMENT_BYTES);
+        let (base, size_limit) = (self.filling_since(open), segment_bytes(retention));
         let is_old = open.bytes() > 0 && now.since(open.first_stored_at) >= retention.time / SEGMENTS_PER_RETENTION;
         self.store.end - base >= size_limit.max(1) || (base == open.base && (is_old || self.scrub.suspects(open.base)))
+    }
+
+    /// Whether a batch may still join a segment that is due to be finished. That is so for a publisher with little
+    /// waiting, which would otherwise wait for the write of whoever filled the segment.
+    pub(super) fn fits_past_segment(&self, batch: &Batch, retention: &Retention) -> bool {
+        let Some(open) = self.store.readable_log().and_then(Log::open_segment) else { return true };
+        let size_limit = segment_bytes(retention);
+        let [each, in_all] = OVERFILL_DIVISORS.map(|divisor| size_limit / divisor);
+        let waiting = self.store.unwritten.iter().map(|record| &record.batch).chain([batch]);
+        let own = waiting.filter(|one| one.header().signer == batch.header().signer).map(|one| one.encoded().len());
+        self.store.end - self.filling_since(open) < size_limit + in_all && own.sum::<usize>() as u64 <= each
+    }
+
+    /// The offset at which the segment that new records will go to begins.
+    fn filling_since(&self, open: Segment) -> u64 {
+        self.writing.job_end.filter(|_| self.writing.is_rolling).unwrap_or(open.base)
     }
 
     /// Whether the disk is too full for this publisher's events. Between twice the reserve and the reserve, publishers
@@ -191,4 +209,9 @@ impl<D: Disk> StreamRelay<D> {
             },
         })
     }
+}
+
+/// The size at which a segment is finished.
+fn segment_bytes(retention: &Retention) -> u64 {
+    (retention.bytes / u64::from(SEGMENTS_PER_RETENTION)).min(MAX_SEGMENT_BYTES)
 }

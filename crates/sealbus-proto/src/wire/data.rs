@@ -81,6 +81,10 @@ pub struct SubscribeRequest {
     pub finished: Vec<(NodeId, Range<u64>, Time)>,
     /// What a requesting relay wants for everyone downstream of it. `None` from a member.
     pub demand: Option<Demand>,
+    /// A relay's label for the member whose replay this is, by which links are shared among members. It does not show
+    /// who that is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<u64>,
 }
 
 impl SubscribeRequest {
@@ -97,6 +101,7 @@ impl SubscribeRequest {
             have,
             finished,
             demand: None,
+            label: None,
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, Time};
-use sealbus_proto::relay::{CopyJob, Cursor, IngestError, Ingested, Ingress, StreamRelay};
+use sealbus_proto::relay::{CopyJob, Cursor, IngestError, Ingested, Ingress, StreamRelay, TURN_BYTES};
 use sealbus_proto::wire;
 use sealbus_proto::wire::copy::CopyFrame;
 use sealbus_proto::wire::data::{Intent, RelayError, RelayFrame, Signal};
@@ -25,6 +25,8 @@ pub(super) struct Connection {
     sent_at: Time,
     /// Whether the relay is to close it.
     pub(super) is_closing: bool,
+    /// The frames that are sent when its turn has come. It is not served meanwhile.
+    pub(super) held: Option<Vec<RelayFrame>>,
 }
 
 /// The relay's state for one connection.
@@ -54,7 +56,7 @@ struct Publisher {
 
 impl Connection {
     pub(super) fn new(intent: Intent, socket: Socket) -> Self {
-        Self { socket, role: Role::Opening(intent), sent_at: Time::MIN, is_closing: false }
+        Self { socket, role: Role::Opening(intent), sent_at: Time::MIN, is_closing: false, held: None }
     }
 
     pub(super) fn is_reading(&self) -> bool {
@@ -193,13 +195,16 @@ impl Publisher {
             (self.offered, self.offer_at) = (machine.policy(), None);
             frames.push(RelayFrame::Policy(machine.offer_for(socket.peer, now)?.into()));
         }
+        let mut taken = 0;
         while let Some(batch) = self
             .waiting
             .take()
             .or_else(|| Batch::decode(socket.receive(env.now)?).ok().inspect(|batch| seen.push(batch.clone())))
         {
+            taken += batch.encoded().len();
             match machine.ingest(&mut self.ingress, batch, now) {
-                Ok(Ingested::Taken) => continue,
+                Ok(Ingested::Taken) if taken < TURN_BYTES => continue,
+                Ok(Ingested::Taken) => {}
                 Ok(Ingested::NoRoom(batch) | Ingested::TooSoon(batch, _)) => self.waiting = Some(*batch),
                 Err(IngestError::Refused(refusal)) => return Err(refusal),
                 Err(IngestError::Superseded) => return Err(RelayError::Storage),

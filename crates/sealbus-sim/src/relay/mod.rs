@@ -1,8 +1,10 @@
 //! A relay, with a disk in memory and simulated connections.
 
+mod busy;
 mod connection;
 mod repair;
 mod transit;
+mod turns;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,6 +21,7 @@ use sealbus_proto::wire::management::{LinkReport, Report, StorageReport, ToAutho
 use self::connection::Connection;
 use self::repair::Repairer;
 use self::transit::Mirrors;
+use self::turns::Turns;
 use crate::adversary::Adversary;
 use crate::agent::Agent;
 use crate::authority::Authority;
@@ -47,6 +50,9 @@ pub(crate) struct Relay {
     connections: BTreeMap<ConnectionId, Connection>,
     connections_made: ConnectionId,
     mirrors: Mirrors,
+    turns: Turns,
+    /// The time before which no write ends.
+    disk_stalled_until: Time,
     /// Messages that are waiting to be sent to the authority.
     reports: Vec<ToAuthority>,
 }
@@ -69,6 +75,8 @@ impl Relay {
             connections,
             connections_made,
             mirrors,
+            turns: Turns::default(),
+            disk_stalled_until: Time::MIN,
             reports,
         }
     }
@@ -80,6 +88,7 @@ impl Relay {
     pub(crate) fn crash(&mut self, authority: &mut Authority, env: &mut Environment) {
         (self.is_down, self.machine, self.writing, self.storage) = (true, None, None, None);
         (self.connections, self.mirrors, self.reports, self.repairer) = Default::default();
+        self.turns = Turns::default();
         env.listeners.remove(&self.id());
         self.agent.disconnect(authority);
     }
@@ -128,7 +137,7 @@ impl Relay {
         }
         if let Some(mut job) = machine.poll_write(now) {
             job.append();
-            self.writing = Some((env.soon(), job));
+            self.writing = Some((env.soon().max(self.disk_stalled_until), job));
         }
         machine.poll_check(now).into_iter().for_each(|job| drop(machine.handle_checked(job.run())));
         self.repairer.step(id, machine, now, env);
@@ -143,14 +152,23 @@ impl Relay {
         self.connections
             .extract_if(.., |_, one| one.is_closing || one.socket.is_closed(env))
             .for_each(|(_, mut one)| one.close(machine));
+        self.turns.forget_all_but(|number| self.connections.contains_key(number));
         self.mirrors.fill(machine.blocks(), now, env);
         for (number, connection) in &mut self.connections {
             connection.serve_copies(machine, self.adversary.as_mut().map(|adversary| (adversary, *number)), now, env);
+            if connection.held.is_some() && !self.turns.take(*number, env.now) {
+                continue;
+            }
+            connection.held.take().iter().flatten().for_each(|frame| connection.socket.send_frame(frame, env));
+            let seen_before = self.seen.len();
             let mut frames = connection.serve(id, machine, &mut self.mirrors, &mut self.seen, now, env);
             if let Some(adversary) = self.adversary.as_mut().filter(|_| !connection.socket.is_spared()) {
                 frames = frames.into_iter().flat_map(|frame| adversary.tamper(*number, frame, env)).collect();
             }
-            frames.iter().for_each(|frame| connection.socket.send_frame(frame, env));
+            match self.turns.ask(*number, connection.socket.peer, &self.seen[seen_before..], &frames, env.now) {
+                true => frames.iter().for_each(|frame| connection.socket.send_frame(frame, env)),
+                false => connection.held = Some(frames),
+            }
         }
     }
 

@@ -5,6 +5,7 @@ mod attestation;
 mod brokered;
 mod conformance;
 mod cutoffs;
+mod fairness;
 mod faults;
 mod filters;
 mod frozen;
