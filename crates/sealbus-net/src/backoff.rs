@@ -1,10 +1,13 @@
 //! Pauses between attempts to reconnect.
 
+use std::io;
 use std::time::Duration;
 
 use sealbus_crypto::{Entropy, SystemEntropy};
 
 const FIRST: Duration = Duration::from_millis(40);
+/// How many more times a handshake is tried before its failure counts.
+const HANDSHAKE_RETRIES: u32 = 3;
 
 /// An exponential backoff with jitter, so that clients which lost a server together do not return together.
 #[derive(Debug, Default)]
@@ -22,6 +25,18 @@ impl Backoff {
         let mut random = [0; 2];
         SystemEntropy.fill(&mut random);
         ceiling.mul_f32(0.25 + 0.75 * f32::from(u16::from_be_bytes(random)) / f32::from(u16::MAX))
+    }
+
+    /// Pauses and returns true if a handshake that failed with this error is to be tried again. It is, a few times, if
+    /// the server closed the connection, since a busy one does so to make room.
+    pub async fn retries_handshake(&mut self, error: &io::Error) -> bool {
+        use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+        let is_closed = matches!(error.kind(), UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe);
+        let retries = is_closed && self.failures < HANDSHAKE_RETRIES;
+        if retries {
+            tokio::time::sleep(self.next_pause()).await;
+        }
+        retries
     }
 
     /// Goes back to the shortest pause.

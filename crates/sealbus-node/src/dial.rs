@@ -3,6 +3,7 @@
 use std::io;
 
 use futures_core::future::BoxFuture;
+use sealbus_net::Backoff;
 use sealbus_net::data::{Reader, Writer, request, split};
 use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
 use sealbus_net::tls::Credentials;
@@ -21,10 +22,20 @@ impl Agent {
         }
     }
 
-    /// Connects to a relay and makes one request. The signal is the relay's answer, which may be a refusal.
+    /// Connects to a relay and makes one request. The signal is the relay's answer, which may be a refusal. A
+    /// handshake that is pushed out is tried again.
     pub async fn dial(&self, path: &Path, opening: &Request) -> io::Result<(Signal, Reader, Writer)> {
-        let (reader, writer) = self.connect(path).await?;
-        request(reader, writer, opening).await
+        let attempt = || async {
+            let (reader, writer) = self.connect(path).await?;
+            request(reader, writer, opening).await
+        };
+        let mut backoff = Backoff::default();
+        loop {
+            match attempt().await {
+                Err(error) if backoff.retries_handshake(&error).await => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Opens a data link along `path`, with this node's certificate.

@@ -64,8 +64,8 @@ impl ClientOptions {
     /// Sets how long a new publisher or subscription keeps trying to make its first connection, before it fails with
     /// [`Error::Unreachable`]. The default is 3 seconds.
     ///
-    /// An attempt that is under way is not cut short, and a server that accepts and then says nothing takes 5 seconds
-    /// or more to give up on. A publisher tries for at least a second.
+    /// It counts from the first failure, and a server that accepts and then says nothing takes 5 seconds or more to
+    /// fail. A publisher tries for at least a second.
     pub fn connect_timeout(self, timeout: Duration) -> Self {
         Self { connect_timeout: timeout, ..self }
     }

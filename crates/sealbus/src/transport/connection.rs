@@ -33,11 +33,12 @@ pub(crate) struct Connection {
     pub(crate) supervisor: Supervisor,
 }
 
-/// The attempts to open one channel, until a deadline.
+/// The attempts to open one channel, until they have failed for the connect timeout.
 struct Opening<'a> {
     connection: &'a Connection,
     intent: Intent,
-    deadline: Instant,
+    /// `None` until an attempt has failed.
+    deadline: Option<Instant>,
     channel: Option<Channel>,
 }
 
@@ -48,7 +49,8 @@ impl Session for Opening<'_> {
     }
 
     async fn handle_failure(&mut self, reason: &Error) -> bool {
-        matches!(reason, Error::Unreachable(_)) && Instant::now() < self.deadline
+        let (now, timeout) = (Instant::now(), self.connection.handle.options.connect_timeout);
+        matches!(reason, Error::Unreachable(_)) && now < *self.deadline.get_or_insert(now + timeout)
     }
 }
 
@@ -98,8 +100,7 @@ pub(crate) fn outage<'a>(connections: impl Iterator<Item = &'a Arc<Connection>>)
 impl Connection {
     /// Opens a channel, and keeps trying until the connect timeout.
     pub(crate) async fn open_with_retries(&self, intent: Intent) -> Result<Channel, Error> {
-        let deadline = Instant::now() + self.handle.options.connect_timeout;
-        let mut opening = Opening { connection: self, intent, deadline, channel: None };
+        let mut opening = Opening { connection: self, intent, deadline: None, channel: None };
         self.supervisor.run(&mut opening).await?;
         Ok(opening.channel.expect("the last attempt succeeded"))
     }

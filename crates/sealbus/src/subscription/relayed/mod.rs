@@ -129,7 +129,8 @@ impl RelaySubscription {
             match self.readers.outage(&self.machine) {
                 _ if is_served && has_tried_all && self.machine.is_placed() => return Ok(()),
                 _ if is_late && self.readers.is_empty() => return Err(self.handle.no_relay_error()),
-                Some((_, Error::Unreachable(_))) if !is_late => {}
+                // A first handshake may have used up the timeout at a busy relay, so it counts from the first failure.
+                Some((since, Error::Unreachable(_))) if since.elapsed() < self.handle.options.connect_timeout => {}
                 // One publisher's relay must not keep a subscriber from all the others.
                 Some((_, reason @ Error::Unreachable(_))) if !self.stops_at_end && self.readers.has_active() => {
                     tracing::warn!("{reason}; going on with the other publishers");
