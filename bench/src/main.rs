@@ -5,14 +5,17 @@ mod ceiling;
 mod compare;
 mod drive;
 mod failover;
+mod fairness;
 mod fleet;
 mod growth;
 mod hop;
 mod load;
 mod logs;
+mod loss;
 mod mesh;
 mod modules;
 mod mqtt;
+mod namespace;
 mod nats;
 mod outside;
 mod phasors;
@@ -20,6 +23,7 @@ mod pipes;
 mod process;
 mod report;
 mod revocation;
+mod rivals;
 mod round;
 mod routes;
 mod runs;
@@ -67,12 +71,24 @@ struct Arguments {
     /// Members of the larger fleet. The smaller has a tenth as many
     #[arg(long, default_value_t = 10_000)]
     fleet: usize,
+    /// How many seconds the streams under packet loss run
+    #[arg(long, default_value_t = 180, value_parser = clap::value_parser!(u32).range(1..=3600))]
+    loss_seconds: u32,
     /// Be a hop of this kind that copies bytes to this address
     #[arg(long, hide = true, num_args = 2)]
     copy: Vec<String>,
     /// Be a server that copies bytes to this many subscribers
     #[arg(long, hide = true)]
     fan_out: Option<usize>,
+    /// Be the load on this stream: this many members that replay it, or with 0, one that floods it
+    #[arg(long, hide = true, num_args = 2)]
+    rival: Vec<String>,
+    /// Send each line of standard input to these addresses
+    #[arg(long, hide = true, num_args = 1..)]
+    udp_to: Vec<String>,
+    /// Print the datagrams that come to this port
+    #[arg(long, hide = true)]
+    udp_from: Option<u16>,
 }
 
 /// One part of the benchmark.
@@ -90,10 +106,12 @@ enum Part {
     Repair,
     Narrow,
     Spool,
+    Fairness,
     Modules,
     Routes,
     Runs,
     Hop,
+    Loss,
     Broker,
     Mesh,
     Overlay,
@@ -111,6 +129,15 @@ fn main() -> Result<()> {
     }
     if let Some(subscribers) = arguments.fan_out {
         return ceiling::serve(subscribers);
+    }
+    if let [stream, replayers] = &arguments.rival[..] {
+        return rivals::serve(stream, replayers.parse()?);
+    }
+    if !arguments.udp_to.is_empty() {
+        return loss::send_datagrams(&arguments.udp_to);
+    }
+    if let Some(port) = arguments.udp_from {
+        return loss::print_datagrams(port);
     }
     // Each member saves its lease on a blocking thread. Real members have a process each, and do not queue for one.
     let threads = 2 * usize::from(arguments.members);
@@ -155,6 +182,7 @@ async fn compare(part: Part, arguments: &Arguments) -> Result<Vec<Row>> {
         Part::Repair => comparison.repair().await?,
         Part::Narrow => vec![comparison.narrow().await?],
         Part::Spool => vec![comparison.spool().await?],
+        Part::Fairness => comparison.fairness().await?,
         _ => bail!("{part:?} has no rows"),
     })
 }
@@ -167,6 +195,7 @@ fn measure(part: Part, arguments: &Arguments, runtime: &tokio::runtime::Runtime)
         Part::Routes => routes::measure()?,
         Part::Runs => runs::measure()?,
         Part::Hop => runtime.block_on(hop::measure(sealbus))?,
+        Part::Loss => loss::measure(sealbus, arguments.loss_seconds).map(|()| true)?,
         Part::Broker => runtime.block_on(broker::measure(sealbus))?,
         Part::Mesh => runtime.block_on(mesh::measure(sealbus, *rounds))?,
         Part::Overlay => mesh::overlay::measure(),

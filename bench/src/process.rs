@@ -1,5 +1,6 @@
 //! Servers, as child processes that end with the benchmark.
 
+use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
@@ -74,6 +75,14 @@ impl Drop for Server {
     fn drop(&mut self) {
         let _ = self.stop();
     }
+}
+
+/// Makes the command that runs `program` under `wrapper`, which is another command with its arguments, or empty.
+pub fn command_under(wrapper: &str, program: &Path) -> Command {
+    let mut words = wrapper.split_whitespace().map(OsStr::new).chain([program.as_os_str()]);
+    let mut command = Command::new(words.next().unwrap_or_default());
+    command.args(words);
+    command
 }
 
 /// Writes `cert.pem` and `key.pem`, for a server on loopback.

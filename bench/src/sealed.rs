@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
@@ -9,7 +10,7 @@ use sealbus::{Client, Delivery, Event, Publisher, SubscribeOptions, Subscription
 use tempfile::TempDir;
 
 use crate::drive::{self, EventReceiver, EventSender, Outcome, Workload};
-use crate::process::Server;
+use crate::process::{Server, command_under};
 
 pub const STREAM: &str = "load";
 /// The flags of a stream that keeps no log, and makes its publisher wait for slow subscribers.
@@ -25,13 +26,24 @@ pub struct Deployment {
 /// A folder with one home for each node.
 pub struct Homes {
     binary: PathBuf,
-    folder: TempDir,
+    folder: Arc<TempDir>,
+    /// The command under which the nodes' commands run, if any.
+    wrapper: String,
 }
 
 impl Homes {
+    pub fn new(binary: &Path) -> Result<Self> {
+        Ok(Self { binary: binary.canonicalize()?, folder: tempfile::tempdir()?.into(), wrapper: String::new() })
+    }
+
+    /// The same homes, with their commands run under another.
+    pub fn under(&self, wrapper: &str) -> Self {
+        Self { binary: self.binary.clone(), folder: self.folder.clone(), wrapper: wrapper.into() }
+    }
+
     /// Creates a domain, and starts its authority with no relay of its own.
     pub fn serving(binary: &Path) -> Result<(Self, Server)> {
-        let homes = Self { binary: binary.canonicalize()?, folder: tempfile::tempdir()? };
+        let homes = Self::new(binary)?;
         homes.run("authority", "init bench --listen 127.0.0.1:0")?;
         let authority = homes.start("authority", "serve --no-relay")?;
         Ok((homes, authority))
@@ -62,7 +74,7 @@ impl Homes {
     }
 
     pub fn command(&self, home: &str, arguments: &str) -> Command {
-        let mut command = Command::new(&self.binary);
+        let mut command = command_under(&self.wrapper, &self.binary);
         command.current_dir(self.folder.path()).args(["--home", home]).args(arguments.split_whitespace());
         command
     }
