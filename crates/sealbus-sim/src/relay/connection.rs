@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, Time};
-use sealbus_proto::relay::{CopyJob, Cursor, IngestError, Ingested, Ingress, StreamRelay, TURN_BYTES};
+use sealbus_proto::relay::{CopyJob, Cursor, IngestError, Ingested, Ingress, StreamRelay};
 use sealbus_proto::wire;
 use sealbus_proto::wire::copy::CopyFrame;
 use sealbus_proto::wire::data::{Intent, RelayError, RelayFrame, Signal};
@@ -25,6 +25,8 @@ pub(super) struct Connection {
     sent_at: Time,
     /// Whether the relay is to close it.
     pub(super) is_closing: bool,
+    /// After how many bytes of a publisher's the relay stops reading for one step.
+    pub(super) read_limit: usize,
     /// The frames that are sent when its turn has come. It is not served meanwhile.
     pub(super) held: Option<Vec<RelayFrame>>,
 }
@@ -56,7 +58,14 @@ struct Publisher {
 
 impl Connection {
     pub(super) fn new(intent: Intent, socket: Socket) -> Self {
-        Self { socket, role: Role::Opening(intent), sent_at: Time::MIN, is_closing: false, held: None }
+        Self {
+            socket,
+            role: Role::Opening(intent),
+            sent_at: Time::MIN,
+            is_closing: false,
+            read_limit: usize::MAX,
+            held: None,
+        }
     }
 
     pub(super) fn is_reading(&self) -> bool {
@@ -85,7 +94,7 @@ impl Connection {
                 let intent = intent.clone();
                 self.accept(own, intent, machine, now)
             }
-            Role::Publisher(publisher) => publisher.serve(&self.socket, machine, seen, now, env),
+            Role::Publisher(publisher) => publisher.serve(&self.socket, self.read_limit, machine, seen, now, env),
             _ if !self.socket.has_room() => Ok(Vec::new()),
             Role::Subscriber(cursor) => deliver(cursor, &self.socket, machine, is_idle, now, env),
             Role::Transit(transit) => transit.serve(&self.socket, machine, mirrors, is_idle, now, env),
@@ -185,6 +194,7 @@ impl Publisher {
     fn serve(
         &mut self,
         socket: &Socket,
+        read_limit: usize,
         machine: &mut StreamRelay<MemoryDisk>,
         seen: &mut Vec<Batch>,
         now: Time,
@@ -203,7 +213,7 @@ impl Publisher {
         {
             taken += batch.encoded().len();
             match machine.ingest(&mut self.ingress, batch, now) {
-                Ok(Ingested::Taken) if taken < TURN_BYTES => continue,
+                Ok(Ingested::Taken) if taken < read_limit => continue,
                 Ok(Ingested::Taken) => {}
                 Ok(Ingested::NoRoom(batch) | Ingested::TooSoon(batch, _)) => self.waiting = Some(*batch),
                 Err(IngestError::Refused(refusal)) => return Err(refusal),

@@ -160,6 +160,7 @@ impl Relay {
                 continue;
             }
             connection.held.take().iter().flatten().for_each(|frame| connection.socket.send_frame(frame, env));
+            connection.read_limit = self.turns.read_limit(env.now);
             let seen_before = self.seen.len();
             let mut frames = connection.serve(id, machine, &mut self.mirrors, &mut self.seen, now, env);
             if let Some(adversary) = self.adversary.as_mut().filter(|_| !connection.socket.is_spared()) {

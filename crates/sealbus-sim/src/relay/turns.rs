@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{Bandwidth, NodeId, Time};
-use sealbus_proto::relay::{Allowances, FairQueue, INGEST_WEIGHT, turn_capacity, turn_cost, turn_slice};
+use sealbus_proto::relay::{Allowances, FairQueue, INGEST_WEIGHT, TURN_BYTES, turn_capacity, turn_cost, turn_slice};
 use sealbus_proto::wire::data::RelayFrame;
 
 use crate::network::ConnectionId;
@@ -36,6 +36,11 @@ impl Turns {
     /// Limits the relay's speed until that time.
     pub(super) fn slow_down(&mut self, speed: Bandwidth, until: Time) {
         (self.speed, self.are_allowances_spent) = ((speed, until), false);
+    }
+
+    /// How much is read from one publisher before it asks for a turn. While turns take no time, there is no limit.
+    pub(super) fn read_limit(&self, now: Time) -> usize {
+        if now < self.speed.1 { TURN_BYTES } else { usize::MAX }
     }
 
     /// Asks for a turn at what a connection has received and is to send. Returns whether that is done already.

@@ -59,7 +59,7 @@ fn a_replay_gets_half_of_a_relay_beside_a_member_with_eight_connections() {
 fn a_flood_at_a_busy_relay_delays_no_small_event_and_is_itself_delivered_whole() {
     let mut world = populated(1, &StreamOptions::default());
     delay_of_a_reading(&mut world);
-    world.slow_relay("relay", Bandwidth(MEGABYTE_A_SECOND.0 / 8), seconds(12));
+    world.slow_relay("relay", Bandwidth(MEGABYTE_A_SECOND.0 / 8), seconds(10));
     flood(&mut world, 24);
     // A turn of the flood takes most of a second, and the network up to 0.3.
     for _ in 0..20 {
@@ -67,6 +67,7 @@ fn a_flood_at_a_busy_relay_delays_no_small_event_and_is_itself_delivered_whole()
         world.run_for(Duration::from_millis(400));
     }
     assert!(world.deliveries("full").len() < 1 + 20 + 12, "the relay was not busy");
+    (0..4).for_each(|_| world.settle());
     wind_down(&mut world);
     READERS.iter().for_each(|reader| assert_complete(&world, reader, 1));
 }
