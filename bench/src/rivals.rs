@@ -64,8 +64,8 @@ pub fn serve(stream: &str, replayers: usize) -> Result<()> {
     Ok(())
 }
 
-/// Has members replay a stream over and over, each on its number of `connections`, for as long as `period` takes. Returns
-/// each member's events a second. Fails on a gap, or if a member gets nothing.
+/// Has members replay a stream over and over, each on its number of `connections`, for as long as `period` takes.
+/// Returns each member's events a second. Fails on a gap, or if a member gets nothing.
 pub async fn replay(
     folder: &Path,
     stream: &str,

@@ -67,7 +67,7 @@ impl Shaper {
         self.bandwidth.store(bandwidth.map_or(0, |bandwidth| bandwidth.0), Relaxed);
     }
 
-    /// Sends all that is queued in the writer. Work in the background has no `share`, since it would hold turns for long.
+    /// Sends all that is queued in the writer. Background work has no `share`, since it would hold turns for long.
     pub(super) async fn flush(
         &self,
         writer: &mut FrameWriter<impl AsyncWrite + Unpin>,
