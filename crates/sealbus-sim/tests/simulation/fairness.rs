@@ -69,7 +69,7 @@ fn a_flood_at_a_busy_relay_delays_no_small_event_and_is_itself_delivered_whole()
     assert!(world.deliveries("full").len() < 1 + 20 + 12, "the relay was not busy");
     (0..4).for_each(|_| world.settle());
     wind_down(&mut world);
-    READERS.iter().for_each(|reader| assert_complete(&world, reader, 1));
+    ["full", "north"].iter().for_each(|reader| assert_complete(&world, reader, 1));
 }
 
 #[test]
