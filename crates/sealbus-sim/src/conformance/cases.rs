@@ -1,35 +1,33 @@
-//! The cases. Expected deliveries are written out, so that they do not depend on the code under test.
+//! The fixed cases. Expected deliveries are written out, so that they do not depend on the code under test.
 
 use sealbus_model::Event;
 
-/// The attributes that a mesh stream is given with `--index`.
-pub type Index = &'static [&'static str];
-
 /// One conformance test: a name, and steps to run on a new deployment.
 pub(super) struct Case {
-    pub(super) name: &'static str,
+    pub(super) name: String,
     /// The index with which a mesh runs the case. `None` if no index can express its grants.
-    pub(super) index: Option<Index>,
+    pub(super) index: Option<Vec<&'static str>>,
     pub(super) steps: Vec<Step>,
 }
 
 /// One action or check in a case.
+#[derive(Debug)]
 pub(super) enum Step {
     Grant {
         reader: &'static str,
-        filter: &'static str,
-        fields: &'static str,
+        filter: String,
+        fields: String,
         replace: bool,
     },
     Subscribe {
         reader: &'static str,
-        filter: &'static str,
+        filter: String,
     },
     Publish(Vec<Event>),
     /// Checks all that a reader has got. Each event is written as `describe` writes it.
     Expect {
         reader: &'static str,
-        events: &'static [&'static str],
+        events: Vec<String>,
     },
 }
 
@@ -65,7 +63,7 @@ fn rows_and_fields() -> Case {
         expect("columns", &[r#"{"site":"north","kv":399.50}"#]),
         expect("both", &[r#"{"kv":399.50}"#]),
     ];
-    Case { name: "grants limit rows and fields, and values keep their spelling", index: None, steps }
+    Case { name: "grants limit rows and fields, and values keep their spelling".into(), index: None, steps }
 }
 
 fn hidden_is_absent() -> Case {
@@ -84,7 +82,7 @@ fn hidden_is_absent() -> Case {
         expect("negated", &[]),
         expect("exists", &[]),
     ]);
-    Case { name: "a hidden field cannot be probed", index: Some(&["age=int:0..128/16"]), steps }
+    Case { name: "a hidden field cannot be probed".into(), index: Some(vec!["age=int:0..128/16"]), steps }
 }
 
 fn overlapping_grants() -> Case {
@@ -100,7 +98,11 @@ fn overlapping_grants() -> Case {
         ]),
         expect("reader", &[r#"{"n":1,"a":1,"b":1}"#, r#"{"n":3,"a":1}"#, r#"{"n":4,"b":1}"#]),
     ];
-    Case { name: "overlapping grants give each event once, with the fields of all that match", index: None, steps }
+    Case {
+        name: "overlapping grants give each event once, with the fields of all that match".into(),
+        index: None,
+        steps,
+    }
 }
 
 fn grants_that_change() -> Case {
@@ -114,12 +116,12 @@ fn grants_that_change() -> Case {
         grant("late", "", ""),
         subscribe("late", ""),
         publish(&[r#"{"n":3,"b":3}"#]),
-        Step::Grant { reader: "reader", filter: "n > 4", fields: "n", replace: true },
+        replace("reader", "n > 4", "n"),
         publish(&[r#"{"n":4}"#, r#"{"n":5,"b":5}"#]),
         expect("reader", &[r#"{"n":1}"#, r#"{"n":2,"a":2}"#, r#"{"n":3,"b":3}"#, r#"{"n":5}"#]),
         expect("late", &[r#"{"n":3,"b":3}"#, r#"{"n":4}"#, r#"{"n":5,"b":5}"#]),
     ];
-    Case { name: "a grant that changes in mid-stream gives each event once", index: None, steps }
+    Case { name: "a grant that changes in mid-stream gives each event once".into(), index: None, steps }
 }
 
 fn nested_records() -> Case {
@@ -133,7 +135,7 @@ fn nested_records() -> Case {
         ]),
         expect("reader", &[r#"{"meta":{"Unit [x]":"mmHg"},"component":[{"value":150},{"value":95}]}"#]),
     ];
-    Case { name: "filters and field lists pass through objects and arrays", index: None, steps }
+    Case { name: "filters and field lists pass through objects and arrays".into(), index: None, steps }
 }
 
 fn beyond_fields() -> Case {
@@ -163,7 +165,7 @@ fn beyond_fields() -> Case {
         expect("bare", &[r#"{"n":1}"#, r#"{"n":2}"#]),
         expect("named", &[r#"{"n":1} | plant/7 | 1999-12-31T00:00:00Z"#]),
     ];
-    Case { name: "a field list hides topic, time, metadata and opaque events", index: None, steps }
+    Case { name: "a field list hides topic, time, metadata and opaque events".into(), index: None, steps }
 }
 
 fn flawed_json() -> Case {
@@ -181,7 +183,7 @@ fn flawed_json() -> Case {
         expect("negated", &[r#"{"tags":[]}"#]),
         expect("either", &[r#"{"restricted":NaN} | open | 1999-12-31T00:00:00Z"#, r#"{"tags":[]}"#]),
     ];
-    Case { name: "an opaque event passes no grant's test for an absent field", index: None, steps }
+    Case { name: "an opaque event passes no grant's test for an absent field".into(), index: None, steps }
 }
 
 fn ranges_and_strings() -> Case {
@@ -204,8 +206,12 @@ fn ranges_and_strings() -> Case {
         expect("affixes", &[r#"{"kv":399.50,"bay":3,"code":"I10.1","host":"a.north"}"#]),
         expect("any", &[B, C, "bytes"]),
     ];
-    let index = Some(&["kv=360..420/2.5", "bay=int:0..8", "code=prefix:4", "host=suffix:6"][..]);
-    Case { name: "ranges, equality, prefixes and suffixes are exact, and a reader's own filter is free", index, steps }
+    let index = Some(vec!["kv=360..420/2.5", "bay=int:0..8", "code=prefix:4", "host=suffix:6"]);
+    Case {
+        name: "ranges, equality, prefixes and suffixes are exact, and a reader's own filter is free".into(),
+        index,
+        steps,
+    }
 }
 
 fn indexed_grants_that_overlap_and_change() -> Case {
@@ -220,7 +226,7 @@ fn indexed_grants_that_overlap_and_change() -> Case {
             on("b/1", r#"{"n":2,"a":2,"b":2}"#),
             on("a/1", r#"{"n":3,"a":3,"b":3}"#),
         ]),
-        Step::Grant { reader: "reader", filter: "n >= 5", fields: "", replace: true },
+        replace("reader", "n >= 5", ""),
         grant("late", "n <= 5", ""),
         subscribe("late", ""),
         publish(&[r#"{"n":4}"#, r#"{"n":5,"c":5}"#, r#"{"n":6}"#]),
@@ -236,16 +242,20 @@ fn indexed_grants_that_overlap_and_change() -> Case {
         ),
         expect("late", &[r#"{"n":4}"#, r#"{"n":5,"c":5}"#]),
     ];
-    let index = Some(&["n=int:0..8", "$topic=prefix:2"][..]);
-    Case { name: "grants on indexed attributes add up, and change in mid-stream", index, steps }
+    let index = Some(vec!["n=int:0..8", "$topic=prefix:2"]);
+    Case { name: "grants on indexed attributes add up, and change in mid-stream".into(), index, steps }
 }
 
 fn grant(reader: &'static str, filter: &'static str, fields: &'static str) -> Step {
-    Step::Grant { reader, filter, fields, replace: false }
+    Step::Grant { reader, filter: filter.into(), fields: fields.into(), replace: false }
+}
+
+fn replace(reader: &'static str, filter: &'static str, fields: &'static str) -> Step {
+    Step::Grant { reader, filter: filter.into(), fields: fields.into(), replace: true }
 }
 
 fn subscribe(reader: &'static str, filter: &'static str) -> Step {
-    Step::Subscribe { reader, filter }
+    Step::Subscribe { reader, filter: filter.into() }
 }
 
 fn publish(events: &[&'static str]) -> Step {
@@ -253,7 +263,7 @@ fn publish(events: &[&'static str]) -> Step {
 }
 
 fn expect(reader: &'static str, events: &'static [&'static str]) -> Step {
-    Step::Expect { reader, events }
+    Step::Expect { reader, events: events.iter().copied().map(String::from).collect() }
 }
 
 fn json(text: &'static str) -> Event {

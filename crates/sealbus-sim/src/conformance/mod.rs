@@ -4,13 +4,17 @@
 //! must pass these same cases. To run them on a new one, give [`run`] a [`Deployment`] of it.
 
 mod cases;
+mod generated;
+mod indexed;
 
 use fastrand::Rng;
 use sealbus_model::Event;
 
-pub use self::cases::Index;
 use self::cases::{Case, Step};
 use crate::filters::{Condition, Record};
+
+/// The attributes that a mesh stream is given with `--index`.
+pub type Index<'a> = &'a [&'a str];
 
 /// The mode and transport of the stream under test, as given to `stream add`.
 #[derive(Debug, Clone, Copy)]
@@ -32,28 +36,49 @@ pub trait Deployment {
     fn received(&mut self, reader: &str, expected: usize) -> Vec<Event>;
 }
 
-/// Runs every case, each on a deployment of its own, and panics on the first difference.
+/// Runs every fixed case, each on a deployment of its own, and panics on the first difference. A mesh runs those that
+/// an index can express, and a generated one.
 pub fn run<D: Deployment>(setting: Setting, mut deploy: impl FnMut(Setting, Index) -> D) {
     let is_mesh = setting.mode == "mesh";
-    for Case { name, index, steps } in cases::all().into_iter().filter(|case| !is_mesh || case.index.is_some()) {
-        let mut deployment = deploy(setting, index.filter(|_| is_mesh).unwrap_or_default());
-        for step in steps {
-            match step {
-                Step::Grant { reader, filter, fields, replace } => deployment.grant(reader, filter, fields, replace),
-                Step::Subscribe { reader, filter } => deployment.subscribe(reader, filter),
-                Step::Publish(events) => deployment.publish(events),
-                Step::Expect { reader, events } => {
-                    let mut received: Vec<String> =
-                        deployment.received(reader, events.len()).iter().map(describe).collect();
-                    // A mesh keeps order only within a cell.
-                    if is_mesh {
-                        received.sort_by_key(|one| events.iter().position(|expected| expected == one));
-                    }
-                    assert_eq!(received, events, "{name}: {reader}, with {setting:?}");
+    let fixed = cases::all().into_iter().filter(|case| !is_mesh || case.index.is_some());
+    for case in fixed.chain(is_mesh.then(|| generated::case(u64::MAX))) {
+        run_case(case, setting, &mut deploy);
+    }
+}
+
+/// Runs the case of this seed, which every mode can, and panics on a difference. Returns how many events were
+/// delivered.
+pub fn run_generated<D: Deployment>(setting: Setting, seed: u64, deploy: impl FnOnce(Setting, Index) -> D) -> usize {
+    run_case(generated::case(seed), setting, deploy)
+}
+
+fn run_case<D: Deployment>(case: Case, setting: Setting, deploy: impl FnOnce(Setting, Index) -> D) -> usize {
+    let (Case { name, index, steps }, is_mesh, mut delivered) = (case, setting.mode == "mesh", 0);
+    let index = index.filter(|_| is_mesh).unwrap_or_default();
+    let mut deployment = deploy(setting, &index);
+    for step in &steps {
+        match step {
+            Step::Grant { reader, filter, fields, replace } => deployment.grant(reader, filter, fields, *replace),
+            Step::Subscribe { reader, filter } => deployment.subscribe(reader, filter),
+            Step::Publish(events) => deployment.publish(events.clone()),
+            Step::Expect { reader, events } => {
+                let mut received: Vec<String> =
+                    deployment.received(reader, events.len()).iter().map(describe).collect();
+                // A mesh keeps order only within a cell.
+                if is_mesh {
+                    received.sort_by_key(|one| events.iter().position(|expected| expected == one));
                 }
+                let is_own = |step: &&Step| match step {
+                    Step::Grant { reader: who, .. } | Step::Subscribe { reader: who, .. } => who == reader,
+                    _ => false,
+                };
+                let own: Vec<&Step> = steps.iter().filter(is_own).collect();
+                assert_eq!(received, *events, "{name}, with {setting:?} and the index {index:?}: {own:?}");
+                delivered += events.len();
             }
         }
     }
+    delivered
 }
 
 /// Runs random grants, filters and events, and checks each reader's deliveries against the filter model. Returns how

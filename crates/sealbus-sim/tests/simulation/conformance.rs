@@ -125,8 +125,11 @@ fn brokered(setting: Setting, _: Index) -> Brokered {
 }
 
 fn meshed(setting: Setting, index: Index) -> Meshed {
-    let strategy = (!setting.transport.is_empty()).then_some(Strategy::MultiCredential);
-    let mut mesh = Mesh::new(1, index, |options| options.mesh.strategy = strategy);
+    let flag = |name| setting.transport.iter().skip_while(|flag| **flag != name).nth(1);
+    let mut mesh = Mesh::new(1, index, |options| {
+        options.mesh.strategy = flag("--routing").map(|_| Strategy::MultiCredential);
+        options.mesh.depth = flag("--routing-depth").map(|depth| depth.parse().unwrap());
+    });
     mesh.grant("source", Action::Publish, "");
     Meshed { publisher: mesh.begin_run("source"), mesh, subscribers: BTreeMap::new() }
 }
@@ -150,6 +153,23 @@ fn mesh_mode_conforms_under_both_strategies() {
     for transport in [[].as_slice(), &["--routing", "multi-credential"]] {
         conformance::run(Setting { mode: "mesh", transport }, meshed);
     }
+}
+
+#[test]
+fn all_three_modes_conform_in_generated_cases_that_an_index_can_express() {
+    const ROUTINGS: [&[&str]; 4] = [
+        &[],
+        &["--routing", "multi-credential"],
+        &["--routing-depth", "1"],
+        &["--routing", "multi-credential", "--routing-depth", "8"],
+    ];
+    let mut delivered = 0;
+    for (seed, transport) in seeds(8).zip(ROUTINGS.into_iter().cycle()) {
+        conformance::run_generated(Setting { mode: "relay", transport: &[] }, seed, relayed);
+        conformance::run_generated(Setting { mode: "broker", transport: &[] }, seed, brokered);
+        delivered += conformance::run_generated(Setting { mode: "mesh", transport }, seed, meshed);
+    }
+    assert!(delivered > 200, "only {delivered} events were due");
 }
 
 #[test]
