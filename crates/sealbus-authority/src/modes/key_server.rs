@@ -8,13 +8,14 @@ use sealbus_crypto::certificate::{Root, Subject};
 use sealbus_crypto::mesh::{Master, Signer, SubscriptionKey};
 use sealbus_crypto::{Entropy, Secret};
 use sealbus_model::mesh::{Credential, MAX_CREDENTIALS, Region};
-use sealbus_model::{Action, NodeId, Time, View};
+use sealbus_model::{Action, NodeId, StreamId, Time, View};
 use sealbus_proto::mesh::{Labelling, MAX_ADVERTISEMENT_BYTES, MAX_ASKED, advertise, commitment};
 use sealbus_proto::wire;
 use sealbus_proto::wire::is_address;
 use sealbus_proto::wire::mesh::{
     Contact, Epoch, GRACE, IssuedKeys, IssuedTicket, JoinPermission, KeyRefusal, KeyRequest, KeyServerReply, KeyTerm,
-    PeerClaim, PublishPermission, Signable, Signed, VirtualPeerKeys, WantedKeys, mark, peer_id, publisher_nonce,
+    MeshSettings, PeerClaim, PublishPermission, Signable, Signed, VirtualPeerKeys, WantedKeys, mark, peer_id,
+    publisher_nonce,
 };
 
 use super::tables::GenerationRecord;
@@ -76,11 +77,7 @@ impl State {
             }
             WantedKeys::Keys { credentials, epochs, terms: asked } => {
                 let reader = stream.readers.get(&member).ok_or(KeyRefusal::NotGranted)?;
-                let recent =
-                    reader.intervals.iter().filter(|held| held.closed_at.is_none_or(|at| now < at + 2 * GRACE));
-                let granted: Vec<Region> =
-                    recent.flat_map(|held| &held.granted).flat_map(|view| schema.granted_regions(view)).collect();
-                if credentials.len() > MAX_CREDENTIALS || !credentials.iter().all(|one| schema.permits(&granted, one)) {
+                if !self.permits_credentials(member, stream.id, credentials, now) {
                     return Err(KeyRefusal::NotGranted);
                 }
                 for term in asked.iter().take(MAX_ASKED).filter(|term| is_timely(&term.epoch)) {
@@ -110,6 +107,16 @@ impl State {
             terms,
             in_flight: Arc::default(),
         })
+    }
+
+    /// Whether a member's present or recent grants let it route on all these credentials.
+    pub(crate) fn permits_credentials(&self, member: NodeId, stream: StreamId, all: &[Credential], now: Time) -> bool {
+        let found = self.stream(stream).and_then(|one| Some((one.readers.get(&member)?, one.settings.mesh.as_ref()?)));
+        let Some((reader, MeshSettings { schema, .. })) = found else { return false };
+        let recent = reader.intervals.iter().filter(|held| held.closed_at.is_none_or(|at| now < at + 2 * GRACE));
+        let granted: Vec<Region> =
+            recent.flat_map(|held| &held.granted).flat_map(|view| schema.granted_regions(view)).collect();
+        all.len() <= MAX_CREDENTIALS && all.iter().all(|one| schema.permits(&granted, one))
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use sealbus_crypto::certificate::{Certificate, CertifiedKeys};
 use sealbus_crypto::mesh::Parameters;
+use sealbus_model::mesh::Credential;
 use sealbus_model::{NodeId, StreamId, Time};
 
 use super::labelling::Labelling;
@@ -211,11 +212,15 @@ impl Membership {
         self.directory_request.is_some()
     }
 
-    pub(super) fn poll_directory_request(&mut self, now: Time) -> Option<KeyServerRequest> {
+    pub(super) fn poll_directory_request(&mut self, credentials: &[Credential], now: Time) -> Option<KeyServerRequest> {
         let (_, asked_at) =
             self.directory_request.as_mut().filter(|(_, asked_at)| now.distance(*asked_at) >= REPEAT_AFTER)?;
         (*asked_at, self.questions) = (now, self.questions + 1);
-        Some(KeyServerRequest::Directory { nonce: self.introduction.nonce, number: self.questions })
+        Some(KeyServerRequest::Directory {
+            nonce: self.introduction.nonce,
+            number: self.questions,
+            credentials: credentials.to_vec(),
+        })
     }
 
     pub(super) fn take_directory<'a>(&mut self, answer: &'a KeyServerReply) -> Option<&'a Directory> {

@@ -34,6 +34,6 @@ pub use labelling::{Labelling, MAX_ADVERTISEMENT_BYTES, advertise, commitment, c
 pub use limits::{MAX_ASKED, MAX_LINKS, MAX_RUNS, TICK};
 pub use links::LinkId;
 pub use membership::{Halt, Introduction};
-pub use peer::{Arrival, MAX_CHILDREN, Peer};
+pub use peer::{Arrival, MAX_CHILDREN, MAX_DEPTH, Peer};
 pub use publisher::{CapsuleJob, MeshRun, PublishAttempt, SealedCapsule};
 pub use reader::MeshReader;

@@ -9,10 +9,14 @@ use sealbus_model::{Filter, Time};
 use sealbus_proto::mesh::{LinkId, MeshMachine, MeshReader, MeshRun, Peer};
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::management::Report;
-use sealbus_proto::wire::mesh::{Frame, IssuedKeys, Message};
+use sealbus_proto::wire::mesh::{Entry, Frame, IssuedKeys, Message};
+
+use super::timing::Core;
 
 /// The index of a process in the mesh, in the order in which they were started.
 pub type ProcessId = usize;
+/// One end of a link: a process, and its number for the link.
+pub type LinkEnd = (ProcessId, LinkId);
 
 /// The way in which a process behaves: honestly, or with one kind of fault.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,6 +51,8 @@ pub(super) struct Process {
     pub(super) deliveries: Vec<(Time, Delivery)>,
     /// Everything that the key server has given it.
     pub(super) issues: Vec<Arc<IssuedKeys>>,
+    /// The entries of the directories that it has been sent.
+    pub(super) entries: Vec<Entry>,
     /// The last report that it sent to the authority.
     pub(super) reported: Report,
     pub(super) started_at: Time,
@@ -55,12 +61,16 @@ pub(super) struct Process {
     /// Its part of a link's delay. The one-way delay between two processes is the sum of their parts.
     pub(super) distance: Duration,
     /// The far end of each link that is connected.
-    pub(super) links: BTreeMap<LinkId, (ProcessId, LinkId)>,
+    pub(super) links: BTreeMap<LinkId, LinkEnd>,
     /// Whether messages from the authority are dropped before they reach it.
     pub(super) is_cut_off: bool,
     pub(super) revision: u64,
     pub(super) refreshed_at: Time,
     pub(super) wakes_at: Time,
+    /// The core that runs its machine. What the machine sends leaves only when that has done its work.
+    pub(super) core: Core,
+    /// The core that opens capsules, which a real driver also keeps apart from forwarding.
+    pub(super) reader_core: Core,
 }
 
 impl ProcessRole {

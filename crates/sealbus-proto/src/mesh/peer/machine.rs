@@ -23,7 +23,7 @@ use crate::mesh::pseudonym::run_of;
 use crate::mesh::rate_limit::RateLimiter;
 use crate::subscribe::Notice;
 use crate::wire::management::{Report, SubscriptionReport};
-use crate::wire::mesh::{Frame, KeyServerReply, Message, Rejection};
+use crate::wire::mesh::{Entry, Frame, KeyServerReply, Message, Rejection};
 use crate::wire::snapshot::{Expiry, Snapshot};
 
 /// How often a root reads the directory, to find roots that cover it and publishers that cannot reach it. Those
@@ -57,7 +57,6 @@ impl Peer {
             reported_virtual_peers: Vec::new(),
             applicants: BTreeMap::new(),
             join_quota: RateLimiter::new(200, 800),
-            trees: Vec::new(),
             directory_at: None,
             listed: Vec::new(),
             accounted_at: now,
@@ -132,7 +131,8 @@ impl Peer {
         }
         let ahead = member.facts.epochs_at(now);
         let request = member.poll_request(now, || self.keyring.wanted(&ahead));
-        self.base.actions.extend(request.into_iter().chain(member.poll_directory_request(now)).map(DriverAction::Ask));
+        let directory_request = member.poll_directory_request(&self.keyring.credentials, now);
+        self.base.actions.extend(request.into_iter().chain(directory_request).map(DriverAction::Ask));
     }
 }
 
@@ -163,9 +163,12 @@ impl MeshMachine for Peer {
 
     fn handle_answer(&mut self, answer: &KeyServerReply, now: Time) {
         if let Some(directory) = self.base.member.take_directory(answer) {
-            (self.trees, self.directory_at) = (directory.trees.clone(), Some(now));
+            self.directory_at = Some(now);
             self.upstream.handle_directory(&directory.publishers, now);
-            (0..self.virtual_peers.len()).for_each(|index| self.apply_directory(index, now));
+            for (virtual_peer, credential) in self.virtual_peers.iter_mut().zip(&self.keyring.credentials) {
+                let entry = directory.entries.iter().find(|entry| entry.credential == *credential);
+                virtual_peer.handle_entry(entry.unwrap_or(&Entry::default()), now);
+            }
         }
         let Some((request, issue)) = self.base.member.take_issue(answer, now) else { return };
         self.keyring.take(&request.wanted, issue, &self.base.member, now);

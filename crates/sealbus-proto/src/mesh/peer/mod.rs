@@ -17,4 +17,4 @@ mod virtual_peer;
 
 pub use arrivals::Arrival;
 pub use state::Peer;
-pub use virtual_peer::MAX_CHILDREN;
+pub use virtual_peer::{MAX_CHILDREN, MAX_DEPTH};

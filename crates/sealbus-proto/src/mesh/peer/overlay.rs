@@ -58,11 +58,14 @@ impl Peer {
         };
         self.virtual_peers[index].can_adopt(own, joiner.id).then_some(())?;
         self.applicants.insert(link, index);
+        // A joiner needs the children only if it must go on to them, and each name tells of that child's credential.
+        let is_full = self.children(index).count() >= DEGREE;
+        let children = self.children(index).filter(|_| is_full);
         Some(JoinVerdict {
             proof: Some(proof(&secret, joiner.id, own)),
             ancestry: self.virtual_peers[index].ancestry.clone(),
             weight: self.base.downstream.weight(index),
-            children: self.children(index).filter_map(|child| self.base.links.contact(child).cloned()).collect(),
+            children: children.filter_map(|child| self.base.links.contact(child).cloned()).collect(),
         })
     }
 
@@ -117,7 +120,6 @@ impl Peer {
             self.virtual_peers[index].handle_ended(link, now);
             if self.virtual_peers[index].parent == Some(link) {
                 self.virtual_peers[index].lose_parent(&mut self.base, now);
-                self.apply_directory(index, now);
                 self.tell_children(index);
                 self.base.counters.repairs += 1;
                 self.base.member.request_directory();
@@ -126,14 +128,13 @@ impl Peer {
     }
 
     pub(super) fn poll_virtual_peers(&mut self, now: Time) {
-        let spreads = self.base.member.facts.settings.strategy == Strategy::MultiCredential;
         for index in 0..self.virtual_peers.len() {
             let Some(keys) = self.keyring.present(&self.base.member, now) else { return };
             let siblings = self
                 .virtual_peers
                 .iter()
                 .zip(&self.keyring.credentials)
-                .filter(|(_, other)| spreads && other.tree == self.keyring.credentials[index].tree);
+                .filter(|(_, other)| other.tree == self.keyring.credentials[index].tree);
             let taken: Vec<NodeId> = siblings.filter_map(|(other, _)| other.parent_or_chosen()).collect();
             match self.virtual_peers[index]
                 .poll(SearchContext { base: &mut self.base, keys: &keys[index], taken: &taken }, now)

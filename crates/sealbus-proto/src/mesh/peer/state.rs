@@ -14,7 +14,7 @@ use super::virtual_peer::VirtualPeer;
 use crate::mesh::base::PeerCore;
 use crate::mesh::links::LinkId;
 use crate::mesh::rate_limit::RateLimiter;
-use crate::wire::mesh::{Tree, VirtualPeerReport};
+use crate::wire::mesh::VirtualPeerReport;
 use crate::wire::snapshot::ListedRun;
 
 /// The state machine that joins a mesh for one subscription, and receives and forwards its events.
@@ -31,7 +31,6 @@ pub struct Peer {
     pub(super) applicants: BTreeMap<LinkId, usize>,
     /// The limit on the pairings that joiners cost.
     pub(super) join_quota: RateLimiter,
-    pub(super) trees: Vec<Tree>,
     /// When the last directory came. `None` until one has come for the present virtual peers.
     pub(super) directory_at: Option<Time>,
     pub(super) granted_since: u64,
@@ -87,10 +86,5 @@ impl Peer {
         self.intake.runs.values_mut().for_each(FollowedRun::forget_substreams);
         self.virtual_peers = self.keyring.credentials.iter().map(|_| VirtualPeer::default()).collect();
         (self.upstream, self.applicants, self.directory_at, self.is_ready) = Default::default();
-    }
-
-    pub(super) fn apply_directory(&mut self, index: usize, now: Time) {
-        let tree = self.trees.get(usize::from(self.keyring.credentials[index].tree));
-        self.virtual_peers[index].handle_directory(tree.unwrap_or(&Tree::default()), now);
     }
 }

@@ -1,7 +1,7 @@
 //! Virtual peers, and their search for a parent.
 //!
-//! A search asks several peers at a time whether they cover it. It goes up from a random peer to the highest that
-//! does, and down from one that is full.
+//! A search asks peers whether they cover it. It goes up from one that does not, and down from one that is full. Each
+//! peer that is asked sees the token, so a search begins at the one that the key server expects to be the parent.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,13 +13,14 @@ use sealbus_model::{NodeId, Time};
 
 use crate::mesh::base::PeerCore;
 use crate::mesh::links::LinkId;
-use crate::wire::mesh::{Contact, JoinVerdict, Message, Tree, VirtualPeerKeys};
+use crate::wire::mesh::{Contact, Entry, JoinVerdict, Message, VirtualPeerKeys};
 
 /// The number of children at which a peer is full, and sends a joiner on to them.
-pub(super) const DEGREE: usize = 4;
+pub(super) const DEGREE: usize = 8;
 /// The most children of one virtual peer. A full one takes more only if none of its children covers the joiner.
 pub const MAX_CHILDREN: usize = 16;
-pub(super) const MAX_DEPTH: usize = 40;
+/// The most ancestors of one virtual peer.
+pub const MAX_DEPTH: usize = 40;
 /// The most peers that are asked at once.
 const MAX_WAVE: usize = 32;
 /// The most peers that are asked in one search.
@@ -28,6 +29,8 @@ const WAVE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a peer that has said no, or has failed as a parent, is not asked again.
 const MEMORY: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
+/// How long the key server's choice of a parent is waited for, before other peers are shown the token.
+const FALL_BACK_AFTER: Duration = Duration::from_secs(1);
 const MAX_CANDIDATES: usize = 64;
 
 /// One credential's place in its attribute's tree.
@@ -65,15 +68,13 @@ struct Search {
     /// The peer that has been asked to adopt the searcher.
     chosen: Option<(LinkId, NodeId)>,
     asked: BTreeSet<NodeId>,
-    /// Whether the search has restarted among the ancestors of the first peer that it asked.
-    has_climbed: bool,
 }
 
 /// The parts of a peer that a search uses.
 pub(super) struct SearchContext<'a> {
     pub(super) base: &'a mut PeerCore,
     pub(super) keys: &'a VirtualPeerKeys,
-    /// The parents of the peer's other virtual peers in this tree, if they should differ.
+    /// The parents of the peer's other virtual peers in this tree. One parent of several would learn more.
     pub(super) taken: &'a [NodeId],
 }
 
@@ -104,14 +105,17 @@ impl VirtualPeer {
             && self.ancestry.iter().all(|ancestor| ancestor.id != joiner)
     }
 
-    /// Takes its tree's entry in the directory. Without a place, it begins a search there. As a root, it tries the
-    /// other roots.
-    pub(super) fn handle_directory(&mut self, tree: &Tree, now: Time) {
+    /// Takes its entry in the directory. Without a place, it begins a search there. As a root, it tries to move there.
+    pub(super) fn handle_entry(&mut self, Entry { parent, roots, .. }: &Entry, now: Time) {
         if !self.has_settled && self.search.is_none() {
-            let (upward, roots) = (tree.entry.iter().cloned().collect(), tree.roots.clone());
+            let (upward, roots) = (parent.iter().cloned().collect(), roots.clone());
             self.search = Some(Search { upward, roots, ..Search::default() });
         } else if self.parent.is_none() {
-            tree.roots.iter().for_each(|root| self.consider(root, now, now));
+            if let Some(parent) = parent {
+                self.candidates.retain(|(_, candidate)| candidate.id != parent.id);
+                self.consider(parent, now, now);
+            }
+            roots.iter().for_each(|root| self.consider(root, now + FALL_BACK_AFTER, now));
         }
     }
 
@@ -126,13 +130,14 @@ impl VirtualPeer {
         }
     }
 
-    /// Makes it a root until it finds another parent, which it first looks for among its other ancestors.
+    /// Makes it a root until it finds another parent, which it looks for among its other ancestors unless the key
+    /// server soon names one.
     pub(super) fn lose_parent(&mut self, base: &mut PeerCore, now: Time) {
         self.end_search(base, now);
         let mut ancestors = std::mem::take(&mut self.ancestry);
         self.avoided.extend(ancestors.pop().map(|parent| (parent.id, now + MEMORY)));
         (self.parent, self.ruled_out) = (None, BTreeMap::new());
-        self.candidates = ancestors.into_iter().map(|ancestor| (now, ancestor)).collect();
+        self.candidates = ancestors.into_iter().map(|ancestor| (now + FALL_BACK_AFTER, ancestor)).collect();
     }
 
     /// Whether the link belongs to its search.
@@ -167,18 +172,6 @@ impl VirtualPeer {
         let Some(search) = &mut self.search else { return };
         let Some((contact, expected)) = search.wave.remove(&link) else { return };
         match verdict {
-            // The peer's ancestors cover the searcher too, so ask them first. Joining wherever there is room would let
-            // trees grow lopsided.
-            Some(verdict)
-                if verdict.proof == Some(expected)
-                    && search.asked.len() == 1
-                    && !search.has_climbed
-                    && !self.has_settled
-                    && !verdict.ancestry.is_empty() =>
-            {
-                (search.asked, search.has_climbed) = (BTreeSet::new(), true);
-                search.upward.extend(verdict.ancestry.into_iter().take(MAX_DEPTH).chain([contact]));
-            }
             Some(verdict) if verdict.proof == Some(expected) => return search.offers.push((link, verdict)),
             Some(verdict) => {
                 self.ruled_out.insert(contact.id, now + MEMORY);

@@ -74,7 +74,9 @@ impl MeshRun {
         let is_lacking = !epochs.is_empty();
         let request = member
             .poll_request(now, || (WantedKeys::Tickets { key: key.verifier(), salt: self.salt, epochs }, is_lacking));
-        self.base.actions.extend(request.into_iter().chain(member.poll_directory_request(now)).map(DriverAction::Ask));
+        self.base
+            .actions
+            .extend(request.into_iter().chain(member.poll_directory_request(&[], now)).map(DriverAction::Ask));
         let until = self.period.as_ref().and_then(|period| member.facts.span(period.held_ticket.ticket.epoch));
         member.note_keys(until.filter(|_| self.ended_at.is_none()).map_or(Time::MAX, |span| span.end), now);
     }

@@ -35,10 +35,9 @@ impl RootLinks {
             base.downstream.await_unreached(now);
         }
         self.next_directory_at = Some(now + if directory.is_unsettled { RETRY_AFTER } else { DIRECTORY_INTERVAL });
-        let roots = || directory.trees.iter().flat_map(|tree| &tree.roots);
-        let listed: BTreeSet<NodeId> = roots().map(|root| root.id).collect();
+        let listed: BTreeSet<NodeId> = directory.roots.iter().map(|root| root.id).collect();
         self.failures.retain(|id, _| listed.contains(id));
-        for root in roots() {
+        for root in &directory.roots {
             if self.links.values().all(|(linked, _)| linked.id != root.id)
                 && let Some(link) = base.dial(root, now)
             {

@@ -20,6 +20,8 @@ pub enum KeyServerRequest {
     Directory {
         nonce: PeerNonce,
         number: u64,
+        /// A subscriber's credentials, in the order of its virtual peers.
+        credentials: Vec<Credential>,
     },
     /// Asks for what this member's other processes have reported.
     OwnPeers,
@@ -100,19 +102,25 @@ pub struct VirtualPeerKeys {
     pub token_secret: Secret,
 }
 
-/// The key server's list of a mesh's publishers, and of the ways into each tree.
+/// The peers that the key server names to one publisher or subscriber.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Directory {
     /// Whether some subscribers may be missing from it for a few seconds, as after the loss of a root.
     pub is_unsettled: bool,
+    /// For a publisher: the roots of all the trees.
+    pub roots: Vec<Contact>,
+    /// For a subscriber: the publishers.
     pub publishers: Vec<Contact>,
-    pub trees: Vec<Tree>,
+    /// For a subscriber: an entry for each of its credentials that has no parent.
+    pub entries: Vec<Entry>,
 }
 
-/// The directory's entry for one attribute's tree.
+/// The peers that one credential is to ask for a place.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tree {
+pub struct Entry {
+    pub credential: Credential,
+    /// The peer to ask first, which covers the credential. `None` if the key server knows of none.
+    pub parent: Option<Contact>,
+    /// The roots that may cover it, to ask if that fails.
     pub roots: Vec<Contact>,
-    /// A peer picked at random, for a join to begin at. `None` if there is none to offer.
-    pub entry: Option<Contact>,
 }

@@ -12,7 +12,7 @@ mod signed;
 pub use contact::{Contact, PeerNonce, peer_id, publisher_nonce};
 pub use facts::{Entitlement, Epoch, GRACE, Generation, KeyTerm, MeshInfo, MeshSettings, Strategy};
 pub use keys::{
-    Directory, IssuedKeys, IssuedTicket, KeyRefusal, KeyRequest, KeyServerReply, KeyServerRequest, Tree,
+    Directory, Entry, IssuedKeys, IssuedTicket, KeyRefusal, KeyRequest, KeyServerReply, KeyServerRequest,
     VirtualPeerKeys, WantedKeys,
 };
 pub use peers::{Announcement, FeedRequest, Frame, JoinVerdict, Ledger, MAX_GREETING_BYTES, Message, RouteKey};

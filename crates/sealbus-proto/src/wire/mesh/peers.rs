@@ -64,7 +64,7 @@ pub struct JoinVerdict {
     pub ancestry: Vec<Contact>,
     /// How many peers are in the sender's subtree.
     pub weight: u32,
-    /// The sender's children. Empty without a proof.
+    /// The sender's children. Empty without a proof, or if the sender has room for another.
     pub children: Vec<Contact>,
 }
 

@@ -197,7 +197,7 @@ fn a_revoked_subscriber_opens_nothing_new_and_its_children_lose_nothing() {
         mesh.tapped = Some(Vec::new());
         publish_numbered(&mut mesh, source, 12..24);
         mesh.finish(source);
-        assert!(mesh.tapped.iter().flatten().all(|(_, to, frame)| *to != leaver || frame.len() < 512));
+        assert!(mesh.tapped.iter().flatten().all(|(_, to, frame)| to.0 != leaver || frame.len() < 512));
         assert_eq!(tapped_capsules_opened(&mut mesh, leaver), (0, 4));
         assert_eq!(numbers(&mesh, leaver).len(), 12);
         assert_got(&mesh, child, 0..2, 0..24);

@@ -1,5 +1,6 @@
 //! Tests of mesh mode, and the helpers that they share.
 
+mod joins;
 mod keys;
 mod overlay;
 mod rogues;

@@ -7,7 +7,7 @@ use sealbus_proto::mesh::{Halt, MAX_CHILDREN};
 use sealbus_proto::subscribe::Notice;
 use sealbus_proto::wire::mesh::Strategy;
 use sealbus_proto::wire::snapshot::Overflow;
-use sealbus_sim::mesh::{Behaviour, Mesh, study};
+use sealbus_sim::mesh::{Behaviour, Costs, DelayPair, Mesh, Subscribing, delays, study};
 
 use super::{assert_got, numbered, numbers, publish_numbered, small};
 use crate::{seconds, seeds};
@@ -17,17 +17,36 @@ fn an_overlay_with_churn_loses_nothing_under_either_strategy() {
     // The share of false positives in one overlay depends on the order of joining, so it is summed over several.
     let mut false_positives = [0.0; 2];
     for seed in 1..=5 {
-        let [flooding, multi] =
-            [Strategy::Flooding, Strategy::MultiCredential].map(|strategy| study(seed, 20, 48, strategy));
+        let [flooding, multi] = [Strategy::Flooding, Strategy::MultiCredential]
+            .map(|strategy| study(seed, 20, 32, strategy, Subscribing::Whole));
         for (findings, sum) in [&flooding, &multi].into_iter().zip(&mut false_positives) {
             assert_eq!((findings.lost_events, findings.notices), (0, 0));
             assert!(findings.pairings < 20 * 400, "{} pairings mean that some peer keeps asking", findings.pairings);
             assert!(findings.most_children as usize <= MAX_CHILDREN && findings.depths.last() > Some(&2));
+            let [few, _, many] = findings.collusion.map(|one| one.in_all.reconstructed);
+            assert!(few < many && findings.collusion[2].as_parents.reconstructed < many, "{:?}", findings.collusion);
             *sum += findings.false_positives;
         }
-        assert!(multi.collusion.levels_known > flooding.collusion.levels_known);
     }
     assert!(false_positives[1] < false_positives[0] / 4.0, "{false_positives:?}");
+}
+
+#[test]
+fn security_adds_its_round_trips_and_the_computing_that_it_is_charged() {
+    let [free, dear] = [0, 5].map(Duration::from_millis).map(|verify| {
+        let costs = Costs { sign: Duration::ZERO, verify, key_exchange: Duration::ZERO, curve: Duration::default };
+        delays(1, 1, &[4], costs)[0]
+    });
+    let DelayPair { plain, secure } = free;
+    assert_eq!(dear.plain, plain);
+    assert!(
+        secure.join > plain.join + Duration::from_millis(30) && dear.secure.join > secure.join,
+        "{free:?} {dear:?}"
+    );
+    assert_eq!(secure.later_event, plain.later_event);
+    // Every hop verifies the batch, and before the first event the capsule too.
+    assert!(dear.secure.later_event >= secure.later_event + Duration::from_millis(5), "{free:?} {dear:?}");
+    assert!(dear.secure.first_event >= dear.secure.later_event + Duration::from_millis(5), "{dear:?}");
 }
 
 #[test]
@@ -189,11 +208,7 @@ fn steady_events_need_no_pairing_and_a_late_subscriber_starts_from_now() {
     let pairings = [early, late].map(|peer| mesh.counters(peer).pairings);
     publish_numbered(&mut mesh, source, 40..80);
     mesh.set_filters(late, vec!["x = 2".parse().unwrap()]);
-    assert_eq!(
-        (mesh.counters(early).pairings - pairings[0], mesh.counters(source).capsules),
-        (1, 4),
-        "one for the join"
-    );
+    assert_eq!((mesh.counters(early).pairings, mesh.counters(source).capsules), (pairings[0], 4));
     publish_numbered(&mut mesh, source, 80..90);
     mesh.finish(source);
     assert!(numbers(&mesh, late).starts_with(&[21, 25]) && numbers(&mesh, late).ends_with(&[82, 86]));

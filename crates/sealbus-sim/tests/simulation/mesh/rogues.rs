@@ -143,7 +143,7 @@ fn a_duplicate_is_rejected_even_under_a_new_capsule_or_after_its_run() {
         let source = mesh.begin_run("source");
         publish_numbered(&mut mesh, source, 0..12);
         mesh.finish(source);
-        let sent = mesh.tapped.take().unwrap().into_iter().filter(|(from, to, _)| (*from, *to) == (top, child));
+        let sent = mesh.tapped.take().unwrap().into_iter().filter(|(from, to, _)| (from.0, to.0) == (top, child));
         sent.for_each(|(.., frame)| mesh.inject(top, child, &frame));
         mesh.run_for(seconds(1));
         assert_got(&mesh, child, 0..2, 0..12);

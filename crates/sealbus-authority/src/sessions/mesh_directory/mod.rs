@@ -1,19 +1,22 @@
 //! The peers of each mesh, as their processes report them, and their questions. None of it outlasts a link.
 
+mod entries;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use sealbus_crypto::digest;
-use sealbus_model::mesh::{MAX_ATTRIBUTES, MAX_CREDENTIALS};
+use sealbus_model::mesh::{Credential, MAX_CREDENTIALS};
 use sealbus_model::{Action, NodeId, StreamId, Time};
 use sealbus_proto::mesh::{MAX_LINKS, MAX_RUNS};
 use sealbus_proto::wire::is_address;
 use sealbus_proto::wire::management::FromAuthority;
 use sealbus_proto::wire::mesh::{
-    Contact, Directory, KeyRequest, KeyServerReply, KeyServerRequest, PeerNonce, PeerReport, Tree, peer_id,
+    Contact, Directory, KeyRequest, KeyServerReply, KeyServerRequest, PeerNonce, PeerReport, peer_id,
 };
 
+use self::entries::{Place, entries};
 use super::outbox::DispatchOutput;
 use super::presence::SessionId;
 use crate::state::State;
@@ -36,8 +39,10 @@ pub(super) struct PeerRegistry {
 struct MeshProcess {
     member: NodeId,
     peers: Vec<(Contact, PeerReport)>,
-    /// The number of each peer's latest request for a directory.
-    directory_requests: BTreeMap<PeerNonce, u64>,
+    /// The credentials that each peer last asked for a directory with, if its grants allowed them.
+    credentials: BTreeMap<PeerNonce, Vec<Credential>>,
+    /// The number of each peer's latest request for a directory, and the credentials in it.
+    directory_requests: BTreeMap<PeerNonce, (u64, Vec<Credential>)>,
     wants_own_peers: bool,
     /// Requests for keys, oldest first.
     requests: VecDeque<Arc<KeyRequest>>,
@@ -77,8 +82,10 @@ impl PeerRegistry {
         let process = self.process(session, member);
         match question {
             KeyServerRequest::OwnPeers => process.wants_own_peers = true,
-            KeyServerRequest::Directory { nonce, number } if process.directory_requests.len() < MAX_PEERS => {
-                process.directory_requests.insert(nonce, number);
+            KeyServerRequest::Directory { nonce, number, credentials }
+                if process.directory_requests.len() < MAX_PEERS && credentials.len() <= MAX_CREDENTIALS =>
+            {
+                process.directory_requests.insert(nonce, (number, credentials));
             }
             KeyServerRequest::Keys(request) if !process.taken.contains(&(request.nonce, request.number)) => {
                 process.requests.retain(|earlier| earlier.nonce != request.nonce);
@@ -94,12 +101,14 @@ impl PeerRegistry {
     /// Answers the questions that are queued, and hands out one order for keys at a time for each process.
     pub(super) fn poll(&mut self, state: &State, started_at: Time, now: Time, outbox: &mut DispatchOutput) {
         self.root_lost_at.retain(|_, at| now.distance(*at.get_or_insert(now)) < SETTLING_TIME);
+        self.processes.values_mut().for_each(|process| process.note_credentials(state, now));
         let mut answer = |session, answer| outbox.messages.push((session, FromAuthority::Mesh(answer)));
         for (session, process) in &self.processes {
             for (contact, report) in &process.peers {
-                let Some(&number) = process.directory_requests.get(&report.nonce) else { continue };
+                let Some(&(number, _)) = process.directory_requests.get(&report.nonce) else { continue };
                 if is_entitled(state, process.member, report) {
-                    let directory = self.directory(state, (contact.id, report), number, started_at, now);
+                    let credentials = process.credentials_of(report);
+                    let directory = self.directory(state, (contact.id, report, credentials), number, started_at, now);
                     answer(*session, KeyServerReply::Directory { nonce: report.nonce, number, directory });
                 }
             }
@@ -127,65 +136,79 @@ impl PeerRegistry {
         }
     }
 
-    /// The publishers, the roots and an entry point for each tree, as one peer is told of them.
+    /// The directory for one peer: the roots for a publisher, and the publishers and its entries for a subscriber.
     fn directory(
         &self,
         state: &State,
-        asker: (NodeId, &PeerReport),
+        asker: (NodeId, &PeerReport, &[Credential]),
         number: u64,
         started_at: Time,
         now: Time,
     ) -> Directory {
-        let (asker, PeerReport { stream, action, .. }) = asker;
+        let (asker, PeerReport { stream, action, .. }, credentials) = asker;
         let server = state.stream(*stream).and_then(|stream| stream.key_server.as_ref());
         let is_older = server.is_some_and(|server| server.generations().iter().any(|one| one.made_at < started_at));
         let mut directory = Directory {
             is_unsettled: self.root_lost_at.contains_key(stream)
                 || (is_older && now.distance(started_at) < SETTLING_TIME),
-            publishers: Vec::new(),
-            trees: vec![Tree::default(); MAX_ATTRIBUTES],
+            ..Directory::default()
         };
-        // The entry point is the peer whose id is nearest to a hash, which is as good as a random choice.
-        let pick = digest(&[asker.as_bytes(), &number.to_be_bytes()]);
-        let distance = |id: NodeId| std::array::from_fn::<u8, 16, _>(|place| id.as_bytes()[place] ^ pick.0[place]);
-        let all = self.processes.values().flat_map(|process| process.peers.iter().map(|peer| (process.member, peer)));
+        let all = self.processes.values().flat_map(|process| process.peers.iter().map(move |peer| (process, peer)));
         // A peer that has moved from a dead server is listed twice for a moment.
-        let mut seen = BTreeSet::from([asker]);
-        for (member, (contact, report)) in
+        let (mut seen, mut places) = (BTreeSet::new(), Vec::new());
+        for (process, (contact, report)) in
             all.filter(|(_, (contact, report))| report.stream == *stream && seen.insert(contact.id))
         {
-            match report.action {
-                _ if !is_entitled(state, member, report) => {}
-                Action::Publish if *action == Action::Subscribe && directory.publishers.len() < MAX_RUNS => {
+            let is_root = || report.virtual_peers.iter().any(|virtual_peer| virtual_peer.parent.is_none());
+            match (report.action, action) {
+                _ if !is_entitled(state, process.member, report) => {}
+                (Action::Publish, Action::Subscribe) if directory.publishers.len() < MAX_RUNS => {
                     directory.publishers.push(contact.clone());
                 }
-                Action::Publish => {}
-                Action::Subscribe => {
-                    for virtual_peer in &report.virtual_peers {
-                        let Some(tree) = directory.trees.get_mut(usize::from(virtual_peer.tree)) else { continue };
-                        if virtual_peer.parent.is_none()
-                            && tree.roots.last() != Some(contact)
-                            && tree.roots.len() < MAX_LINKS
-                        {
-                            tree.roots.push(contact.clone());
-                        }
-                        let is_nearer =
-                            tree.entry.as_ref().is_none_or(|entry| distance(contact.id) < distance(entry.id));
-                        if is_nearer && *action == Action::Subscribe {
-                            tree.entry = Some(contact.clone());
-                        }
-                    }
+                (Action::Subscribe, Action::Publish) if is_root() && directory.roots.len() < MAX_LINKS => {
+                    directory.roots.push(contact.clone());
                 }
+                (Action::Subscribe, Action::Subscribe) => places.extend(process.places(contact, report)),
+                _ => {}
             }
         }
-        directory
+        let pick = digest(&[asker.as_bytes(), &number.to_be_bytes()]);
+        Directory { entries: entries(asker, credentials, &places, &pick), ..directory }
     }
 
     fn process(&mut self, session: SessionId, member: NodeId) -> &mut MeshProcess {
         self.processes.entry(session).or_insert_with(|| {
-            let (peers, directory_requests, wants_own_peers, requests, taken, in_flight) = Default::default();
-            MeshProcess { member, peers, directory_requests, wants_own_peers, requests, taken, in_flight }
+            let (peers, credentials, directory_requests, wants_own_peers, requests, taken, in_flight) =
+                Default::default();
+            MeshProcess { member, peers, credentials, directory_requests, wants_own_peers, requests, taken, in_flight }
         })
+    }
+}
+
+impl MeshProcess {
+    /// Takes the credentials from its requests for directories. Those outside a grant count as none, or a member could
+    /// ask who wants what it may not read.
+    fn note_credentials(&mut self, state: &State, now: Time) {
+        if self.directory_requests.is_empty() {
+            return;
+        }
+        self.credentials.retain(|nonce, _| self.peers.iter().any(|(_, report)| report.nonce == *nonce));
+        for (_, report) in &self.peers {
+            let Some((_, asked)) = self.directory_requests.get(&report.nonce) else { continue };
+            let is_allowed = state.permits_credentials(self.member, report.stream, asked, now);
+            self.credentials.insert(report.nonce, if is_allowed { asked.clone() } else { Vec::new() });
+        }
+    }
+
+    fn credentials_of(&self, report: &PeerReport) -> &[Credential] {
+        self.credentials.get(&report.nonce).map_or(&[], Vec::as_slice)
+    }
+
+    /// A peer's virtual peers. While its report lacks any that are joining, the rest cannot be told apart.
+    fn places<'a>(&'a self, contact: &'a Contact, report: &'a PeerReport) -> impl Iterator<Item = Place<'a>> {
+        let all = Some(self.credentials_of(report)).filter(|all| all.len() == report.virtual_peers.len());
+        let place = move |(index, report)| Place { contact, report, credential: all.map(|all| &all[index]) };
+        report.virtual_peers.iter().enumerate().map(place)
     }
 }
 
