@@ -1,9 +1,13 @@
 //! The mesh: its cryptography beside blst's primitives, its rate beside relay mode's, and its overlay in simulation.
 
 mod capsules;
+pub mod delays;
 pub mod overlay;
+mod plot;
 mod primitives;
 mod rate;
+mod seeds;
+mod stand_in;
 
 use std::path::Path;
 
