@@ -157,13 +157,7 @@ impl Mesh {
             self.schedule(wait, ScheduledEvent::Wake(process));
         }
         self.run_actions(process);
-        self.processes[process]
-            .links
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|link| self.send(process, link));
+        self.processes[process].link_ids().into_iter().for_each(|link| self.send(process, link));
     }
 
     fn run_actions(&mut self, process: ProcessId) {

@@ -131,13 +131,7 @@ impl Mesh {
     /// Ends a process, and closes its connections.
     pub fn kill(&mut self, process: ProcessId) {
         self.processes[process].behaviour = Behaviour::Dead;
-        self.processes[process]
-            .links
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|link| self.close(process, link));
+        self.processes[process].link_ids().into_iter().for_each(|link| self.close(process, link));
         self.dispatch.iter_mut().for_each(|dispatch| dispatch.close(process as u64));
     }
 

@@ -73,6 +73,12 @@ pub(super) struct Process {
     pub(super) reader_core: Core,
 }
 
+impl Process {
+    pub(super) fn link_ids(&self) -> Vec<LinkId> {
+        self.links.keys().copied().collect()
+    }
+}
+
 impl ProcessRole {
     pub(super) fn machine(&mut self) -> &mut dyn MeshMachine {
         match self {
