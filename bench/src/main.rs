@@ -53,7 +53,7 @@ struct Arguments {
     /// Print JSON. It leaves out the parts from `modules` on
     #[arg(long)]
     json: bool,
-    /// Draw throughput.svg and latency.svg in this folder
+    /// Draw throughput.svg, latency.svg and mesh-delays.svg in this folder
     #[arg(long, value_name = "DIR")]
     plots: Option<PathBuf>,
     /// Rounds for each system. They take turns
@@ -115,6 +115,7 @@ enum Part {
     Broker,
     Mesh,
     Overlay,
+    Delays,
     Mqtt,
     Phasors,
     Fleet,
@@ -198,7 +199,8 @@ fn measure(part: Part, arguments: &Arguments, runtime: &tokio::runtime::Runtime)
         Part::Loss => loss::measure(sealbus, arguments.loss_seconds).map(|()| true)?,
         Part::Broker => runtime.block_on(broker::measure(sealbus))?,
         Part::Mesh => runtime.block_on(mesh::measure(sealbus, *rounds))?,
-        Part::Overlay => mesh::overlay::measure(),
+        Part::Overlay => mesh::overlay::measure()?,
+        Part::Delays => mesh::delays::measure(arguments.plots.as_deref()).map(|()| true)?,
         Part::Mqtt => runtime.block_on(mqtt::measure(sealbus, *rounds))?,
         Part::Phasors => phasors::measure(sealbus)?,
         Part::Fleet => runtime.block_on(fleet::measure(sealbus, arguments.fleet))?,

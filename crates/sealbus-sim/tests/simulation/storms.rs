@@ -41,6 +41,8 @@ fn the_promises_hold_in_every_storm() {
         "mesh mode",
         "power cut",
         "full disk",
+        "busy relay",
+        "stalled disk",
         "restored log",
         "relay forges",
         "short runs",

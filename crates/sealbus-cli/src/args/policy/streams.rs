@@ -215,7 +215,7 @@ pub(crate) struct MeshFlags {
 /// A value of `--routing`.
 #[derive(Clone, Copy, ValueEnum)]
 enum Strategy {
-    /// A peer sends all its children what matches its own credential, and learns little of theirs
+    /// A peer sends all its children what matches its own credential, which they thus learn
     Flooding,
     /// A peer sends each child only what it needs, and learns one part of that child's range
     MultiCredential,

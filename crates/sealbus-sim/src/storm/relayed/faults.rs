@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use sealbus_model::Bandwidth;
 use sealbus_proto::wire::snapshot::Expiry;
 
 use super::state::{AUDITOR, COLLUDER, LATECOMERS, READERS, RelayStorm};
@@ -19,7 +20,7 @@ impl RelayStorm<'_> {
         let (member, coin) = (pick(self.world.rng(), &[publisher, reader]), self.world.rng().bool());
         let relay = pick(self.world.rng(), &[self.relays, &["relay@clinic"]].concat());
         let world = &mut self.world;
-        let kind = match world.rng().u8(..21) {
+        let kind = match world.rng().u8(..23) {
             0..3 => {
                 world.crash_relay_named(relay, coin);
                 self.publish_burst();
@@ -80,6 +81,15 @@ impl RelayStorm<'_> {
             16 => {
                 world.member(reader).dies_before_notice = true;
                 return self.note("crash before the next notice", reader);
+            }
+            17 => {
+                world.slow_relay(relay, Bandwidth(100_000), Duration::from_secs(3));
+                world.spend_allowances(relay);
+                "busy relay"
+            }
+            18 => {
+                world.stall_disk(relay, Duration::from_secs(2));
+                "stalled disk"
             }
             _ => {
                 self.world.heal();
