@@ -47,7 +47,7 @@ impl Service {
                     let relaying = Arc::new(Mutex::new(relaying));
                     let fetch = async {
                         let Err(_) = fetch(reader, writer, opening, &relaying, &outbox).await;
-                        outbox.refuse(broken);
+                        relaying.lock().handle_broken(broken);
                         std::future::pending().await
                     };
                     let take = |change| async { relaying.lock().handle_change(change) };

@@ -205,6 +205,7 @@ impl Broker {
     ) -> Result<(), RelayError> {
         let BrokerRequest { mut place, filters, rate, follow, shape } = opening;
         let reader = self.table.reader(parties, shape, now)?;
+        reader.foreign.is_some().then(|| outbox.send_loads());
         let access = InitialAccess::of(&reader);
         let ahead = std::mem::take(&mut place.ahead);
         let position = place.open(&self.context.envelope, access);
@@ -259,12 +260,9 @@ impl Broker {
             self.table.deliver_to(id, &output);
             self.table.expect([&id], &output);
             if let Some(milestone) = &output.milestone {
-                scan.progress(&self.context, true, now).iter().for_each(|progress| outbox.report(progress.encode()));
-                match milestone {
-                    ControlMessage::End => outbox.report(milestone.encode()),
-                    _ => outbox.push_control(milestone),
-                }
-            } else if output.has_notice() {
+                let progress = scan.progress(&self.context, true, now);
+                progress.iter().chain([milestone]).for_each(|message| outbox.report(message.encode()));
+            } else if output.has_notice() || outbox.is_report_wanted() {
                 self.report_own(id, now);
             }
             if output.milestone == Some(ControlMessage::End) {

@@ -92,6 +92,16 @@ impl Outbox {
         self.with_reports(|reports| reports.expect(load));
     }
 
+    /// Says that the peer is another domain's broker.
+    pub(super) fn send_loads(&self) {
+        self.with_reports(|reports| reports.is_for_broker = true);
+    }
+
+    /// Whether a replay should report now. No match affects that.
+    pub(super) fn is_report_wanted(&self) -> bool {
+        self.queue().shaped.as_ref().is_some_and(|(_, reports)| reports.is_report_wanted())
+    }
+
     /// Queues a report, which arrives after all that has been offered.
     pub(super) fn report(&self, message: Bytes) {
         let mut queue = self.queue();

@@ -1,4 +1,4 @@
-//! When a shaped connection's *reports* are sent: its progress, and its end.
+//! When a shaped connection's *reports* are sent: its progress, that it has caught up, and its end.
 //!
 //! The host sees where a subscriber resumes, and when it hangs up, and so learns when a report arrived. A report cannot
 //! go before the events that it covers. So it waits for as long as they would take if every event had matched, which
@@ -13,6 +13,9 @@ use crate::wire::broker::{ControlMessage, Load};
 
 /// The room for the gap notice that follows the last event which a full queue took.
 const GAP_BYTES: u64 = 256;
+/// How many reports a replay makes for a full queue, and the least load between two of them.
+const REPORTS_PER_BACKLOG: u64 = 16;
+const MIN_REPORTED_BYTES: u64 = 4096;
 
 /// The reports of one shaped connection. Time here is counted in the bytes of room that cells have had for events.
 #[derive(Default)]
@@ -22,6 +25,8 @@ pub(super) struct Reports {
     now: u64,
     /// When all that has been expected so far is sure to have been sent.
     idle_at: u64,
+    /// Whether the peer is another domain's broker, which needs the load of each report to hold it in turn.
+    pub(super) is_for_broker: bool,
     /// What has been expected since the last report.
     unreported: Load,
     /// The reports that are not yet due, each with when it is.
@@ -55,9 +60,16 @@ impl Reports {
         self.unreported = self.unreported.or(offered);
     }
 
-    /// Queues a report, after the load that it covers, by which another domain's broker holds it in turn.
+    /// Whether a report now would be due well after the last. A replay makes one then, or a subscriber that is often cut
+    /// off would never get further.
+    pub(super) fn is_report_wanted(&self) -> bool {
+        let last_due = self.held.back().map_or(0, |(due_at, _)| *due_at).max(self.now);
+        self.idle_at >= last_due + (self.limit / REPORTS_PER_BACKLOG).max(MIN_REPORTED_BYTES)
+    }
+
+    /// Queues a report, which is due once all that has been expected is sure to have been sent.
     pub(super) fn hold(&mut self, report: Bytes) {
-        let load = Some(std::mem::take(&mut self.unreported)).filter(|load| load.bytes > 0);
+        let load = Some(std::mem::take(&mut self.unreported)).filter(|load| self.is_for_broker && load.bytes > 0);
         for message in load.map(|load| ControlMessage::Load(load).encode()).into_iter().chain([report]) {
             self.held_bytes += message.len();
             self.held.push_back((self.idle_at, message));

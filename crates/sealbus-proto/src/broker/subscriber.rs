@@ -151,6 +151,16 @@ impl BrokerSubscriber {
                     Notice::PathFaulty { .. } => Err(BadMessage),
                     other => other.publisher_mut().map_or(Ok(()), rename),
                 }?;
+                // The broker's gap begins at the place, and events beyond that may have been delivered.
+                if let Notice::Gap { run: Some(run), missing: Some(missing), .. } = &mut notice
+                    && let Some((_, next)) =
+                        self.delivered.get(run).filter(|_| self.views.get(run) == Some(&ViewId::FULL))
+                {
+                    missing.start = missing.start.max(*next);
+                    if missing.is_empty() {
+                        return Ok(None);
+                    }
+                }
                 Ok(Some(Delivery::Notice(notice)))
             }
             ToSubscriber::Control(ControlMessage::Progress(progress)) => {

@@ -20,6 +20,8 @@ use crate::wire::data::RelayError;
 pub struct TransitSubscription {
     outbox: Outbox,
     is_shaped: bool,
+    /// Whether the owner's broker has sent everything.
+    has_ended: bool,
     index: MatchIndex<()>,
     /// The length of each filter's text and its slot in the index, by its number.
     filters: BTreeMap<u32, (usize, FilterSlot)>,
@@ -28,8 +30,13 @@ pub struct TransitSubscription {
 impl TransitSubscription {
     /// Takes the filters out of an opening, and returns the rest to pass on to the owner's broker.
     pub fn open(mut opening: BrokerRequest, outbox: Outbox) -> (Self, BrokerRequest) {
-        let mut this =
-            Self { outbox, is_shaped: opening.shape.is_some(), index: MatchIndex::default(), filters: BTreeMap::new() };
+        let mut this = Self {
+            outbox,
+            is_shaped: opening.shape.is_some(),
+            has_ended: false,
+            index: MatchIndex::default(),
+            filters: BTreeMap::new(),
+        };
         this.change(
             std::mem::take(&mut opening.filters).into_iter().map(|(number, filter)| (number, Some(filter))).collect(),
         );
@@ -59,7 +66,10 @@ impl TransitSubscription {
                 self.outbox.offer(message)
             }
             ToSubscriber::Control(ControlMessage::Load(load)) => self.outbox.expect(load),
-            ToSubscriber::Control(ControlMessage::Progress(_) | ControlMessage::End) => {
+            ToSubscriber::Control(
+                report @ (ControlMessage::Progress(_) | ControlMessage::CaughtUp | ControlMessage::End),
+            ) => {
+                self.has_ended |= report == ControlMessage::End;
                 // The subscriber has long stopped reading. It goes on from its place when it is back.
                 if self.outbox.report_bytes() > MAX_SHAPED_BYTES {
                     self.outbox.refuse(RelayError::Changed);
@@ -67,11 +77,16 @@ impl TransitSubscription {
                 self.outbox.pass_on_report(message)
             }
             ToSubscriber::Control(ControlMessage::Applied { .. }) => return Err(BadMessage),
-            ToSubscriber::Control(ControlMessage::Subscribed { .. } | ControlMessage::CaughtUp) => {
-                self.outbox.push(message)
-            }
+            ToSubscriber::Control(ControlMessage::Subscribed { .. }) => self.outbox.push(message),
         }
         Ok(())
+    }
+
+    /// Takes the loss of the link to the owner's broker, which ends the subscription unless it has been sent everything.
+    pub fn handle_broken(&self, refusal: RelayError) {
+        if !self.has_ended {
+            self.outbox.refuse(refusal);
+        }
     }
 
     fn change(&mut self, changes: BTreeMap<u32, Option<Filter>>) {

@@ -26,6 +26,8 @@ pub struct BrokerConnection {
     /// Whether it goes on past the end of the log. One that does not hangs up for good at the end.
     pub follows: bool,
     pub has_ended: bool,
+    /// Whether the broker has said that it has caught up.
+    pub is_caught_up: bool,
     /// The subscriber's state machine.
     pub following: BrokerSubscriber,
     /// The messages that wait for a start from "now" to have its place.
@@ -72,6 +74,7 @@ impl BrokerConnection {
             is_link_stalled: false,
             follows: true,
             has_ended: false,
+            is_caught_up: false,
             pending: VecDeque::new(),
             parties,
             following: BrokerSubscriber::new(start),
@@ -154,6 +157,7 @@ impl BrokerConnection {
                     self.has_ended = true;
                     self.hang_up();
                 }
+                ToSubscriber::Control(ControlMessage::CaughtUp) => self.is_caught_up = true,
                 message => self.pending.push_back(message),
             }
         }

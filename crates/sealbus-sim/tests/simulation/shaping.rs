@@ -141,7 +141,7 @@ fn without_a_shape_the_same_probes_tell_them_apart() {
 }
 
 #[test]
-fn a_shaped_subscriber_that_is_cut_off_more_often_than_its_place_moves_still_gets_everything() {
+fn a_shaped_subscriber_that_is_cut_off_every_few_seconds_gets_everything_and_ends() {
     for name in ["nurse@sim", "nurse@clinic"] {
         let mut world = shaped_world(SHAPE);
         world.add_member(name, &[]);
@@ -149,12 +149,35 @@ fn a_shaped_subscriber_that_is_cut_off_more_often_than_its_place_moves_still_get
         (0..PROBES).for_each(|number| world.publish(probe_event(number, false)));
         world.run_for(seconds(1));
         let reader = world.subscribe(name, Position::from_start(), "injury <> 'cut'");
-        for _ in 0..16 {
-            world.run_for(seconds(3));
+        world.connections[reader].follows = false;
+        for _ in 0..24 {
+            world.run_for(seconds(6));
             world.connections[reader].hang_up();
         }
-        assert_eq!(got(&world, reader), wanted(), "{name}");
+        assert_eq!((got(&world, reader), world.connections[reader].has_ended), (wanted(), true), "{name}");
     }
+}
+
+#[test]
+fn a_shaped_subscriber_that_stops_once_it_has_caught_up_has_no_gap_when_the_log_has_expired() {
+    let broker = BrokerOptions { shape: Some(SHAPE.map(|shape| shape.parse().unwrap())), ..BrokerOptions::default() };
+    let mut world =
+        BrokerWorld::new(1, &StreamOptions { broker, retain: Some(seconds(20)), ..StreamOptions::default() });
+    world.add_member("nurse@sim", &[]);
+    world.grant("nurse@sim", Action::Subscribe, scope("", ""), false);
+    (0..100).for_each(|number| world.publish(probe_event(number, false)));
+    world.run_for(seconds(1));
+    let reader = world.subscribe("nurse@sim", Position::from_start(), "n < 3 OR n = 100");
+    while !world.connections[reader].is_caught_up {
+        world.run_for(Duration::from_millis(50));
+    }
+    world.connections[reader].hang_up();
+    world.connections[reader].is_stalled = true;
+    world.run_for(seconds(40));
+    world.connections[reader].is_stalled = false;
+    world.publish(probe_event(100, false));
+    world.run_for(seconds(2));
+    assert_eq!(got(&world, reader), [0, 1, 2, 100].map(Some));
 }
 
 #[test]

@@ -89,7 +89,7 @@ pub enum ControlMessage {
     /// An update to the subscriber's saved place. All that it covers has been sent before it. On a shaped
     /// connection, so may later events have been.
     Progress(Progress),
-    /// On a shaped connection, the most that can have been queued between the last `Progress` and the next, or `End`.
+    /// On a shaped link between brokers, the most that can have been queued between the last report and the next.
     Load(Load),
     /// All that was stored when the subscription began has been sent.
     CaughtUp,
