@@ -2,10 +2,11 @@
 
 #![no_main]
 
+use sealbus_crypto::exchange::Mailbox;
 use sealbus_fuzz::{CountingEntropy, FIXTURE, checksummed, pieces};
 use sealbus_model::FixedBytes;
 use sealbus_proto::link::Lease;
-use sealbus_proto::pad::{ChildExchange, ParentExchange, ParentLink};
+use sealbus_proto::pad::{ChildExchange, ParentContext, ParentExchange, ParentLink};
 use sealbus_proto::subscribe::Position;
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad, pad_fingerprint};
@@ -34,9 +35,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let node = fixture.state.node(fixture.node("reader")).unwrap();
     let (mut child, mut link) = (ChildExchange::new(node.id, FixedBytes([2; _])), node.link.clone());
     let (parent, _) = ParentExchange::open(node.id, &link, FixedBytes([1; _]));
+    let exchange_key = &Mailbox::generate(&mut CountingEntropy(0));
+    let context = ParentContext { body_for: &|_, _| None, exchange_key, root_keys: &[] };
     for piece in pieces(input) {
         let _ = wire::decode(piece).map(|message| child.handle(&node.link.current, message));
-        let _ = wire::decode(piece).map(|message| parent.handle(&mut link, &message, &|_, _| None));
+        let _ = wire::decode(piece).map(|message| parent.handle(&mut link, &message, &context));
     }
     assert!(link.current == node.link.current, "the pad moved without its holder");
 });

@@ -42,7 +42,7 @@ mod steps;
 pub use audit::tables::{Alarm, AlarmCause};
 pub use federation::domain_of_invited;
 pub use federation::tables::{Exclusions, Partner, Relation};
-pub use identity::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, Node, RetiringRoot};
+pub use identity::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, KeyHistory, Node, RetiringRoot};
 pub use identity::{InviteRequest, LinkKey, MAX_OVERLAP};
 pub use modes::tables::{Allowance, Attestation, AttestationPass, BrokerSettings, Measured};
 pub use modes::{BrokerOptions, CarrierOptions, KeyOrder, MeshOptions, require_fit_scope};

@@ -103,6 +103,18 @@ impl CertificateKey {
     }
 }
 
+impl CertifiedKeys {
+    /// The hash of each key's `SubjectPublicKeyInfo`, by which any certificate for it can be recognised.
+    pub fn digests(&self) -> Vec<Digest> {
+        let info = |(algorithm, form): (Algorithm, _)| {
+            let key = RawPublicKey(self.0.get(&algorithm.to_string())?.clone(), form);
+            Some(digest(&[&key.subject_public_key_info()]))
+        };
+        let forms = [(Algorithm::Ed25519, &rcgen::PKCS_ED25519), (Algorithm::MlDsa65, &rcgen::PKCS_ML_DSA_65)];
+        forms.into_iter().filter_map(info).collect()
+    }
+}
+
 impl Root {
     pub fn generate(domain: &Domain, algorithm: Algorithm, valid: Range<Time>, entropy: &mut dyn Entropy) -> Self {
         let key = CertificateKey::generate(entropy);

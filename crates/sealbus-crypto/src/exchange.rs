@@ -1,7 +1,7 @@
 //! Hybrid key exchange and public-key encryption, by X25519 with ML-KEM-768. The result is secret while either
 //! algorithm is unbroken.
 //!
-//! Enrolment uses the exchange once. Each member also keeps a long-term key pair, its [`Mailbox`], to which other
+//! Enrolment uses the exchange once, and so does each refill of a pad. Each member also keeps a long-term key pair, its [`Mailbox`], to which other
 //! domains encrypt the keys that they grant it.
 
 use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
@@ -14,7 +14,7 @@ use zeroize::Zeroizing;
 use crate::{Entropy, NotAuthentic, Secret};
 
 /// The public values that one side of an exchange sends. A [`Mailbox`]'s public key has the same form.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct KeyShare {
     x25519: Bytes,
     /// The initiator's encapsulation key, or the responder's ciphertext.
@@ -49,8 +49,7 @@ impl Initiator {
     }
 }
 
-/// A long-term key pair for receiving encrypted data. Other domains use a member's mailbox to encrypt what only that
-/// member may read.
+/// A key pair that can be stored. Other domains use a member's mailbox to encrypt what only that member may read.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mailbox {
     x25519: Secret,
@@ -76,13 +75,24 @@ impl Mailbox {
 
     /// Decrypts what a [`Wrapper`] made for this key. `context` must be the one that it was wrapped with.
     pub fn open(&self, wrapped: &Wrapped, context: &[u8]) -> Result<Zeroizing<Vec<u8>>, NotAuthentic> {
+        Envelope::new(&self.finish(&wrapped.share)?).open(&wrapped.data, context)
+    }
+
+    /// Derives the shared secret from what [`respond`] answered to this key's address.
+    pub fn finish(&self, answer: &KeyShare) -> Result<Secret, NotAuthentic> {
         let key = Zeroizing::new(self.ml_kem.iter().flat_map(Secret::expose).copied().collect::<Vec<u8>>());
         let initiator = Initiator {
             x25519: PrivateKey::from_private_key(&X25519, self.x25519.expose()).map_err(|_| NotAuthentic)?,
             ml_kem: DecapsulationKey::new(&ML_KEM_768, &key).map_err(|_| NotAuthentic)?,
             offer: self.address.clone(),
         };
-        Envelope::new(&initiator.finish(&wrapped.share)?).open(&wrapped.data, context)
+        initiator.finish(answer)
+    }
+}
+
+impl std::hash::Hash for Mailbox {
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        self.address.hash(hasher);
     }
 }
 

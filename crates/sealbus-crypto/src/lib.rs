@@ -27,5 +27,5 @@ pub use keys::{ChunkCipher, PublisherKey, ViewKey};
 pub use pad::Pad;
 pub use pseudonym::PseudonymKeys;
 pub use secret::{Entropy, Secret, SystemEntropy};
-pub use signing_keys::{PublicKeys, SigningKeys};
+pub use signing_keys::{KeyId, PublicKeys, SigningKeys};
 pub use stack::Stack;

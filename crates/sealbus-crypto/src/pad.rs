@@ -63,6 +63,22 @@ impl Pad {
         Some(Self { generation, slices: Slices(Zeroizing::new(self.slices.0[start..].to_vec())) })
     }
 
+    /// The last two slices. No switch erases them, so every copy of this pad has them, however old it is.
+    pub fn tail(&self) -> Self {
+        self.advanced_to(self.last_generation()).expect("a pad can key its last generation")
+    }
+
+    /// A new pad for the `generations`, from the result of a key exchange and this pad's slice `salt`. It is secret if
+    /// either of those is. `None` if that slice is missing, or no pad may have that size.
+    pub fn refilled(&self, salt: u32, shared: &Secret, generations: RangeInclusive<u32>) -> Option<Self> {
+        let count = (generations.end().checked_sub(*generations.start())? as usize).checked_add(2)?;
+        let bytes = count.checked_mul(SLICE_BYTES).filter(|bytes| bytes <= Self::SIZES.end())?;
+        let material = Zeroizing::new([shared.expose(), &self.slice(salt)?[MODULE_MATERIAL]].concat());
+        let seed = Secret::from_material(&material, "sealbus/v1/pad-refill", &[&generations.start().to_be_bytes()]);
+        let blank = Self { generation: *generations.start(), slices: Slices(Zeroizing::new(vec![0; bytes])) };
+        Some(blank.mixed_with(&seed))
+    }
+
     /// The key for the link's handshake.
     pub fn link_key(&self, module: &str) -> Secret {
         Secret::from_material(&self.slices.0[ROOT], "sealbus/v1/link-key", &[module.as_bytes()])
@@ -80,9 +96,9 @@ impl Pad {
         Some(Secret::from_material(&slice[VOUCHER], "sealbus/v1/voucher", &[]))
     }
 
-    /// The key for the messages that move a link to `generation`.
+    /// The key for the messages of the offer that spends the slice of `generation`.
     pub fn switch_key(&self, generation: u32) -> Option<MacKey> {
-        let root = &self.slice(generation).filter(|_| generation <= self.last_generation())?[ROOT];
+        let root = &self.slice(generation)?[ROOT];
         Some(MacKey::new(&Secret::from_material(root, "sealbus/v1/switch-key", &[])))
     }
 
@@ -194,6 +210,19 @@ mod tests {
         assert_eq!(*later.slices.0, pad.slices.0[2 * SLICE_BYTES..]);
         assert_eq!((later.advanced_to(1), later.voucher(1), later.one_time_tag(1, b"")), (None, None, None));
         assert_eq!((later.voucher(2), later.voucher(u32::MAX)), (pad.voucher(2), None));
+    }
+
+    #[test]
+    fn a_refill_takes_both_the_exchange_and_the_old_pad() {
+        let [pad, other_pad] = [(); 2].map(|()| Pad::generate(4096, &mut SystemEntropy));
+        let [shared, other_shared] = [(); 2].map(|()| Secret::generate(&mut SystemEntropy));
+        let new = pad.refilled(3, &shared, 16..=30).unwrap();
+        assert_eq!((new.generation(), new.last_generation()), (16, 30));
+        assert_eq!(pad.advanced_to(2).unwrap().refilled(3, &shared, 16..=30).unwrap(), new);
+        for other in [other_pad.refilled(3, &shared, 16..=30), pad.refilled(3, &other_shared, 16..=30)] {
+            assert!((16..=30).all(|generation| other.as_ref().unwrap().voucher(generation) != new.voucher(generation)));
+        }
+        assert_eq!((pad.refilled(16, &shared, 17..=31), pad.refilled(3, &shared, 16..=u32::MAX)), (None, None));
     }
 
     /// RFC 8439, section 2.5.2.

@@ -8,9 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::builtin::Signature;
 use crate::builtin::pairwise::{self, PairKey};
-use crate::exchange::Envelope;
+use crate::module::Authenticator;
 use crate::stack::Layer;
-use crate::{Digest, Entropy, Secret, digest};
+use crate::{Digest, Entropy, NotAuthentic, Secret, digest};
+
+const SUCCESSION_LABEL: &[u8] = b"sealbus/v1/key-succession";
+
+/// The name of one set of a node's keys: the hash of its Ed25519 public key.
+pub type KeyId = Digest;
 
 /// The seed of a node's private key for every authenticator.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,15 +34,25 @@ impl SigningKeys {
         PublicKeys { built_in: built_in.into(), added: BTreeMap::new() }
     }
 
+    pub fn id(&self) -> KeyId {
+        digest(&[&Signature::Ed25519.signer(&self.built_in_seed(Signature::Ed25519.name())).public_key()])
+    }
+
+    /// Signs a statement that names the node's next keys, with both Ed25519 and ML-DSA.
+    pub fn sign_succession(&self, statement: &[u8]) -> Bytes {
+        let signer = Signature::Hybrid.signer(&self.built_in_seed(Signature::Hybrid.name()));
+        signer.sign(&[SUCCESSION_LABEL, statement].concat()).expect("a built-in key signs anything").into()
+    }
+
     /// The key of the tag that a publisher adds for itself under `pairwise-mac`, by which it later knows its own
     /// batches.
     pub fn own_pair_key(&self) -> PairKey {
         PairKey(self.built_in_seed(pairwise::NAME))
     }
 
-    /// The cipher of this member's spools for one stream.
-    pub fn spool_key(&self, stream: StreamId) -> Envelope {
-        Envelope::new(&self.0.derive("sealbus/v1/spool", &[stream.as_bytes()]))
+    /// The key of this member's spools for one stream.
+    pub fn spool_key(&self, stream: StreamId) -> Secret {
+        self.0.derive("sealbus/v1/spool", &[stream.as_bytes()])
     }
 
     /// The seed for one authenticator. An added module gets a different one for each stream, since it may give
@@ -66,6 +81,16 @@ pub struct PublicKeys {
 }
 
 impl PublicKeys {
+    pub fn id(&self) -> KeyId {
+        digest(&[self.built_in.get(Signature::Ed25519.name()).map_or(&[], |key| key)])
+    }
+
+    /// Checks what [`SigningKeys::sign_succession`] made.
+    pub fn verify_succession(&self, statement: &[u8], signature: &[u8]) -> Result<(), NotAuthentic> {
+        let key = self.built_in.get(Signature::Hybrid.name()).ok_or(NotAuthentic)?;
+        Signature::Hybrid.verify(key, &[SUCCESSION_LABEL, statement].concat(), signature).map_err(|_| NotAuthentic)
+    }
+
     /// The id under which an added authenticator's key is stored. It covers the parameters, since a key generator sees
     /// them.
     pub fn name_of_added(layer: &Layer) -> Digest {

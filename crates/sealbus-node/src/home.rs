@@ -6,8 +6,8 @@ use std::str::FromStr;
 use std::{fs, io};
 
 use bytes::Bytes;
-use sealbus_crypto::Digest;
 use sealbus_crypto::module::{Approver, Package, Succession};
+use sealbus_crypto::{Digest, Secret};
 use sealbus_model::{StreamId, Time};
 use sealbus_net::FileDisk;
 use sealbus_net::files::{self, Lock};
@@ -82,6 +82,24 @@ impl Home {
     /// Takes the lock that must be held from reading the pad until saving it.
     pub(crate) fn lock_pad(&self) -> Result<Lock, HomeError> {
         self.lock("identity")
+    }
+
+    /// Reads the identity, and saves it if `change` returns true. That is also given the streams that have a spool.
+    pub(crate) fn change_identity(
+        &self,
+        change: impl FnOnce(&mut Identity, &[StreamId]) -> bool,
+    ) -> Result<Identity, HomeError> {
+        let _lock = self.lock(IDENTITY)?;
+        let mut identity = self.identity()?;
+        if change(&mut identity, &Vec::from_iter(self.names_in("spools"))) {
+            self.write(IDENTITY, &identity)?;
+        }
+        Ok(identity)
+    }
+
+    /// The key of a stream's spools. Take one of them first, since new keys keep the key only of a spool that exists.
+    pub fn spool_key(&self, stream: StreamId) -> Result<Secret, HomeError> {
+        Ok(self.change_identity(|_, _| false)?.spool_key(stream))
     }
 
     pub(crate) fn save_pad(&self, pad: &LinkPad) -> Result<(), HomeError> {
@@ -218,9 +236,9 @@ impl Home {
     pub fn spooled_events(&self) -> Result<BTreeMap<StreamId, u64>, HomeError> {
         let mut all = BTreeMap::new();
         for stream in self.names_in("spools") {
-            let keys = self.identity()?.signing_keys;
+            let key = self.identity()?.spool_key(stream);
             for slot in self.names_in::<u32>(&format!("spools/{stream}")) {
-                let count = |path: &Path| Spool::count_pending(FileDisk::new(path.into()), &keys, stream);
+                let count = |path: &Path| Spool::count_pending(FileDisk::new(path.into()), &key);
                 *all.entry(stream).or_default() += self.with_file(&format!("spools/{stream}/{slot}"), count)?;
             }
         }

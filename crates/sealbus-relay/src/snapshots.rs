@@ -17,7 +17,7 @@ use super::trust::TrustedRoots;
 
 impl Participant for Service {
     fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
-        let (identity, config, clock) = (self.agent.identity(), &snapshot.config, self.agent.clock());
+        let (identity, config, clock) = (&*self.agent.keys(), &snapshot.config, self.agent.clock());
         match Credentials::of_node(identity, config, clock).acceptor() {
             // A broker that has no provisioning bundle trusts nobody.
             _ if config.roots.certificates.is_empty() => *self.acceptor.lock() = None,

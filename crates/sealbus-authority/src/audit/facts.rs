@@ -37,6 +37,14 @@ impl Change {
             Self::Readmitted { name } => {
                 fact_about("grant", name, "was readmitted to its roles' and its domain's grants")
             }
+            Self::KeysOrdered { name } => fact_about("rekey", name, "is to replace its private keys"),
+            Self::KeysReplaced { name, fingerprint, is_signed } => {
+                let signed = if is_signed { "signed" } else { "not signed" };
+                fact_about("rekey", name, format!("has the keys {fingerprint}, {signed} by its earlier ones"))
+            }
+            Self::OldKeysRefused { name } => {
+                fact_about("rekey", name, "uses its new keys, and certificates for the earlier ones are refused")
+            }
             Self::CertificateRenewed { name, expires_at } => {
                 fact_about("certificate", name, format!("was certified until {expires_at}"))
             }
@@ -89,6 +97,10 @@ impl Change {
             }
             Self::Switched { name, generation, module } => {
                 fact_about("pad", name, format!("has its link in generation {generation}, with {module:#}"))
+            }
+            Self::RefillRequested { name } => fact_about("pad", name, "is to refill its pad"),
+            Self::Refilled { name, generation } => {
+                fact_about("pad", name, format!("has refilled its pad, and has its link in generation {generation}"))
             }
             Self::RootReplaced { algorithm, fingerprint } => {
                 fact("root", format!("the root is {algorithm} {fingerprint}"))

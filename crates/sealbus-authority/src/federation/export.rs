@@ -1,9 +1,11 @@
 //! The federation update that this authority sends a partner.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use sealbus_crypto::KeyId;
 use sealbus_model::{Grant, NodeId, NodeName, Principal, Time};
 use sealbus_proto::wire;
+use sealbus_proto::wire::enrol::KeySuccession;
 use sealbus_proto::wire::partner::{Export, FederationState, FederationUpdate, SharedMember, SharedRelay};
 use sealbus_proto::wire::snapshot::Path;
 
@@ -15,6 +17,9 @@ use crate::modes::shared_brokers;
 use crate::policy::streams_closed_to_filters;
 use crate::routing::{gateway_relays, is_open_to, relay_assignment, reservations_in_use, stream_access};
 use crate::state::State;
+
+/// The most successions in one update. Each takes 11 KB, and the rest follow once those have been taken.
+const MAX_SHARED_SUCCESSIONS: usize = 256;
 
 impl State {
     /// All that a partner is to be told: relays, brokers, links, grants, members and their rights.
@@ -36,6 +41,9 @@ impl State {
             .modules()
             .map(|(hash, _)| hash)
             .filter(|hash| partner.relation == Relation::Parent && self.is_approved(hash));
+        let members = shared_members(self, partner, &subgrants);
+        let behind = self.foreign_members.values().filter(|foreign| foreign.is_present && foreign.has_later_keys);
+        let behind = behind.map(|foreign| &foreign.shared).filter(|member| member.name.domain() == domain);
         FederationUpdate {
             has_ended: false,
             roots: trusted_roots(self),
@@ -54,7 +62,10 @@ impl State {
                 .filter(|removed| removed.partners.contains(domain))
                 .map(|removed| (removed.id, removed.name.clone()))
                 .collect(),
-            members: shared_members(self, partner, &subgrants),
+            earlier_keys: earlier_keys(self, &members),
+            wanted_successions: behind.map(|member| (member.id, member.keys.id())).collect(),
+            key_successions: wanted_successions(self, partner, &members),
+            members,
             vacant: vacant_names(self, partner),
             subgrants,
             reservations: reservations_in_use(self).into_iter().filter(|one| is_theirs(one.stream)).collect(),
@@ -119,6 +130,27 @@ fn shared_members(state: &State, partner: &Partner, subgrants: &[Grant]) -> Vec<
         Some(SharedMember { id: node.id, name: node.name.clone(), roles, keys: keys.clone(), at: node.at.clone() })
     };
     state.members().filter_map(share).collect()
+}
+
+/// For each of these members that has replaced its keys, the earlier ones from which successions lead.
+fn earlier_keys(state: &State, members: &[SharedMember]) -> BTreeMap<NodeId, Vec<KeyId>> {
+    let nodes = members.iter().filter_map(|member| state.node(member.id));
+    let replaced = nodes.filter(|node| !node.key_history.successions.is_empty());
+    replaced.map(|node| (node.id, node.key_history.successions.iter().map(|one| one.from.id()).collect())).collect()
+}
+
+/// The successions of these members that the partner has asked for.
+fn wanted_successions(
+    state: &State,
+    partner: &Partner,
+    members: &[SharedMember],
+) -> BTreeMap<NodeId, Vec<KeySuccession>> {
+    let wanted = members.iter().filter_map(|member| {
+        let known = partner.last_update.as_ref()?.wanted_successions.get(&member.id)?;
+        Some((member.id, KeySuccession::since(&state.node(member.id)?.key_history.successions, *known)?.to_vec()))
+    });
+    let mut room = MAX_SHARED_SUCCESSIONS;
+    wanted.take_while(|(_, chain)| room.checked_sub(chain.len()).map(|left| room = left).is_some()).collect()
 }
 
 /// The names in the partner's grants that no joined member here has.

@@ -5,23 +5,26 @@ use std::sync::Arc;
 
 use sealbus_crypto::exchange::Wrapper;
 use sealbus_model::{Domain, NodeId, Principal};
-use sealbus_proto::wire;
+use sealbus_proto::wire::enrol::KeySuccession;
 use sealbus_proto::wire::partner::{FederationUpdate, SharedMember};
 use sealbus_proto::wire::routing::MAX_PATHS;
 
 use super::tables::{ForeignMember, OWNER};
-use crate::policy::revoke_grants;
-use crate::state::Draft;
+use crate::policy::{has_room_for_new_keys, keep_pins, replace_signing_keys, revoke_grants};
+use crate::state::{Change, Draft};
 
 /// The most members that one partner can list.
 pub(super) const MAX_FOREIGN_MEMBERS: usize = 4096;
 const MAX_ROLES: usize = 256;
-/// The largest that a foreign member's keys may be. Its record is stored whole, and honest keys take a third of this.
-const MAX_KEYS_BYTES: usize = 24 << 10;
 
-/// Makes these the present members of `domain`. One that is malformed, whose id is taken, or whose name or keys have
-/// changed is left out.
-pub(super) fn set_foreign_members(draft: &mut Draft<'_>, domain: &Domain, members: &[SharedMember]) {
+/// Makes these the present members of `domain`. One that is malformed, whose id is taken, whose name has changed, or
+/// whose keys do not follow from those before is left out. `update` is the one that lists them.
+pub(super) fn set_foreign_members(
+    draft: &mut Draft<'_>,
+    domain: &Domain,
+    members: &[SharedMember],
+    update: &FederationUpdate,
+) {
     let mut absent: BTreeSet<NodeId> = draft
         .state
         .foreign_members
@@ -36,19 +39,20 @@ pub(super) fn set_foreign_members(draft: &mut Draft<'_>, domain: &Domain, member
     // The audit log knows a reader by its name.
     let mut names = BTreeSet::new();
     for member in members.iter().filter(is_valid).filter(|member| names.insert(&member.name)) {
-        let wrapper = match draft.state.foreign_members.get(&member.id) {
-            Some(known) if (&known.shared.name, &known.shared.keys) == (&member.name, &member.keys) => {
-                Some(known.wrapper.clone())
-            }
+        let record = match draft.state.foreign_members.get(&member.id).cloned() {
+            Some(known) if known.shared.name == member.name => follow_keys(draft, &known, member, update),
             Some(_) => None,
             None if draft.state.nodes.contains_key(&member.id) || relays.contains(&member.id) => None,
-            None if absent.len() >= 2 * MAX_FOREIGN_MEMBERS || wire::encode(&member.keys).len() > MAX_KEYS_BYTES => {
-                None
-            }
-            None => Wrapper::to(&member.keys.mailbox).ok(),
+            None if absent.len() >= 2 * MAX_FOREIGN_MEMBERS || !member.keys.is_within_limit() => None,
+            None => Wrapper::to(&member.keys.mailbox).ok().map(|wrapper| ForeignMember {
+                shared: member.clone(),
+                wrapper,
+                is_present: true,
+                earlier_fingerprints: Vec::new(),
+                has_later_keys: false,
+            }),
         };
-        if let Some(wrapper) = wrapper {
-            let present = ForeignMember { shared: member.clone(), wrapper, is_present: true };
+        if let Some(present) = record {
             draft.state.foreign_members.edit(OWNER).insert(member.id, present.into());
             absent.remove(&member.id);
         }
@@ -57,6 +61,42 @@ pub(super) fn set_foreign_members(draft: &mut Draft<'_>, domain: &Domain, member
     for id in absent {
         table.entry(id).and_modify(|foreign| Arc::make_mut(foreign).is_present = false);
     }
+}
+
+/// The record of a known member that is listed again. `None` if the keys that are listed cannot be its own.
+fn follow_keys(
+    draft: &mut Draft<'_>,
+    known: &ForeignMember,
+    listed: &SharedMember,
+    update: &FederationUpdate,
+) -> Option<ForeignMember> {
+    let (id, old, new) = (listed.id, &known.shared.keys, &listed.keys);
+    let shared = SharedMember { keys: old.clone(), ..listed.clone() };
+    let mut record = ForeignMember { shared, is_present: true, has_later_keys: false, ..known.clone() };
+    // An authority that has been restored lists earlier keys, until the member tells it of the present ones.
+    if new == old || known.earlier_fingerprints.contains(&new.fingerprint()) {
+        return Some(record);
+    }
+    let may_change = !draft.state.is_recovering() && has_room_for_new_keys(&draft.state, id);
+    let Some(successions) =
+        update.key_successions.get(&id).and_then(|chain| KeySuccession::since(chain, old.id())).filter(|_| may_change)
+    else {
+        record.has_later_keys = update.earlier_keys.get(&id)?.contains(&old.id());
+        return record.has_later_keys.then_some(record);
+    };
+    KeySuccession::proves(successions, id, old, new).then_some(())?;
+    (record.wrapper, record.shared.keys) = (Wrapper::to(&new.mailbox).ok()?, new.clone());
+    keep_pins(&draft.state, &mut record.earlier_fingerprints, successions);
+    replace_signing_keys(draft, id, (old, successions, new));
+    // The old mailbox opens the present keys of these streams, and the member's own operator cannot rotate them.
+    let used = draft.state.streams().map(|stream| stream.id).filter(|stream| draft.state.has_part_in(id, *stream));
+    draft.streams_to_rotate.extend(used);
+    draft.changes.push(Change::KeysReplaced {
+        name: listed.name.clone(),
+        fingerprint: new.fingerprint(),
+        is_signed: true,
+    });
+    Some(record)
 }
 
 /// Ends the grants that name a member who has left its domain, so that they do not pass to the next of that name.

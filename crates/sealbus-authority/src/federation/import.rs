@@ -44,7 +44,7 @@ impl Draft<'_> {
             member.at.retain(|relay| relays.contains(relay));
         }
         end_grants_of_departed(self, &domain, update);
-        set_foreign_members(self, &domain, &members);
+        set_foreign_members(self, &domain, &members, update);
         let is_their_member = |state: &State, id| {
             state.foreign_members.get(&id).is_some_and(|foreign| *foreign.shared.name.domain() == domain)
         };

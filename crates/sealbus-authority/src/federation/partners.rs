@@ -106,7 +106,7 @@ pub(crate) fn end_partnership(draft: &mut Draft<'_>, partner: &Partner) -> Vec<G
     let theirs: BTreeSet<NodeId> =
         partner.last_update.iter().flat_map(|update| &update.relays).map(|relay| relay.id).collect();
     remove_links_to(&mut draft.state, |end| theirs.contains(end));
-    set_foreign_members(draft, domain, &[]);
+    set_foreign_members(draft, domain, &[], &Default::default());
     draft.state.partners.put(Partner {
         ended_at: Some(draft.now),
         last_update: None,

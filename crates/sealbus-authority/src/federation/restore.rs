@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sealbus_model::{Domain, NodeId};
+use sealbus_proto::wire::partner::SharedMember;
 
 use super::foreign_members::set_foreign_members;
 use super::tables::{ForeignMember, LastContact, OWNER, Partner};
@@ -23,7 +24,7 @@ pub(crate) fn restore_partners(
         };
         let (domain, has_sent_update) = (partner.domain.clone(), partner.last_update_hash.is_some());
         if !has_sent_update {
-            set_foreign_members(draft, &domain, &[]);
+            set_foreign_members(draft, &domain, &[], &Default::default());
             (partner.last_update, partner.reports_received) = (later.last_update.clone(), later.reports_received);
             draft.state.partners.put(partner);
             let contact = last_contact.get(&domain).map(|at| (domain.clone(), at.clone()));
@@ -36,6 +37,13 @@ pub(crate) fn restore_partners(
                     ..ForeignMember::clone(foreign)
                 };
                 draft.state.foreign_members.edit(OWNER).insert(*id, restored.into());
+            } else if let Some(own) = draft.state.foreign_members.edit(OWNER).get_mut(id)
+                && foreign.earlier_fingerprints.contains(&own.shared.keys.fingerprint())
+            {
+                // The copy's streams are restored too, and they name the member's later keys.
+                let shared = SharedMember { keys: foreign.shared.keys.clone(), ..own.shared.clone() };
+                let (is_present, has_later_keys) = (own.is_present, own.has_later_keys);
+                *own = ForeignMember { shared, is_present, has_later_keys, ..ForeignMember::clone(foreign) }.into();
             }
         }
     }

@@ -139,8 +139,8 @@ impl Stored for LastContact {
 
 /// A member of another domain, as its authority has described it.
 ///
-/// Its name and keys never change. Otherwise its authority could swap in keys of its own, and be sent what the member
-/// was once granted with `grant --pin`.
+/// Its name never changes, and its keys only for ones that they have signed. Otherwise its authority could swap in keys
+/// of its own, and be sent what the member was once granted with `grant --pin`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ForeignMember {
     pub(crate) shared: SharedMember,
@@ -148,6 +148,12 @@ pub(crate) struct ForeignMember {
     pub(crate) wrapper: Wrapper,
     /// Whether its authority still lists it. The record is kept while its runs can still be read.
     pub(crate) is_present: bool,
+    /// The fingerprints of the keys from which its present ones follow.
+    #[serde(default)]
+    pub(crate) earlier_fingerprints: Vec<Digest>,
+    /// Whether its authority lists later keys, and has yet to show that they follow from these.
+    #[serde(default)]
+    pub(crate) has_later_keys: bool,
 }
 
 impl Stored for ForeignMember {

@@ -118,6 +118,10 @@ pub(super) fn entitled_part(
             .cloned()
             .collect(),
         subgrants: subgrants.take(MAX_SUBGRANTS).cloned().collect(),
+        wanted_successions: (received.wanted_successions.iter())
+            .filter(|(id, _)| state.nodes.contains_key(id))
+            .map(|(id, keys)| (*id, *keys))
+            .collect(),
         modules_held: received.modules_held.clone(),
         exports,
         relays,

@@ -119,6 +119,7 @@ pub(crate) fn add_node(draft: &mut Draft<'_>, id: Option<NodeId>, request: Invit
         at: BTreeSet::new(),
         link,
         switch_due: None,
+        key_history: Default::default(),
     };
     draft.state.nodes.edit(OWNER).insert(id, node.into());
     Invite { id, name, kind, authority: settings.addresses_for(id), expires_at, approver: settings.approver, pad }

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_crypto::exchange::Mailbox;
 use sealbus_crypto::module::Kind;
 use sealbus_crypto::stack::{Layer, ModuleRequest};
-use sealbus_crypto::{Entropy, NotAuthentic, Pad, PublicKeys};
+use sealbus_crypto::{Entropy, NotAuthentic, Pad, PublicKeys, Secret};
 use sealbus_model::{NodeId, NodeName};
-use sealbus_proto::pad::{ParentExchange, ParentLink, SwitchOutcome, SwitchRequest};
+use sealbus_proto::pad::{OlderCopies, ParentContext, ParentExchange, ParentLink, SwitchOutcome, SwitchRequest};
 use sealbus_proto::wire::enrol::{LinkPad, NodeKeys, NodeKind};
 use sealbus_proto::wire::pad::{OfferBody, ToChild, ToParent};
 use sealbus_proto::wire::partner::RelayHealth;
@@ -24,6 +25,16 @@ impl State {
         let layer = request.resolve(self)?;
         if layer.kind == Kind::Encryption { Ok(layer) } else { Err(PolicyError::NotForLinks(layer.name, layer.kind)) }
     }
+
+    /// Whether a message of a pad exchange comes from a holder of the node's pad.
+    pub fn is_from_node(&self, node: &Node, exchange: &ParentExchange, message: &ToParent) -> bool {
+        exchange.is_authentic(&node.link, message, &self.root_keys())
+    }
+
+    /// The keys that go into the escrows of pads: one of the present root, and one of each of the last few.
+    fn root_keys(&self) -> Vec<Secret> {
+        [self.settings.root.recovery_key()].into_iter().chain(self.settings.former_recovery_keys.clone()).collect()
+    }
 }
 
 impl Draft<'_> {
@@ -36,18 +47,34 @@ impl Draft<'_> {
         module: Option<&ModuleRequest>,
         time_limit: Duration,
     ) -> Result<NodeId, PolicyError> {
-        self.require_local(name.domain())?;
-        let mut node = self.state.node_named(name).ok_or_else(|| PolicyError::NoSuchMember(name.clone()))?.clone();
-        node.keys().ok_or_else(|| PolicyError::NotJoined(name.clone()))?;
+        let mut node = self.joined_node(name)?;
         let module = module.map(|request| self.state.link_module(request)).transpose()?;
-        if !node.link.request_switch(module.clone().map_or(SwitchRequest::Rekey, SwitchRequest::Remodule)) {
-            return Err(PolicyError::PadUsedUp(name.clone()));
-        }
-        node.switch_due = Some(self.now + time_limit);
+        node.link.request_switch(module.clone().map_or(SwitchRequest::Rekey, SwitchRequest::Remodule));
         self.changes.push(Change::SwitchRequested { name: name.clone(), module });
+        Ok(self.await_switch(node, time_limit))
+    }
+
+    /// Asks a node to refill its pad. The link's present key is refused, and a delay raises an alarm, as in a switch.
+    pub fn refill_pad(&mut self, name: &NodeName, time_limit: Duration) -> Result<NodeId, PolicyError> {
+        let mut node = self.joined_node(name)?;
+        // An authority's backup holds these homes, so older copies of them must still work.
+        let is_backed_up = node.is_in_authority_home() || node.kind.is_partner();
+        node.link.request_refill(if is_backed_up { OlderCopies::Admitted } else { OlderCopies::ShutOut });
+        self.changes.push(Change::RefillRequested { name: name.clone() });
+        Ok(self.await_switch(node, time_limit))
+    }
+
+    /// A copy of the record of one of this domain's nodes, which must have joined.
+    pub(super) fn joined_node(&self, name: &NodeName) -> Result<Node, PolicyError> {
+        self.require_local(name.domain())?;
+        let node = self.state.node_named(name).ok_or_else(|| PolicyError::NoSuchMember(name.clone()))?;
+        node.has_joined().then(|| node.clone()).ok_or_else(|| PolicyError::NotJoined(name.clone()))
+    }
+
+    fn await_switch(&mut self, node: Node, time_limit: Duration) -> NodeId {
         let id = node.id;
-        self.state.nodes.edit(OWNER).insert(id, node.into());
-        Ok(id)
+        self.state.nodes.edit(OWNER).insert(id, Node { switch_due: Some(self.now + time_limit), ..node }.into());
+        id
     }
 
     /// Handles one message of a node's pad exchange. The reply must not be sent until the draft is committed.
@@ -61,9 +88,15 @@ impl Draft<'_> {
         let mut node = state.node(id).filter(|node| node.has_joined()).ok_or(NotAuthentic)?.clone();
         let body_for = |generation, module: &Layer| {
             let (signed_package, successions) = (parcel_for(state, module)?, state.settings.successions.clone());
-            Some(OfferBody { node: id, generation, module: module.clone(), signed_package, successions })
+            Some(OfferBody { node: id, generation, module: module.clone(), signed_package, successions, refill: None })
         };
-        let (reply, finding) = exchange.handle(&mut node.link, message, &body_for)?;
+        let (exchange_key, root_keys) = (&Mailbox::generate(self.entropy), &state.root_keys());
+        let context = ParentContext { body_for: &body_for, exchange_key, root_keys };
+        let (reply, finding) = exchange.handle(&mut node.link, message, &context)?;
+        if finding == Some(SwitchOutcome::Refilled) {
+            self.changes
+                .push(Change::Refilled { name: node.name.clone(), generation: node.link.current.pad.generation() });
+        }
         if matches!(finding, Some(SwitchOutcome::Switched | SwitchOutcome::Refused { .. })) {
             let (generation, module) = (node.link.current.pad.generation(), node.link.current.module.clone());
             self.changes.push(Change::Switched { name: node.name.clone(), generation, module });
@@ -72,7 +105,7 @@ impl Draft<'_> {
         node.switch_due = node.switch_due.filter(|_| !is_late && !node.link.is_settled());
         self.state.nodes.edit(OWNER).insert(id, node.into());
         let cause = finding.and_then(|finding| match finding {
-            SwitchOutcome::Switched => None,
+            SwitchOutcome::Switched | SwitchOutcome::Refilled => None,
             SwitchOutcome::Refused { module, refusal } => {
                 Some(AlarmCause::SwitchRefused { module: module.name, refusal })
             }
@@ -133,6 +166,7 @@ pub(crate) fn add_lost_publisher(draft: &mut Draft<'_>, id: NodeId, name: &NodeN
         at: BTreeSet::new(),
         link: unusable_link(draft.entropy),
         switch_due: None,
+        key_history: Default::default(),
     };
     draft.state.nodes.edit(OWNER).insert(id, node.into());
 }

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sealbus_crypto::Digest;
 use sealbus_crypto::certificate::Certificate;
 use sealbus_model::{NodeId, NodeName, RoleName, Time};
 use sealbus_proto::pad::ParentLink;
-use sealbus_proto::wire::enrol::{LinkPad, NodeKeys, NodeKind};
+use sealbus_proto::wire::enrol::{KeySuccession, LinkPad, NodeKeys, NodeKind, OrderId};
 use sealbus_proto::wire::partner::RelayHealth;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
@@ -64,10 +65,49 @@ pub struct Node {
     pub link: ParentLink,
     /// When a switch of that link's key or module raises an alarm if it is still not done. `None` if none is awaited.
     pub switch_due: Option<Time>,
+    #[serde(default)]
+    pub key_history: KeyHistory,
+}
+
+/// The replacements of a node's keys: those that are past, and any that is wanted. Each list has the oldest first.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct KeyHistory {
+    /// The operator's order, until the node has carried it out.
+    pub(crate) order: Option<OrderId>,
+    /// When the keys were last replaced, if they have been.
+    pub replaced_at: Option<Time>,
+    /// The fingerprints of the keys from which the present ones follow.
+    pub(crate) fingerprints: Vec<Digest>,
+    /// The proof of the last few replacements, for other domains.
+    pub(crate) successions: Vec<KeySuccession>,
+    pub(crate) certified: Vec<ReplacedCertificate>,
+}
+
+impl KeyHistory {
+    /// Whether the node has yet to make the keys that it was ordered to.
+    pub fn is_ordered(&self) -> bool {
+        self.order.is_some()
+    }
+
+    /// Whether a certificate for replaced keys is still accepted, since the node has yet to confirm its new one.
+    pub fn awaits_use(&self) -> bool {
+        self.certified.iter().any(|old| !old.is_refused)
+    }
+}
+
+/// The certified keys that a node has replaced.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ReplacedCertificate {
+    /// The hash of each key's `SubjectPublicKeyInfo`.
+    pub(crate) keys: Vec<Digest>,
+    /// When the last certificate for them expires.
+    pub(crate) expires_at: Time,
+    pub(crate) is_refused: bool,
 }
 
 impl Stored for Node {
     const KIND: [u8; 4] = *b"node";
+    const VERSION: u16 = 2;
 }
 
 /// How far a node has got with joining.
@@ -91,6 +131,11 @@ impl Node {
 
     pub fn is_built_in_relay(&self) -> bool {
         self.name.local() == BUILT_IN_RELAY
+    }
+
+    /// Whether its home is within the authority's own.
+    pub fn is_in_authority_home(&self) -> bool {
+        self.is_admin() || self.is_built_in_relay()
     }
 
     /// Whether it is a relay or a broker that members can dial.

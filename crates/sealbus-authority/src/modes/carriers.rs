@@ -56,9 +56,11 @@ impl State {
     pub fn cutoff_scans(&self) -> impl Iterator<Item = (&Stream, CutoffScan)> {
         self.streams().filter(|stream| stream.is_in_jetstream()).flat_map(move |stream| {
             cutoff_requests(stream, CutoffScan::id(stream.id)).into_iter().filter_map(move |awaited| {
-                let keys = self.member(awaited.publisher)?.keys?.signing.clone();
+                let publisher = stream.publishers.get(&awaited.publisher)?;
+                let keys = publisher.signing_keys(&self.member(awaited.publisher)?.keys?.signing).clone();
                 let modules = Modules { library: None, banned: self.settings.banned.clone() };
-                Some((stream, CutoffScan::new(stream.id, awaited, keys, modules)))
+                let scan = CutoffScan::new(stream.id, awaited, keys, modules);
+                Some((stream, scan.with_former_keys(publisher.former_keys().cloned().collect())))
             })
         })
     }

@@ -13,6 +13,7 @@ mod removal;
 mod restore;
 mod rights;
 mod runs;
+mod signing_keys;
 mod streams;
 pub(crate) mod tables;
 mod upkeep;
@@ -30,6 +31,9 @@ pub(crate) use removal::{MAX_REMOVED_STREAMS, forget_stream};
 pub(crate) use restore::{postpone_cutoffs, restore_grant, restore_stream, skip_all_numbers, skip_grant_numbers_to};
 pub(crate) use rights::{publish_rights, read_rights};
 pub(crate) use runs::apply_stream_report;
+pub(crate) use signing_keys::{
+    MAX_REPLACEMENTS, has_room_for_new_keys, keep_pins, recover_signing_keys, replace_signing_keys,
+};
 pub(crate) use streams::{MAX_LEASE, MAX_RETENTION, MIN_LEASE, own_stream, upgrade_streams};
 pub use streams::{StreamOptions, stream_id};
 pub use upkeep::MAX_SCHEDULED_KEYS;

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use sealbus_crypto::builtin::pairwise::{PairKey, ReaderKey};
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::Layer;
-use sealbus_crypto::{PseudonymKeys, PublicKeys, Secret, digest};
+use sealbus_crypto::{Digest, PseudonymKeys, PublicKeys, Secret, digest};
 use sealbus_model::{NodeId, NodeName, StreamId, View, ViewId};
 use sealbus_proto::wire::mesh::Entitlement;
 use sealbus_proto::wire::policy::PublishPolicy;
@@ -67,6 +67,8 @@ fn sealing_rights(state: &State, stream: &Stream, id: NodeId, publisher: &Publis
     let views: Vec<SealingView> = views.collect();
     Some(PublishRights {
         until: publisher.until,
+        signing_keys: Some(publisher.signing_keys(&state.member(id)?.keys?.signing).id()),
+        signing_keys_since: publisher.former_keys().next_back().map_or(0, |former| former.to_policy),
         since: publisher.since,
         policy_key: policy_key(state, stream.id, id),
         lineage: stream.lineage.clone(),
@@ -135,7 +137,8 @@ pub(crate) fn read_rights(state: &State, stream: &Stream, member: Option<NodeId>
         Some(KnownPublisher {
             id: *id,
             name: name_of(node.name)?,
-            keys: needed_keys(&authenticators, &node.keys?.signing, publisher),
+            keys: needed_keys(&authenticators, publisher.signing_keys(&node.keys?.signing), &publisher.module_keys),
+            former_keys: publisher.former_keys().cloned().collect(),
             current,
             rules: stream.rules,
             former,
@@ -185,14 +188,18 @@ fn pair_keys(stream: &Stream, publisher: NodeId) -> Vec<PairKey> {
 
 /// Those of a publisher's public keys that the authenticators call for. Post-quantum keys are large, so a subscriber is
 /// sent no others.
-fn needed_keys(authenticators: &BTreeSet<&Layer>, own: &PublicKeys, publisher: &PublisherRecord) -> PublicKeys {
+pub(super) fn needed_keys(
+    authenticators: &BTreeSet<&Layer>,
+    own: &PublicKeys,
+    added: &BTreeMap<Digest, Bytes>,
+) -> PublicKeys {
     let mut needed = PublicKeys::default();
     for layer in authenticators {
         if layer.hash.is_none() {
             needed.built_in.extend(own.get(layer).map(|key| (layer.name.clone(), key.clone())));
         } else {
             let name = PublicKeys::name_of_added(layer);
-            needed.added.extend(publisher.module_keys.get(&name).map(|key| (name, key.clone())));
+            needed.added.extend(added.get(&name).map(|key| (name, key.clone())));
         }
     }
     needed

@@ -49,7 +49,14 @@ pub(crate) fn apply_stream_report(draft: &mut Draft<'_>, report: &StreamReport) 
         ReportContent::Run { .. } => None,
         ReportContent::Moved { to } => finish_move(draft, *stream, *reporter, to),
         ReportContent::Runs(runs) => list_earlier_runs(draft, *reporter, *stream, runs),
-        ReportContent::ModuleKey { name, key } => register_module_key(draft, *reporter, *stream, *name, key),
+        ReportContent::ModuleKey { name, key, made_from } => {
+            // One that was on its way when the publisher replaced its keys is of no use.
+            let (record, member) =
+                (draft.state.stream(*stream)?.publishers.get(reporter)?, draft.state.member(*reporter)?);
+            let present = record.signing_keys(&member.keys?.signing).id();
+            made_from.is_none_or(|id| id == present).then_some(())?;
+            register_module_key(draft, *reporter, *stream, *name, key)
+        }
     }
 }
 

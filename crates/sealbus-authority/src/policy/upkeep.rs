@@ -97,6 +97,7 @@ fn forget_unneeded(stream: &mut Stream, now: Time) {
     let needed: BTreeSet<Digest> = keys.flat_map(|key| added_key_names(&key.stack)).collect();
     for publisher in stream.publishers.values_mut() {
         publisher.module_keys.retain(|name, _| needed.contains(name));
+        publisher.replaced_keys.retain(|replaced| replaced.at >= horizon);
         publisher.former.retain(|right| right.closed.at >= horizon);
     }
     stream.publishers.retain(|_, publisher| publisher.current.is_some() || !publisher.former.is_empty());

@@ -69,6 +69,10 @@ impl Draft<'_> {
         let latest_epoch = backups.lost.heads.keys().copied().fold(backups.epoch(), Time::max);
         (backups.restore, backups.confirmed_at) = (None, Some(self.now.max(latest_epoch + Duration::from_nanos(1))));
         backups.lost.skipped_grants.push(skipped);
+        // Successions that came during the recovery were left aside.
+        if self.state.foreign_members.values().any(|foreign| foreign.has_later_keys) {
+            self.state.partners.request_all_updates();
+        }
         self.streams_to_rotate.extend(self.state.streams.keys());
         self.changes.push(Change::RecoveryConfirmed);
         Ok(())

@@ -19,6 +19,7 @@ use super::report::report_loss;
 use super::tables::RecoveryCopy;
 use crate::audit::tables::Narrowings;
 use crate::audit::{ended_grants, open_head, root_summary};
+use crate::identity::tables::Node;
 use crate::policy::tables::Stream;
 use crate::state::{Draft, State};
 
@@ -137,7 +138,9 @@ fn latest_publishers(state: &State) -> BTreeMap<NodeId, (NodeName, PublicKeys)> 
     }
     all.sort_unstable();
     let mut latest = BTreeMap::new();
-    for node in all.into_iter().filter_map(|(_, id)| state.node(id)).filter(|node| !node.is_admin()) {
+    // Every backup has the first keys of `admin`.
+    let may_be_unknown = |node: &&Node| !node.is_admin() || node.key_history.replaced_at.is_some();
+    for node in all.into_iter().filter_map(|(_, id)| state.node(id)).filter(may_be_unknown) {
         if let Some(keys) = node.keys().filter(|_| latest.len() < MAX_PUBLISHERS) {
             latest.entry(node.id).or_insert_with(|| (node.name.clone(), keys.signing.clone()));
         }

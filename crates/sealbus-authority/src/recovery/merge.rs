@@ -8,12 +8,12 @@ use sealbus_proto::wire::snapshot::PolicyHead;
 use super::report::{name_all, report_loss};
 use super::tables::RecoveryCopy;
 use crate::federation::restore_partners;
-use crate::identity::add_lost_publisher;
 use crate::identity::tables::Node;
+use crate::identity::{add_lost_publisher, order_new_keys};
 use crate::modes::restore_allowances;
 use crate::modes::tables::Allowance;
 use crate::policy::tables::{RecentRuns, Stream};
-use crate::policy::{forget_stream, restore_grant, restore_stream, skip_grant_numbers_to};
+use crate::policy::{forget_stream, recover_signing_keys, restore_grant, restore_stream, skip_grant_numbers_to};
 use crate::routing::restore_links;
 use crate::state::{Change, Draft, State};
 
@@ -62,6 +62,12 @@ pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &Recover
     for stream in recovery_copy.streams.iter().filter(|stream| !removed.contains(&stream.id)) {
         let runs = recovery_copy.runs.get(&stream.id).map(|runs| RecentRuns::clone(runs)).unwrap_or_default();
         restore_stream(draft, stream, runs, recovery_copy.made_at);
+    }
+    for (id, (_, signing)) in &recovery_copy.publishers {
+        // The home of `admin` may have come out of the backup too, without those keys.
+        if recover_signing_keys(draft, *id, signing) && draft.state.node(*id).is_some_and(Node::is_admin) {
+            order_new_keys(draft, *id);
+        }
     }
     // A grant that the authority has had, and that is gone, has been revoked.
     for grant in recovery_copy.grants.values() {

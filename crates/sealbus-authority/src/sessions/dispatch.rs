@@ -106,9 +106,14 @@ impl Dispatch {
                 session.observe_statement(stream, ReportContent::Runs(runs));
             }
             ToAuthority::Fetch { hash, offset } => session.fetch = Some((hash, offset)),
-            ToAuthority::ModuleKey { stream, name, key } => {
-                session.observe_statement(stream, ReportContent::ModuleKey { name, key })
+            ToAuthority::ModuleKey { stream, name, key, made_from } => {
+                session.observe_statement(stream, ReportContent::ModuleKey { name, key, made_from })
             }
+            ToAuthority::KeyChange(change) => {
+                session.observations.retain(|one| !matches!(one, Observation::KeyChange { .. }));
+                session.observe(Observation::KeyChange { node, change });
+            }
+            ToAuthority::KeysInUse(keys) => session.observe(Observation::KeysInUse { node, keys }),
             ToAuthority::Alarm { module, misbehaviour } => {
                 session.observe(Observation::Alarm { node, module, misbehaviour })
             }

@@ -4,15 +4,17 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sealbus_crypto::KeyId;
 use sealbus_crypto::module::Misbehaviour;
 use sealbus_model::{FixedBytes, NodeId, check_label};
 use sealbus_proto::wire::attest::{AttestationClaim, Evidence, VerifiedEvidence};
+use sealbus_proto::wire::enrol::KeyChange;
 use sealbus_proto::wire::partner::{FederationUpdate, RelayHealth, Reservation, StreamReport};
 use sealbus_proto::wire::snapshot::PolicyHead;
 
 use crate::audit::tables::AlarmCause;
 use crate::federation::forward_stream_report;
-use crate::identity::{note_address, note_health};
+use crate::identity::{note_address, note_health, note_keys_in_use, take_key_change};
 use crate::modes::{issue_challenge, record_attestation};
 use crate::policy::apply_stream_report;
 use crate::recovery::{take_head, take_recovery_copy};
@@ -61,6 +63,16 @@ pub enum Observation {
         claim: Arc<AttestationClaim>,
         proof: Result<Option<VerifiedEvidence>, String>,
     },
+    /// A node's newest keys.
+    KeyChange {
+        node: NodeId,
+        change: Arc<KeyChange>,
+    },
+    /// A node has saved a certificate for these keys.
+    KeysInUse {
+        node: NodeId,
+        keys: KeyId,
+    },
     /// The latest head that a node holds.
     Head {
         node: NodeId,
@@ -103,6 +115,8 @@ impl Draft<'_> {
                 None
             }
             Observation::Evidence { .. } => None,
+            Observation::KeyChange { node, change } => take_key_change(self, *node, change),
+            Observation::KeysInUse { node, keys } => note_keys_in_use(self, *node, *keys),
             Observation::Head { node, head } => {
                 take_head(self, *node, head);
                 None

@@ -2,12 +2,12 @@
 
 use sealbus_model::{NodeId, StreamId, Time};
 use sealbus_proto::wire::enrol::NodeKind;
-use sealbus_proto::wire::snapshot::{NodeConfig, Snapshot};
+use sealbus_proto::wire::snapshot::{NodeConfig, Path, Snapshot};
 
 use super::provisioning::provisioning_for;
 use crate::federation::{assignments_for, federation_state, imports_for, neighbour_roots};
 use crate::identity::tables::Enrolment;
-use crate::identity::trusted_roots;
+use crate::identity::{key_status, refused_keys, trusted_roots};
 use crate::routing::{path_to_relay, relay_assignment, relay_neighbours, stream_access};
 use crate::state::State;
 
@@ -25,10 +25,12 @@ impl State {
             .filter_map(|stream| stream_access(self, stream, id, &|relay| path_to_relay(self, relay)));
         let carried = self.streams().filter(|_| is_relay).filter_map(|stream| relay_assignment(self, stream, id));
         let neighbours = if is_relay { relay_neighbours(self, id) } else { Vec::new() };
-        let config = NodeConfig {
+        let mut config = NodeConfig {
             revoked: node.revoked_at.is_some(),
             roles: node.roles.iter().cloned().collect(),
             certificate: certificate.clone(),
+            keys: key_status(node),
+            refused_keys: Default::default(),
             issuers: settings.retiring_root.iter().map(|old| old.endorsement.der.clone()).collect(),
             roots: trusted_roots(self),
             banned: settings.banned.clone(),
@@ -44,10 +46,24 @@ impl State {
             provisioning: None,
             broker_assignment: None,
         };
+        config.refused_keys = match is_relay || is_a(NodeKind::Broker) {
+            true => refused_keys(self.nodes(), now),
+            false => refused_keys(dialled_relays(&config).filter_map(|id| self.node(id)), now),
+        };
         let mut snapshot = Snapshot { revision: self.revision(), issued_at: now, head: self.head().clone(), config };
         snapshot.config.provisioning = is_a(NodeKind::Broker).then(|| provisioning_for(self, node, &snapshot).into());
         Some(snapshot)
     }
+}
+
+/// The relays that a member may dial.
+fn dialled_relays(config: &NodeConfig) -> impl Iterator<Item = NodeId> {
+    let own = config.streams.iter().map(|access| (&access.paths, &access.plans));
+    let all = own.chain(config.imported.iter().map(|export| (&export.paths, &export.plans)));
+    all.flat_map(|(paths, plans)| {
+        let routes = plans.iter().flat_map(|plan| &plan.routes);
+        paths.iter().chain(routes.map(|route| &route.path)).map(Path::relay)
+    })
 }
 
 /// The streams of this domain and of its partners that have been removed.

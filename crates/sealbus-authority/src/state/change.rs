@@ -30,6 +30,9 @@ pub(crate) enum Change {
     Excluded { name: NodeName, stream: Option<StreamName> },
     Readmitted { name: NodeName },
     CertificateRenewed { name: NodeName, expires_at: Time },
+    KeysOrdered { name: NodeName },
+    KeysReplaced { name: NodeName, fingerprint: Digest, is_signed: bool },
+    OldKeysRefused { name: NodeName },
     RelayListening { name: NodeName, address: Option<String> },
     StreamSet { name: StreamName, settings: StreamSettings },
     StreamMoved { name: StreamName, relay: Option<NodeName> },
@@ -47,6 +50,8 @@ pub(crate) enum Change {
     ApproverReplaced(Approver),
     SwitchRequested { name: NodeName, module: Option<Layer> },
     Switched { name: NodeName, generation: u32, module: Layer },
+    RefillRequested { name: NodeName },
+    Refilled { name: NodeName, generation: u32 },
     RootReplaced { algorithm: Algorithm, fingerprint: Digest },
     AlarmRaised { name: NodeName, cause: AlarmCause },
     AlarmEnded { name: NodeName, cause: AlarmCause },
@@ -76,6 +81,9 @@ pub(crate) enum Change {
 impl Change {
     /// Whether the step drops a pad's slices, or a root's or a stream's keys, of which the store should then keep no trace.
     pub(crate) fn erases_secrets(&self) -> bool {
-        matches!(self, Self::Switched { .. } | Self::RootReplaced { .. } | Self::StreamRemoved { .. })
+        matches!(
+            self,
+            Self::Switched { .. } | Self::Refilled { .. } | Self::RootReplaced { .. } | Self::StreamRemoved { .. }
+        )
     }
 }

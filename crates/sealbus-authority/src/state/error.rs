@@ -5,6 +5,7 @@ use sealbus_crypto::module::Kind;
 use sealbus_crypto::stack::StackError;
 use sealbus_model::mesh::{InexpressibleFilter, SchemaError};
 use sealbus_model::{Action, Domain, FilterError, NodeName, Rate, StreamName};
+use sealbus_proto::wire::enrol::NodeKind;
 
 use crate::policy::tables::{MAX_MODULES, MAX_VIEWS};
 
@@ -97,8 +98,10 @@ pub enum PolicyError {
     NotForLinks(String, Kind),
     #[error("{} has not joined yet", .0.local())]
     NotJoined(NodeName),
-    #[error("the pad of {} is used up", .0.local())]
-    PadUsedUp(NodeName),
+    #[error("{} has no lasting private keys to replace", .0.local())]
+    NoLastingKeys(NodeName, NodeKind),
+    #[error("a stream already keeps {1} earlier keys of {name}, which is the most", name = .0.local())]
+    TooManyKeys(NodeName, usize),
     #[error(transparent)]
     Schema(#[from] SchemaError),
     #[error(transparent)]

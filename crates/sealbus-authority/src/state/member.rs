@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use sealbus_crypto::Digest;
 use sealbus_model::{Action, Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName, Time, View};
 use sealbus_proto::wire::enrol::NodeKeys;
 use sealbus_proto::wire::partner::SharedMember;
@@ -18,6 +19,8 @@ pub struct Member<'a> {
     pub roles: &'a BTreeSet<RoleName>,
     /// The member's public keys. `None` until it has joined.
     pub keys: Option<&'a NodeKeys>,
+    /// The fingerprints of the keys from which those have been shown to follow.
+    pub earlier_fingerprints: &'a [Digest],
     /// The relays at which it attaches. Empty for any.
     pub at: &'a BTreeSet<NodeId>,
     /// Whether it is this domain's `admin`. A foreign member never is, whatever it is called at home.
@@ -40,7 +43,12 @@ impl Member<'_> {
     pub fn holds(&self, grant: &Grant) -> bool {
         self.is(&grant.who)
             && !self.excluded.is_some_and(|own| excludes(own, grant))
-            && grant.pin.is_none_or(|pin| self.keys.is_some_and(|keys| keys.fingerprint() == pin))
+            && grant.pin.is_none_or(|pin| self.has_had_keys(pin))
+    }
+
+    fn has_had_keys(&self, fingerprint: Digest) -> bool {
+        self.earlier_fingerprints.contains(&fingerprint)
+            || self.keys.is_some_and(|keys| keys.fingerprint() == fingerprint)
     }
 }
 
@@ -51,6 +59,7 @@ impl Node {
             name: &self.name,
             roles: &self.roles,
             keys: self.keys(),
+            earlier_fingerprints: &self.key_history.fingerprints,
             at: &self.at,
             is_admin: self.is_admin(),
             excluded: None,
@@ -61,7 +70,16 @@ impl Node {
 impl ForeignMember {
     fn as_member<'a>(&'a self, state: &'a State) -> Member<'a> {
         let SharedMember { id, name, roles, keys, at } = &self.shared;
-        Member { id: *id, name, roles, keys: Some(keys), at, is_admin: false, excluded: state.exclusions_of(name) }
+        Member {
+            id: *id,
+            name,
+            roles,
+            keys: Some(keys),
+            earlier_fingerprints: &self.earlier_fingerprints,
+            at,
+            is_admin: false,
+            excluded: state.exclusions_of(name),
+        }
     }
 }
 

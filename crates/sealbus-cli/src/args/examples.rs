@@ -51,8 +51,11 @@ module unban des
 module approve cipher.wasm --key approval.key
 module keygen approval.key
 module rekey next.key --key approval.key
+rekey meter
+rekey '*'
 pad rekey '*'
 pad remodule meter chacha20-poly1305
+pad refill meter
 root rotate --algorithm ml-dsa-65 --overlap 24h
 preview bob weather readings.csv --fields date,temp_max
 grants weather

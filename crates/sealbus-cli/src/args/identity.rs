@@ -102,9 +102,14 @@ pub(crate) enum PadCommand {
         /// One that `sealbus module list` shows
         module: ModuleRequest,
     },
+    /// Give a node a new pad, from a key exchange over its link. This shuts out older copies of its home
+    Refill {
+        #[command(flatten)]
+        switch: LinkSwitch,
+    },
 }
 
-/// The arguments that `pad rekey` and `pad remodule` share.
+/// The arguments that the subcommands of `pad` share.
 #[derive(Args)]
 pub(crate) struct LinkSwitch {
     /// A member or relay, or '*' for all

@@ -164,7 +164,14 @@ pub(crate) enum Command {
     /// Add, list or ban security modules
     #[command(subcommand)]
     Module(ModuleCommand),
-    /// Replace the key or the module of a node's link to the authority
+    /// Have a member or a relay replace its own private keys
+    Rekey {
+        /// A member or relay, or '*' for all
+        name: String,
+        #[command(flatten)]
+        json: Json,
+    },
+    /// Replace the key, the module or the pad of a node's link to the authority
     #[command(subcommand)]
     Pad(PadCommand),
     /// Replace the domain's root key

@@ -45,6 +45,7 @@ pub(crate) async fn run(Arguments { home, command, .. }: Arguments) -> Result<()
         Command::Readmit { member, json } => boxed(policy::grants::readmit(&home()?, &member, json.json)).await,
         Command::Rotate { stream, json } => boxed(policy::stream::rotate(&home()?, &stream, json.json)).await,
         Command::Module(command) => boxed(policy::module::run(home, command)).await,
+        Command::Rekey { name, json } => boxed(identity::rekey::run(&home()?, &name, json.json)).await,
         Command::Pad(command) => boxed(identity::pad::run(&home()?, command)).await,
         Command::Root(command) => boxed(identity::root::run(&home()?, command)).await,
         Command::Preview(preview) => boxed(policy::preview::run(&home()?, preview)).await,

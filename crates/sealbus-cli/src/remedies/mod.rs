@@ -14,6 +14,7 @@ use sealbus_model::{Filter, NameError};
 use sealbus_net::ListenError;
 use sealbus_node::{AgentError, HomeError, IN_RECOVERY};
 use sealbus_proto::wire::data::RelayError;
+use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_relay::ServiceError;
 use sealbus_server::ServerError;
 use sealbus_server::store::StoreError;
@@ -230,12 +231,14 @@ impl From<PolicyError> for Failure {
             }
             PolicyError::GrantWouldNotFit(id, _) => format!("first end it, with: sealbus revoke --grant {id}"),
             PolicyError::NotForLinks(..) => "`sealbus module list` shows each module's kind".into(),
-            PolicyError::PadUsedUp(name) => {
-                format!(
-                    "for a new pad, run `sealbus revoke {}` and invite it afresh, with a larger --pad",
-                    name.local()
-                )
+            PolicyError::NoLastingKeys(name, NodeKind::Broker) => {
+                format!("a broker makes new keys at each start; for its link, run: sealbus pad refill {}", name.local())
             }
+            PolicyError::NoLastingKeys(name, _) => format!(
+                "that authority replaces its own with `root rotate`; for its link, run: sealbus pad refill {}",
+                name.local()
+            ),
+            PolicyError::TooManyKeys(..) => "each is dropped once the events that it signed have expired".into(),
             PolicyError::NoSuchMeasurement => return continued(", which `sealbus attest list` shows"),
             PolicyError::OnlyForBrokerMode => return worded("that setting is only for a stream with --mode broker"),
             PolicyError::OnlyForMeshMode => {

@@ -14,11 +14,13 @@ use sealbus_model::Time;
 use sealbus_net::noise::{self, DialError, Reader, Writer};
 use sealbus_net::{Backoff, blocking, steady_time};
 use sealbus_proto::link::{Lease, Uplink};
+use sealbus_proto::wire::enrol::KeyStatus;
 use sealbus_proto::wire::management::{FromAuthority, HandshakeError, MAX_MESSAGE_BYTES, Purpose, Report, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use super::keys::KEYS_LOST;
 use super::pad;
 use super::state::{AgentState, LinkStatus};
 
@@ -57,6 +59,8 @@ pub(super) async fn run(state: Arc<AgentState>) {
         if std::mem::replace(&mut *state.status.lock(), down).failure.is_none() {
             tracing::debug!("cannot reach the authority: {error}");
         }
+        let adopting = state.clone();
+        blocking(move || adopting.adopt_saved_keys()).await;
         tokio::time::sleep(backoff.next_pause()).await;
     }
 }
@@ -105,6 +109,10 @@ struct Connection {
     /// The hashes and names of the modules that are still to be fetched.
     missing: Vec<(Digest, String)>,
     download: Option<ModuleDownload>,
+    /// The last status of the node's keys that called for a message, and the request whose answer shows the outcome.
+    key_step: Option<(KeyStatus, u64)>,
+    /// Whether another domain, in `newest`, still knows the node by keys that it has replaced.
+    needs_earlier_keys: bool,
 }
 
 /// An added module that is being fetched, piece by piece.
@@ -117,8 +125,23 @@ struct ModuleDownload {
 impl Connection {
     fn new(state: Arc<AgentState>, uplink: Uplink, reader: Reader, writer: Writer) -> Self {
         state.meters.skip_events();
-        let (reported, waiters, answered, newest, apply_by, missing, download) = Default::default();
-        Self { state, reader, writer, uplink, reported, waiters, answered, newest, apply_by, missing, download }
+        let (reported, waiters, answered, newest, apply_by, missing, download, key_step, needs_earlier_keys) =
+            Default::default();
+        Self {
+            state,
+            reader,
+            writer,
+            uplink,
+            reported,
+            waiters,
+            answered,
+            newest,
+            apply_by,
+            missing,
+            download,
+            key_step,
+            needs_earlier_keys,
+        }
     }
 
     async fn run(&mut self, opening: Vec<ToAuthority>) -> Result<Infallible, DialError> {
@@ -203,13 +226,47 @@ impl Connection {
                 tracing::warn!("{error}; after a restart this node may not know that it has missed a revocation");
             }
         }
+        self.key_step = None;
+        self.count_as_down(IN_RECOVERY);
+    }
+
+    fn count_as_down(&mut self, cause: &str) {
         let mut status = self.state.status.lock();
-        (status.failure, status.is_switching) = (Some((io::ErrorKind::Other, IN_RECOVERY.into())), false);
+        (status.failure, status.is_switching) = (Some((io::ErrorKind::Other, cause.into())), false);
         self.waiters.clear();
     }
 
+    /// Takes the next step in replacing the node's keys, if one is due. Returns whether it has the keys of this status.
+    async fn handle_key_status(&mut self, status: KeyStatus, answers: Option<u64>) -> io::Result<bool> {
+        let mut has_sent = false;
+        if !self.state.keys().is_settled(status) {
+            let state = self.state.clone();
+            let message = blocking(move || state.follow_key_status(status)).await;
+            has_sent = message.is_some();
+            self.send(message).await?;
+        }
+        let is_usable = self.state.keys().holds(status.id);
+        match self.key_step.filter(|(earlier, _)| *earlier == status) {
+            // Callers wait for the outcome, so that a short command sees the replacement through.
+            None if has_sent || status.awaits_use => {
+                let (request, waiting) = (self.uplink.want_refresh(), std::mem::take(&mut self.waiters));
+                self.waiters.insert(request, waiting.into_values().flatten().collect());
+                self.key_step = Some((status, request));
+            }
+            Some((_, request)) if !is_usable && answers >= Some(request) => self.count_as_down(KEYS_LOST),
+            _ => {}
+        }
+        Ok(is_usable)
+    }
+
     async fn handle_snapshot(&mut self, mut snapshot: Arc<Snapshot>, answers: Option<u64>) -> io::Result<()> {
-        Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.state.identity.mailbox);
+        if let Some(status) = snapshot.config.keys.filter(|_| self.state.enclave.is_none() && !snapshot.config.revoked)
+            && !self.handle_key_status(status, answers).await?
+        {
+            // The lease in hand is of more use than one for keys that the node lacks.
+            return self.uplink.handle(snapshot, answers, steady_time()).map(drop).map_err(io::Error::other);
+        }
+        self.needs_earlier_keys = Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.state.keys());
         if let Some(mut enclave) = self.state.enclave.as_ref().map(|enclave| enclave.lock()) {
             snapshot = enclave.admit(&snapshot, self.state.clock.now()).into();
             self.state.clock.raise_floor(enclave.signed_time());
@@ -259,8 +316,17 @@ impl Connection {
     /// Puts the newest lease into effect if it is not yet, and wakes the callers whose refreshes it answers.
     async fn apply_newest(&mut self) {
         let Some(lease) = self.apply_by.take().and_then(|_| self.newest.clone()) else { return };
-        let state = self.state.clone();
-        blocking(move || state.apply_lease(&lease)).await;
+        let (state, needs_earlier_keys) = (self.state.clone(), self.needs_earlier_keys);
+        blocking(move || {
+            let is_saved = state.apply_lease(&lease) && state.enclave.is_none();
+            lease
+                .snapshot
+                .config
+                .keys
+                .filter(|_| is_saved)
+                .inspect(|keys| state.settle_keys(*keys, needs_earlier_keys));
+        })
+        .await;
         let unanswered = self.waiters.split_off(&self.answered.saturating_add(1));
         std::mem::replace(&mut self.waiters, unanswered).into_values().flatten().for_each(|waiter| _ = waiter.send(()));
     }

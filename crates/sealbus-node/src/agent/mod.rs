@@ -1,5 +1,6 @@
 //! One process's management link. It keeps the node's snapshot fresh, saves it, and reports when it is in effect.
 
+mod keys;
 mod link;
 mod meters;
 mod pad;
@@ -114,6 +115,7 @@ impl Agent {
             let meters = Meters::default();
             let state = Arc::new(AgentState {
                 home,
+                keys: Mutex::new(identity.clone().into()),
                 identity,
                 only_address,
                 enclave,
@@ -153,8 +155,14 @@ impl Agent {
         &self.state.home
     }
 
+    /// The node's name, id and kind. Its keys may have been replaced since, so take those from `keys`.
     pub fn identity(&self) -> &Identity {
         &self.state.identity
+    }
+
+    /// The node's identity with the keys that it has now. Call this after `snapshot`, which may name new ones.
+    pub fn keys(&self) -> Arc<Identity> {
+        self.state.keys()
     }
 
     pub fn clock(&self) -> &Arc<Clock> {

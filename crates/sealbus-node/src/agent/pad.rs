@@ -1,4 +1,4 @@
-//! The node's side of a pad exchange, which replaces the link's key and module. It has a connection of its own.
+//! The node's side of a pad exchange, which replaces the link's key, module or pad. It has a connection of its own.
 
 use std::io;
 use std::sync::Arc;
@@ -20,6 +20,13 @@ const MAX_MESSAGES: usize = 3;
 
 /// Runs one pad exchange. Returns when the authority hangs up, which it does once it has saved its own end.
 pub(super) async fn synchronise(state: &Arc<AgentState>) -> Result<(), DialError> {
+    let generation = || state.home.pad().ok().map(|link| link.pad.generation());
+    let before = generation();
+    // Another process in the home may take the offer first, and erase the slice that this exchange is keyed with.
+    run_exchange(state).await.or_else(|error| if generation() == before { Err(error) } else { Ok(()) })
+}
+
+async fn run_exchange(state: &Arc<AgentState>) -> Result<(), DialError> {
     let node = state.identity.id;
     let attempt = |address| async move {
         let mut stream = socket::connect_to(address).await?;
@@ -58,9 +65,10 @@ fn answer(state: &AgentState, exchange: &mut ChildExchange, message: ToChild) ->
         Ok(ChildStep::Install(installation)) => installation,
         Err(_) => return Err(io::Error::other("the other end does not hold this link's pad")),
     };
-    let refusal = state.modules.install(&installation.body).map_err(io::Error::other)?;
-    if let Some(refusal) = refusal {
-        tracing::warn!("alarm: refused the link module {}: {refusal}", installation.body.module.name);
+    let mut refusal = None;
+    if let Some(body) = installation.module() {
+        refusal = state.modules.install(body).map_err(io::Error::other)?;
+        refusal.inspect(|refusal| tracing::warn!("alarm: refused the link module {}: {refusal}", body.module.name));
     }
     let (next, reply) = installation.finish(refusal);
     state.home.save_pad(&next).map_err(io::Error::other)?;

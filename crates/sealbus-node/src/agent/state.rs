@@ -35,7 +35,10 @@ pub trait Participant: Send + Sync {
 /// Everything that an agent and the task of its link both use.
 pub(super) struct AgentState {
     pub(super) home: Home,
+    /// The identity as it was when the process started.
     pub(super) identity: Identity,
+    /// The identity with the keys that it has now.
+    pub(super) keys: Mutex<Arc<Identity>>,
     /// The one address to try, while it is being tested.
     pub(super) only_address: Option<String>,
     /// `None` except in a broker, whose snapshots come only through its enclave and are never stored.
@@ -108,8 +111,9 @@ impl AgentState {
         RunLedger::reports(snapshot, earlier, |stream| self.home.ledger(stream).unwrap_or_default())
     }
 
-    /// Puts a lease's snapshot into effect, marks the link as up, and saves the lease. It may block.
-    pub(super) fn apply_lease(&self, lease: &Lease) {
+    /// Puts a lease's snapshot into effect, marks the link as up, and saves the lease. Returns whether that worked. It
+    /// may block.
+    pub(super) fn apply_lease(&self, lease: &Lease) -> bool {
         self.clock.set_offset(lease.clock_offset);
         let participants = self.participants.lock();
         let mut messages = self.apply(&participants, &lease.snapshot);
@@ -124,9 +128,11 @@ impl AgentState {
         let (clock_offset, booted_at) = (self.clock.system_offset(), Some(self.clock.booted_at()));
         let stored = Lease { clock_offset, booted_at, ..lease.clone() };
         let saved = if self.enclave.is_some() { Ok(()) } else { self.home.save_lease(&stored) };
+        let is_saved = saved.is_ok();
         if let Err(error) = self.modules.approver(&lease.snapshot.config.successions).and(saved) {
             tracing::warn!("{error}; after a restart this node will need its authority");
         }
+        is_saved
     }
 
     pub(super) fn apply(&self, participants: &[Weak<dyn Participant>], snapshot: &Snapshot) -> Vec<ToAuthority> {

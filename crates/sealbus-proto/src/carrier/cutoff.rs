@@ -10,7 +10,7 @@ use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
 use crate::publish::verify_under_any_stack;
 use crate::relay::{CUTOFF_GRACE, MAX_RUNS_PER_PUBLISHER};
 use crate::wire::partner::{ReportContent, StreamReport};
-use crate::wire::snapshot::{CutoffRequest, RunEnd, ViewEnd};
+use crate::wire::snapshot::{CutoffRequest, FormerKeys, RunEnd, ViewEnd};
 
 const MAX_VIEWS_PER_RUN: usize = 1024;
 
@@ -21,6 +21,7 @@ pub struct CutoffScan {
     /// The publisher's keys. Batches must be verified, since a carrier, unlike a relay, lets any member write in the
     /// publisher's name.
     keys: PublicKeys,
+    former_keys: Vec<FormerKeys>,
     modules: Modules,
     runs: BTreeMap<RunId, RunCutoff>,
 }
@@ -37,7 +38,12 @@ struct RunCutoff {
 
 impl CutoffScan {
     pub fn new(stream: StreamId, awaited: CutoffRequest, keys: PublicKeys, modules: Modules) -> Self {
-        Self { stream, awaited, keys, modules, runs: BTreeMap::new() }
+        Self { stream, awaited, keys, former_keys: Vec::new(), modules, runs: BTreeMap::new() }
+    }
+
+    /// Also counts the batches that the publisher signed with keys that it has replaced.
+    pub fn with_former_keys(self, former_keys: Vec<FormerKeys>) -> Self {
+        Self { former_keys, ..self }
     }
 
     /// The id under which a scan of this stream reports, in place of a relay's.
@@ -61,8 +67,9 @@ impl CutoffScan {
         let has_room = self.runs.len() < MAX_RUNS_PER_PUBLISHER || self.runs.contains_key(&header.run);
         let counts =
             (header.stream, header.signer) == (self.stream, self.awaited.publisher) && stored_at <= self.cutoff();
-        let verified =
-            (counts && has_room).then(|| verify_under_any_stack(batch, &self.keys, None, &self.modules)).flatten();
+        let verified = FormerKeys::valid_at(&self.former_keys, &self.keys, header.policy)
+            .filter(|_| counts && has_room)
+            .find_map(|keys| verify_under_any_stack(batch, keys, None, &self.modules));
         let Some(chunk) = verified.and_then(|batch| batch.chunk(view)) else { return };
         let (run, last) = (self.runs.entry(header.run).or_default(), chunk.header());
         (run.last_batch, run.policy) = (header.number, header.policy).max((run.last_batch, run.policy));

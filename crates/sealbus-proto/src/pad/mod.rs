@@ -1,4 +1,4 @@
-//! The pad exchange, which switches a management link's key or module, and resynchronises its two ends.
+//! The pad exchange, which switches a management link's key or module, refills its pad, and resynchronises its two ends.
 //!
 //! A *pad* is key material that an authority (the parent) shares with a node (the child). It is cut into slices, and
 //! each *generation* of the link uses the next. docs/wire-format.md gives the rules.
@@ -12,6 +12,9 @@
 //! child   Done      saved first, with the old slices erased; then the parent does the same
 //! ```
 //!
+//! A *refill* is the same exchange. The offer and the acceptance carry the halves of a hybrid key exchange, from which
+//! both ends derive a new pad, and the commit carries that pad's escrow.
+//!
 //! Both ends only ever move forward. After any fault they begin again with a probe. A driver must save what `handle`
 //! has changed before it sends the reply.
 //!
@@ -24,9 +27,12 @@ mod channel;
 mod child;
 mod mac;
 mod parent;
+mod parent_exchange;
+mod refill;
 
 pub use channel::{Direction, LinkCipher};
 pub use child::{ChildExchange, ChildStep, Installation};
-pub use parent::{ParentExchange, ParentLink, RESERVED_SLICES, SwitchOutcome, SwitchRequest};
+pub use parent::{OlderCopies, ParentContext, ParentLink, SwitchOutcome, SwitchRequest};
+pub use parent_exchange::ParentExchange;
 
 pub use crate::wire::pad::ChannelKeys;

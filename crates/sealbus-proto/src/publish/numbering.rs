@@ -6,7 +6,7 @@ use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, MAX_SERIAL, PreviousR
 use sealbus_crypto::stack::Modules;
 use sealbus_model::Time;
 
-use super::evidence::verify_under_any_stack;
+use super::evidence::verify_own;
 use super::ledger::RunLedger;
 use super::run::PublisherRun;
 use super::starting::Starting;
@@ -65,11 +65,11 @@ impl PublisherRun {
 
     /// The run that a relay's batch proves. `None` if this publisher did not sign it for this stream, or it is void.
     fn proved_run(&self, batch: &Batch, ledger: &RunLedger) -> Option<PreviousRun> {
-        let (header, keys) = (batch.header(), self.signing_context.keys());
+        let header = batch.header();
         let is_own = (header.stream, header.signer) == (self.next.stream, self.next.signer);
         let is_void = header.serial() <= ledger.highest && batch.chunks().all(|chunk| chunk.header().end() == 0);
         (is_own && !is_void).then_some(())?;
-        verify_under_any_stack(batch, &keys.public(), Some(&keys.own_pair_key()), &Modules::default())?;
+        verify_own(batch, &self.signing_context.keys(), &Modules::default())?;
         let (serial, run, policy) = (header.serial(), header.run, header.policy);
         // An end that is stored may not have been acknowledged, so the run is not called finished.
         Some(PreviousRun { serial, run, is_finished: false, at: header.sealed_at, policy })

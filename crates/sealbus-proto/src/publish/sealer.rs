@@ -4,9 +4,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sealbus_crypto::module::{Library, LoadError};
 use sealbus_crypto::stack::{Filters, Modules, Signers, Transforms, Unusable};
-use sealbus_crypto::{SigningKeys, Stack, digest};
+use sealbus_crypto::{KeyId, SigningKeys, Stack, digest};
 use sealbus_model::StreamId;
 
+use super::keys::PublisherKeys;
 use super::limits::{EVENT_OVERHEAD_BYTES, max_content_bytes};
 use crate::wire::management::ToAuthority;
 use crate::wire::snapshot::{PublishRights, Snapshot, StreamAccess};
@@ -16,13 +17,17 @@ const COPY_OVERHEAD_BYTES: usize = 8 << 10;
 /// The most stacks whose preparation is remembered.
 const MAX_PREPARED: usize = 8;
 
-/// A publisher's signing keys and module library, from which it loads each stack. Clones share what has been prepared.
+/// A publisher's signing keys and module library, from which it loads each stack. Clones share the keys, and
+/// what has been prepared.
 #[derive(Clone)]
 pub struct SigningContext {
-    keys: SigningKeys,
+    keys: Arc<Mutex<PublisherKeys>>,
     library: Option<Arc<dyn Library>>,
-    prepared: Arc<Mutex<Vec<(Stack, Preparation)>>>,
+    prepared: Arc<Mutex<Vec<(Setup, Preparation)>>>,
 }
+
+/// A stack, with the signing keys for which it was prepared.
+type Setup = (Stack, Option<KeyId>);
 
 /// The outcome of preparing one stack.
 type Preparation = Result<(), Unusable>;
@@ -35,33 +40,38 @@ pub(super) struct Sealer {
 }
 
 impl SigningContext {
-    pub fn new(keys: SigningKeys, library: Option<Arc<dyn Library>>) -> Self {
-        Self { keys, library, prepared: Arc::default() }
+    pub fn new(keys: impl Into<PublisherKeys>, library: Option<Arc<dyn Library>>) -> Self {
+        Self { keys: Arc::new(Mutex::new(keys.into())), library, prepared: Arc::default() }
     }
 
-    pub(super) fn keys(&self) -> &SigningKeys {
-        &self.keys
+    /// Takes the node's keys as they are now. Call this before a run is given a snapshot, which may name new ones.
+    pub fn set_keys(&self, keys: PublisherKeys) {
+        *self.keys() = keys;
+    }
+
+    pub(super) fn keys(&self) -> MutexGuard<'_, PublisherKeys> {
+        self.keys.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Whether a run would have to wait for `prepare` before it could use this snapshot's stack.
     pub fn needs_preparing(&self, snapshot: &Snapshot, stream: StreamId) -> bool {
-        with_added_modules(snapshot, stream).is_some_and(|rights| self.preparation(&rights.stack) != Some(Ok(())))
+        with_added_modules(snapshot, stream).is_some_and(|rights| self.preparation(rights) != Some(Ok(())))
     }
 
     /// Compiles added modules and makes their keys, which can take seconds. A run never does that itself, so that it
     /// can always stop at once. Returns whether the outcome is new, so that runs should be updated.
     pub fn prepare(&self, snapshot: &Snapshot, stream: StreamId) -> bool {
-        let Some(PublishRights { stack, .. }) = with_added_modules(snapshot, stream) else { return false };
-        let outcome = self.load(&snapshot.modules(self.library.clone()), stream, stack).map(drop);
-        let mut prepared = self.prepared();
+        let Some(rights) = with_added_modules(snapshot, stream) else { return false };
+        let outcome = self.load(&snapshot.modules(self.library.clone()), stream, rights).map(drop);
+        let (mut prepared, setup) = (self.prepared(), setup_of(rights));
         let is_stale =
-            |(known, earlier): &(Stack, Preparation)| known == stack && (earlier.is_ok() || *earlier == outcome);
+            |(known, earlier): &(Setup, Preparation)| *known == setup && (earlier.is_ok() || *earlier == outcome);
         if prepared.iter().any(is_stale) {
             return false;
         }
-        prepared.retain(|(known, _)| known != stack);
+        prepared.retain(|(known, _)| *known != setup);
         prepared.truncate(MAX_PREPARED - 1);
-        prepared.insert(0, (stack.clone(), outcome));
+        prepared.insert(0, (setup, outcome));
         true
     }
 
@@ -69,10 +79,12 @@ impl SigningContext {
     pub fn keys_to_register(&self, snapshot: &Snapshot, stream: StreamId) -> Vec<ToAuthority> {
         let rights = with_added_modules(snapshot, stream).filter(|_| !self.needs_preparing(snapshot, stream));
         let Some(rights) = rights else { return Vec::new() };
-        let sealer = self.load(&snapshot.modules(self.library.clone()), stream, &rights.stack);
+        let sealer = self.load(&snapshot.modules(self.library.clone()), stream, rights);
         let keys = sealer.iter().flat_map(|sealer| sealer.signers.added_keys());
         let missing = keys.filter(|(_, name, _)| !rights.registered_keys.contains_key(name));
-        missing.map(|(_, name, key)| ToAuthority::ModuleKey { stream, name, key }).collect()
+        missing
+            .map(|(_, name, key)| ToAuthority::ModuleKey { stream, name, key, made_from: rights.signing_keys })
+            .collect()
     }
 
     /// Loads the stack of these rights, with a set of filter modules for each view.
@@ -85,10 +97,10 @@ impl SigningContext {
         let modules = snapshot.modules(self.library.clone());
         if let Some(added) = rights.stack.first_added() {
             let awaited = Unusable { module: added.name.clone(), obstacle: LoadError::Awaited };
-            self.preparation(&rights.stack).unwrap_or(Err(awaited))?;
+            self.preparation(rights).unwrap_or(Err(awaited))?;
         }
-        let mut sealer = self.load(&modules, stream, &rights.stack)?;
-        sealer.signers.tag_for(rights.pair_keys.iter().chain([&self.keys.own_pair_key()]));
+        let mut sealer = self.load(&modules, stream, rights)?;
+        sealer.signers.tag_for(rights.pair_keys.iter().chain([&self.named_keys(rights)?.own_pair_key()]));
         // Nothing is signed with a key until subscribers can get it.
         for (layer, name, key) in sealer.signers.added_keys() {
             let obstacle = match rights.registered_keys.get(&name) {
@@ -101,17 +113,26 @@ impl SigningContext {
         Ok((sealer, rights.views.iter().map(|_| modules.filters(&rights.stack)).collect::<Result<_, _>>()?))
     }
 
-    fn preparation(&self, stack: &Stack) -> Option<Preparation> {
-        self.prepared().iter().find(|(known, _)| known == stack).map(|(_, outcome)| outcome.clone())
+    fn preparation(&self, rights: &PublishRights) -> Option<Preparation> {
+        let setup = setup_of(rights);
+        self.prepared().iter().find(|(known, _)| *known == setup).map(|(_, outcome)| outcome.clone())
     }
 
-    fn prepared(&self) -> MutexGuard<'_, Vec<(Stack, Preparation)>> {
+    fn prepared(&self) -> MutexGuard<'_, Vec<(Setup, Preparation)>> {
         self.prepared.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn load(&self, modules: &Modules, stream: StreamId, stack: &Stack) -> Result<Sealer, Unusable> {
+    /// The keys to sign with. A run waits for ones that it lacks, since another process in the home may have made them.
+    fn named_keys(&self, rights: &PublishRights) -> Result<SigningKeys, Unusable> {
+        let awaited =
+            || Unusable { module: "that signs with this node's new keys".into(), obstacle: LoadError::Awaited };
+        self.keys().named_by(rights).cloned().ok_or_else(awaited)
+    }
+
+    fn load(&self, modules: &Modules, stream: StreamId, rights: &PublishRights) -> Result<Sealer, Unusable> {
+        let stack = &rights.stack;
         let (_, transforms) = (modules.filters(stack)?, modules.transforms(stack)?);
-        let signers = modules.authenticators(stack)?.signers(&self.keys, stream)?;
+        let signers = modules.authenticators(stack)?.signers(&self.named_keys(rights)?, stream)?;
         Ok(Sealer { stack: stack.clone(), transforms, signers })
     }
 }
@@ -128,6 +149,10 @@ pub(super) fn content_limit(transforms: &Transforms, access: &StreamAccess) -> u
 /// The largest event that a run would take. `None` if only a run can tell, since the stack has an added module.
 pub fn max_event_bytes(access: &StreamAccess) -> Option<usize> {
     Some(content_limit(&Modules::default().transforms(&access.publish.as_ref()?.stack).ok()?, access))
+}
+
+fn setup_of(rights: &PublishRights) -> Setup {
+    (rights.stack.clone(), rights.signing_keys)
 }
 
 fn with_added_modules(snapshot: &Snapshot, stream: StreamId) -> Option<&PublishRights> {

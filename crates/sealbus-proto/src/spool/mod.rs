@@ -24,8 +24,9 @@ use std::ops::Range;
 
 use block::Marks;
 use files::{Folder, SpoolFile};
-use sealbus_crypto::SigningKeys;
-use sealbus_model::{Event, NodeId, StreamId, Time};
+use sealbus_crypto::Secret;
+use sealbus_crypto::exchange::Envelope;
+use sealbus_model::{Event, NodeId, Time};
 
 use crate::log::Disk;
 
@@ -99,8 +100,8 @@ pub struct Overflow;
 
 impl<D: Disk> Spool<D> {
     /// Opens a spool, or makes one, and records on disk that it is in use.
-    pub fn open(disk: D, keys: &SigningKeys, stream: StreamId, limit_bytes: u64, now: Time) -> io::Result<Self> {
-        let mut spool = Self::load(disk, keys, stream, limit_bytes, now)?;
+    pub fn open(disk: D, key: &Secret, limit_bytes: u64, now: Time) -> io::Result<Self> {
+        let mut spool = Self::load(disk, key, limit_bytes, now)?;
         let job = spool.write(now, true);
         let name = job.file.name();
         // A full disk may still take an empty file, which shows as well that the spool was not closed.
@@ -108,12 +109,12 @@ impl<D: Disk> Spool<D> {
     }
 
     /// How many events a spool's files have yet to deliver. It changes nothing, so another process may be using them.
-    pub fn count_pending(disk: D, keys: &SigningKeys, stream: StreamId) -> io::Result<u64> {
-        Self::load(disk, keys, stream, 0, Time::MIN).map(|spool| spool.pending_events(0))
+    pub fn count_pending(disk: D, key: &Secret) -> io::Result<u64> {
+        Self::load(disk, key, 0, Time::MIN).map(|spool| spool.pending_events(0))
     }
 
-    fn load(disk: D, keys: &SigningKeys, stream: StreamId, limit_bytes: u64, now: Time) -> io::Result<Self> {
-        let folder = Folder { disk, key: keys.spool_key(stream).into() };
+    fn load(disk: D, key: &Secret, limit_bytes: u64, now: Time) -> io::Result<Self> {
+        let folder = Folder { disk, key: Envelope::new(key).into() };
         let mut files: Vec<SpoolFile> = folder.disk.list()?.into_iter().filter_map(SpoolFile::parse).collect();
         files.sort_unstable();
         let (mut marks, mut end, mut gaps) = (Marks { is_closed: true, ..Marks::default() }, 0, Vec::new());

@@ -13,7 +13,7 @@ use super::cipher_cache::CipherCache;
 use super::rights::SubscriberRights;
 use crate::wire::notice::{Fault, Notice};
 use crate::wire::position::{Absence, Position, RunHistory, RunPosition, RunState};
-use crate::wire::snapshot::AccessInterval;
+use crate::wire::snapshot::{AccessInterval, FormerKeys};
 
 /// The reason why a batch is not admitted.
 pub(super) enum Declined {
@@ -118,16 +118,14 @@ impl BatchChecker<'_> {
         }
         let pair_key = held.and_then(|key| self.ciphers.pair_key(header.signer, key));
         let authenticators = self.ciphers.authenticators(&held.unwrap_or(newest_key).stack)?;
-        if !self.is_current && !authenticators.can_check(&signer.signer.keys) {
+        let mut keys = FormerKeys::valid_at(&signer.signer.former_keys, &signer.signer.keys, header.policy).peekable();
+        if !self.is_current && keys.peek().is_some_and(|keys| !authenticators.can_check(keys)) {
             return Err(Declined::NeedsAuthority);
         }
+        let mut outcomes = keys.map(|keys| batch.verify_as_reader(keys, pair_key.as_ref(), authenticators));
         let verified =
-            batch.verify_as_reader(&signer.signer.keys, pair_key.as_ref(), authenticators).map_err(|failure| {
-                match failure {
-                    Failure::NotAuthentic => not_authentic(),
-                    Failure::Module => Declined::Rejected(Fault::ModuleFailed),
-                }
-            })?;
+            outcomes.find(|outcome| !matches!(outcome, Err(Failure::NotAuthentic))).ok_or_else(not_authentic)?;
+        let verified = verified.map_err(|_| Declined::Rejected(Fault::ModuleFailed))?;
         let chunk = verified.chunk(interval.view).ok_or(Declined::Irrelevant)?;
         let grants = signer.grants_for(&header, chunk, self.arrived_at);
         let may_learn_more = is_ahead || signer.awaits_cutoff(self.origin);

@@ -3,21 +3,21 @@
 //! One dials the other's management port, as any node would. Each then keeps the other supplied with its latest
 //! [`FederationUpdate`], which replaces the one before.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_crypto::Digest;
 use sealbus_crypto::certificate::Algorithm;
 use sealbus_crypto::exchange::Wrapped;
 use sealbus_crypto::module::{ModuleId, ModuleSummary, Succession};
+use sealbus_crypto::{Digest, KeyId};
 use sealbus_model::{Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName, Time};
 use serde::{Deserialize, Serialize};
 
 use super::attest::{Platform, process_id};
 use super::broker::{ServingBroker, UnservedReason};
-use super::enrol::NodeKeys;
+use super::enrol::{KeySuccession, NodeKeys};
 use super::management::RunReport;
 use super::routing::{Link, Plan, RouteRequirements};
 use super::snapshot::{Path, RelayAssignment, Roots, RunEnd, StreamInfo};
@@ -64,6 +64,15 @@ pub struct FederationUpdate {
 
     /// Own members that match what you have sought.
     pub members: Vec<SharedMember>,
+    /// For each of those members that has replaced its keys: the earlier keys from which it can prove the way.
+    #[serde(default)]
+    pub earlier_keys: BTreeMap<NodeId, Vec<KeyId>>,
+    /// The receiver's members that have later keys than the sender has for them, with the keys that it has.
+    #[serde(default)]
+    pub wanted_successions: BTreeMap<NodeId, KeyId>,
+    /// The answer to the receiver's `wanted_successions`. They are large, so they are sent only when asked for.
+    #[serde(default)]
+    pub key_successions: BTreeMap<NodeId, Vec<KeySuccession>>,
     /// The names that you have sought, and that no member has.
     #[serde(default)]
     pub vacant: BTreeSet<NodeName>,
@@ -214,7 +223,12 @@ pub enum ReportContent {
     /// Earlier runs of the reporting member.
     Runs(Vec<ListedRun>),
     /// The key that checks the reporting member's proofs by an added authenticator.
-    ModuleKey { name: Digest, key: Bytes },
+    ModuleKey {
+        name: Digest,
+        key: Bytes,
+        #[serde(default)]
+        made_from: Option<KeyId>,
+    },
     /// The reporting relay's log has closed, and these relays have all of it.
     Moved { to: BTreeSet<NodeId> },
 }

@@ -1,8 +1,8 @@
-//! The authority's side of switching a node's link to the next key in its pad.
+//! The authority's side of switching a node's link to the next key in its pad, or to a new pad.
 
 use std::io;
 
-use sealbus_crypto::{Entropy, SystemEntropy};
+use sealbus_crypto::{Entropy, NotAuthentic, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeId};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, SWITCH_TIMEOUT, within};
 use sealbus_net::{FrameReader, FrameWriter, HandshakePermit};
@@ -37,8 +37,8 @@ pub(super) async fn serve(
         writer.send(&wire::encode(&message)).await?;
         let answer: ToParent = wire::decode(&reader.read(MAX_UP_BYTES).await?).map_err(io::Error::other)?;
         // The answer to the probe is checked before any transaction, so that an outsider never holds up a change.
-        if matches!(message, ToChild::Probe { .. }) {
-            conversation.handle(&mut node.link.clone(), &answer, &|_, _| None).map_err(io::Error::other)?;
+        if matches!(message, ToChild::Probe { .. }) && !state.is_from_node(node, &conversation, &answer) {
+            return Err(io::Error::other(NotAuthentic));
         }
         let committed = authority.change(|draft| draft.handle_pad_message(id, &conversation, &answer)).await;
         Ok(committed.map_err(io::Error::other)?.map_err(io::Error::other)?.outcome)

@@ -45,7 +45,7 @@ pub(super) fn describe(state: &State, presence: &[Presence], now: Time) -> Vec<V
 
 fn pads(state: &State) -> impl Iterator<Item = Expiry> {
     state.linked_nodes().filter(|node| status::is_pad_low(&node.link)).map(|node| {
-        let note = format!("switches left: {}; a new pad takes a new invite", node.link.switches_left());
+        let note = format!("switches left: {}; its next switch refills it", node.link.switches_left());
         Expiry { is_fine: false, ends: None, what: "pad", whose: node.name.local().into(), note }
     })
 }

@@ -5,9 +5,6 @@ use sealbus_model::StreamId;
 use sealbus_proto::pad::ParentLink;
 use serde_json::{Value, json};
 
-/// A pad is low when no more than this part of it is left.
-const LOW_FRACTION: u32 = 4;
-
 /// The alarms that have not been cleared, oldest first.
 pub fn alarms_json(state: &State) -> Value {
     let mut alarms: Vec<_> = state.alarms().collect();
@@ -23,7 +20,7 @@ pub fn alarms_json(state: &State) -> Value {
 
 /// Whether a link's pad is running out.
 pub fn is_pad_low(link: &ParentLink) -> bool {
-    link.switches_left() <= link.current.pad.last_generation() / LOW_FRACTION
+    link.is_low()
 }
 
 /// The name of one of this domain's streams or of an imported one, or `?` if there is no such stream.

@@ -21,6 +21,8 @@ pub enum AlarmCause {
     NodeRestored,
     #[error("its pad keeps falling behind, so its home seems to be in use twice; `pad rekey` admits one copy again")]
     HomeCopied,
+    #[error("its home lacks its present keys, so it is a copy from before a `rekey`; another `rekey` admits that copy")]
+    KeysLost,
     #[error("the authority was restored from a backup; repeat each revocation and change of root, stack or key since")]
     AuthorityRestored,
     #[error("in the recovery: {0}")]
@@ -32,7 +34,7 @@ pub enum AlarmCause {
         if *.is_forward { "forward, and no old key is deleted while this alarm stands" } else { "back" }
     )]
     ClockJumped { is_forward: bool },
-    #[error("its pad is out of step, and has no slice left to mend that; revoke it and invite it again")]
+    #[error("its link has no generation left for a new pad; revoke it and invite it again")]
     PadExhausted,
     #[error("the parent authority has banned {module}, so nothing is published on {} until its \
      stack changes", .stream.local())]
@@ -65,6 +67,7 @@ impl AlarmCause {
             Self::SwitchLate => "switch-late",
             Self::SwitchRefused { .. } => "switch-refused",
             Self::NodeRestored => "node-restored",
+            Self::KeysLost => "keys-lost",
             Self::HomeCopied => "home-copied",
             Self::AuthorityRestored => "authority-restored",
             Self::BackupLacks(_) => "backup-lacks",

@@ -9,7 +9,7 @@ mod view;
 
 pub use module::AddedModule;
 pub(crate) use module::MAX_MODULES;
-pub(crate) use publisher::{LostRight, PublisherRecord, RecentRuns};
+pub(crate) use publisher::{LostRight, PublisherRecord, RecentRuns, ReplacedKeys};
 pub use reader::NARROWING_GRACE;
 pub(crate) use reader::{IntervalRecord, ReaderRecord, all_intervals};
 pub use stream::{LogMove, Stream};

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use sealbus_crypto::Digest;
+use sealbus_crypto::{Digest, KeyId, PublicKeys};
 use sealbus_model::{FilterRules, NodeId, RunId, Time, View, ViewId};
-use sealbus_proto::wire::snapshot::{Cutoff, ListedRun, RunEnd};
+use sealbus_proto::wire::snapshot::{Cutoff, FormerKeys, ListedRun, RunEnd};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,32 @@ pub(crate) struct PublisherRecord {
     pub(crate) origins: BTreeSet<NodeId>,
     /// Its public keys for added authenticator modules, by their names.
     pub(in crate::policy) module_keys: BTreeMap<Digest, Bytes>,
+    /// The signing keys that it has replaced, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(in crate::policy) replaced_keys: Vec<ReplacedKeys>,
+    /// After a restore: later signing keys than the node's record has, from a recovery copy. They stand until the node
+    /// brings its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(in crate::policy) recovered_keys: Option<PublicKeys>,
+}
+
+impl PublisherRecord {
+    /// The keys that it signs with now, given those in its member's record.
+    pub(crate) fn signing_keys<'a>(&'a self, recorded: &'a PublicKeys) -> &'a PublicKeys {
+        self.recovered_keys.as_ref().unwrap_or(recorded)
+    }
+
+    pub(crate) fn former_keys(&self) -> impl DoubleEndedIterator<Item = &FormerKeys> {
+        self.replaced_keys.iter().map(|replaced| &replaced.former)
+    }
+}
+
+/// Signing keys that a publisher has replaced, as far as the stream's stacks call for them.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ReplacedKeys {
+    pub(in crate::policy) id: KeyId,
+    pub(in crate::policy) at: Time,
+    pub(in crate::policy) former: FormerKeys,
 }
 
 /// A right to publish that has been narrowed or revoked. What was stored under it stays valid, up to the cutoff.

@@ -6,6 +6,7 @@ use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 use serde_json::json;
 
+use crate::commands::shared::describe::keys;
 use crate::failure::Failure;
 use crate::report::{self, or_dash, table};
 
@@ -27,7 +28,7 @@ pub(crate) async fn list(home: &Home, as_json: bool) -> Result<(), Failure> {
             "name": node.name.local(), "id": node.id.to_string(), "kind": node.kind.to_string(),
             "state": enrolment_state(node),
             "roles": roles(node), "address": node.address, "certificate_expires": expires,
-            "at": at(node), "fingerprint": node.as_member().keys.map(|keys| keys.fingerprint().to_string()),
+            "at": at(node), "fingerprint": keys::fingerprint(node), "keys": keys::to_json(node),
         })
     };
     let row = |node: &&Node| {

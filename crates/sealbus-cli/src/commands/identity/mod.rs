@@ -8,5 +8,6 @@ pub(super) mod locate;
 pub(super) mod members;
 pub(super) mod pad;
 pub(super) mod partners;
+pub(super) mod rekey;
 mod request;
 pub(super) mod root;

@@ -1,4 +1,4 @@
-//! `pad`: moves nodes' links to their next keys, or to another module.
+//! `pad`: moves nodes' links to their next keys, to another module, or to new pads.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::args::PadCommand;
 use crate::commands::shared::describe::pads;
-use crate::commands::shared::modules;
+use crate::commands::shared::{modules, names};
 use crate::failure::{Exit, Failure};
 use crate::report::{self, or_dash, when};
 
@@ -20,8 +20,9 @@ const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 pub(crate) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure> {
+    let is_refill = matches!(command, PadCommand::Refill { .. });
     let (switch, request) = match command {
-        PadCommand::Rekey { switch } => (switch, None),
+        PadCommand::Rekey { switch } | PadCommand::Refill { switch } => (switch, None),
         PadCommand::Remodule { switch, module } => (switch, Some(module)),
     };
     let authority = Authority::open(home).await?;
@@ -32,13 +33,16 @@ pub(crate) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
         modules::warn_of_legacy(&state, &layers);
     }
     let names: Vec<NodeName> = match switch.name.as_str() {
-        "*" => switchable(&state),
+        "*" => names::running_nodes(&state).map(|node| node.name.clone()).collect(),
         name => vec![NodeName::parse_in(name, state.domain())?],
     };
     let (presence, asked_at) = (authority.presence().await?, system_time());
     let committed = authority
         .change(|draft| {
-            let switched = names.iter().map(|name| draft.switch_link(name, request.as_ref(), switch.deadline));
+            let switched = names.iter().map(|name| match is_refill {
+                true => draft.refill_pad(name, switch.deadline),
+                false => draft.switch_link(name, request.as_ref(), switch.deadline),
+            });
             switched.collect::<Result<Vec<NodeId>, PolicyError>>()
         })
         .await??;
@@ -51,7 +55,10 @@ pub(crate) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
     let awaited: Vec<NodeId> = ids.iter().copied().filter(|id| is_connected(id)).collect();
     let state = await_switches(&authority, &awaited, asked_at).await?;
     let nodes: Vec<&Node> = ids.iter().filter_map(|id| state.node(*id)).collect();
-    nodes.iter().for_each(|node| describe_outcome(node, is_connected(&node.id)));
+    for node in &nodes {
+        let earlier = committed.before.node(node.id).map(|before| before.link.current.first_generation());
+        describe_outcome(node, is_connected(&node.id), earlier != Some(node.link.current.first_generation()));
+    }
     report::print(switch.json.json, &nodes.iter().map(|node| pads::to_json(node)).collect(), "")?;
     let refusals = nodes.iter().filter(|node| node.link.is_settled()).filter_map(|node| {
         let (name, link) = (node.name.local(), &node.link.current);
@@ -65,15 +72,6 @@ pub(crate) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
         none if none.is_empty() => Ok(()),
         refusals => Err(Failure::new(Exit::Other, or_dash(refusals))),
     }
-}
-
-/// The nodes that `'*'` stands for. Those whose pads are used up are left out, so that they do not keep all the others
-/// on their old keys.
-fn switchable(state: &State) -> Vec<NodeName> {
-    let running = state.linked_nodes().filter(|node| state.settings().has_relay || !node.is_built_in_relay());
-    let (able, spent): (Vec<_>, Vec<_>) = running.partition(|node| node.link.switches_left() > 0);
-    spent.iter().for_each(|node| say!("warning: the pad of {} is used up, so it is left out", node.name.local()));
-    able.iter().map(|node| node.name.clone()).collect()
 }
 
 /// Waits for a short time until the nodes have switched and connected again. Returns the state by then.
@@ -94,13 +92,18 @@ async fn await_switches(authority: &Authority, nodes: &[NodeId], since: Time) ->
     }
 }
 
-fn describe_outcome(node: &Node, was_connected: bool) {
+fn describe_outcome(node: &Node, was_connected: bool, has_new_pad: bool) {
     let (name, link) = (node.name.local(), &node.link);
     if link.is_settled() {
         let (generation, module, left) = (link.current.pad.generation(), &link.current.module, link.switches_left());
-        say!("switched the link of {name}: generation {generation}, module {module}; switches left: {left}");
+        let done = if has_new_pad { "refilled the pad" } else { "switched the link" };
+        say!("{done} of {name}: generation {generation}, module {module}; switches left: {left}");
     } else {
-        let why = if was_connected { "has not confirmed the switch yet" } else { "will switch when it next connects" };
+        let why = match (was_connected, link.is_refilling()) {
+            (true, _) => "has not confirmed the switch yet",
+            (false, true) => "will refill its pad when it next connects",
+            (false, false) => "will switch when it next connects",
+        };
         let alarm = node.switch_due.map_or(String::new(), |due| format!("; an alarm follows at {}", when(due)));
         say!("warning: {name} {why}. Its old key is already refused{alarm}");
     }

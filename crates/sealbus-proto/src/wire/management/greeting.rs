@@ -65,7 +65,10 @@ pub enum HandshakeError {
     Withdrawn = 4,
     #[error("the two ends speak different versions of the protocol; upgrade the one with the older release of Sealbus")]
     Version = 5,
-    #[error("this node's pad is out of step with the authority's, whose `status` shows an alarm if that lasts")]
+    #[error(
+        "this node's pad is out of step with the authority's, whose `status` shows an alarm if that lasts; but a copy \
+         of a home from before a `pad refill` is shut out, and needs a new invite"
+    )]
     Unsettled = 6,
 }
 

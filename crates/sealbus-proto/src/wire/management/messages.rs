@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sealbus_crypto::Digest;
 use sealbus_crypto::module::Misbehaviour;
+use sealbus_crypto::{Digest, KeyId};
 use sealbus_model::{FixedBytes, NodeId, StreamId, Time};
 use serde::{Deserialize, Serialize};
 
 use super::report::{Report, Traffic};
 use crate::wire::attest::{AttestationClaim, Evidence};
+use crate::wire::enrol::KeyChange;
 use crate::wire::mesh::{KeyServerReply, KeyServerRequest};
 use crate::wire::partner::FederationUpdate;
 use crate::wire::snapshot::{ListedRun, PolicyHead, RunEnd, Snapshot};
@@ -59,7 +60,14 @@ pub enum ToAuthority {
         stream: StreamId,
         name: Digest,
         key: Bytes,
+        /// The publisher's keys from which it was made.
+        #[serde(default)]
+        made_from: Option<KeyId>,
     },
+    /// The node's newest keys, in answer to a snapshot that names others.
+    KeyChange(Arc<KeyChange>),
+    /// The node has saved a snapshot for these keys, so it no longer needs the certificate before.
+    KeysInUse(KeyId),
     /// Reports a module that has misbehaved on this node.
     Alarm {
         module: String,

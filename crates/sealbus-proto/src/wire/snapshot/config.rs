@@ -7,7 +7,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use sealbus_crypto::Digest;
 use sealbus_crypto::certificate::Certificate;
-use sealbus_crypto::exchange::Mailbox;
 use sealbus_crypto::module::{Library, ModuleId, Succession};
 use sealbus_crypto::stack::{Layer, Modules};
 use sealbus_model::{Action, Domain, NodeId, RoleName, StreamId, StreamName, Time};
@@ -23,6 +22,7 @@ use crate::wire;
 use crate::wire::attest::Provisioning;
 use crate::wire::broker::{BrokerAssignment, ServingBroker, UnservedReason};
 use crate::wire::carrier::CarrierAccess;
+use crate::wire::enrol::{Identity, KeyStatus};
 use crate::wire::partner::{Export, FederationState};
 use crate::wire::routing::{Neighbour, Plan, RouteRequirements};
 
@@ -45,6 +45,13 @@ pub struct NodeConfig {
     pub revoked: bool,
     pub roles: Vec<RoleName>,
     pub certificate: Certificate,
+    /// Which of the node's keys the certificate is for. `None` in a lease of an earlier release.
+    #[serde(default)]
+    pub keys: Option<KeyStatus>,
+    /// The replaced keys of the nodes that this one may meet, while certificates for them are in date. Each is the hash
+    /// of a `SubjectPublicKeyInfo`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub refused_keys: BTreeMap<NodeId, Vec<Digest>>,
     /// The certificates to send after the node's own while an old root overlaps the new.
     pub issuers: Vec<Bytes>,
     pub roots: Roots,
@@ -89,17 +96,24 @@ impl NodeConfig {
         neighbour.and_then(|neighbour| self.foreign_roots.get(neighbour.name.domain())).unwrap_or(&self.roots)
     }
 
-    /// Decrypts `imported` into `streams`. What cannot be opened, or could not be used, is left out.
+    /// Decrypts `imported` into `streams`. What cannot be opened, or could not be used, is left out. Returns
+    /// whether some domain still knows the node by keys that it has replaced.
     // Inline, so that its large decoder is compiled in the caller's crate, which is optimised less than this one.
     #[inline]
-    pub fn unwrap_imports(&mut self, mailbox: &Mailbox) {
+    pub fn unwrap_imports(&mut self, identity: &Identity) -> bool {
+        let mut needs_earlier_keys = false;
         let unwrap = |Export { member, stream, paths, plans, broker, rights }| {
-            let rights = mailbox.open(&rights, &Export::wrapping_context(member, &stream)).ok()?;
+            let context = Export::wrapping_context(member, &stream);
+            let mut mailboxes = identity.mailboxes().enumerate();
+            let (age, rights) =
+                mailboxes.find_map(|(age, mailbox)| Some((age, mailbox.open(&rights, &context).ok()?)))?;
+            needs_earlier_keys |= age > 0;
             let (publish, read): (Option<PublishRights>, _) = wire::decode(&rights).ok()?;
             let is_usable = publish.as_ref().is_none_or(PublishRights::is_usable);
             is_usable.then_some(StreamAccess { stream, paths, plans, broker, via: None, publish, read })
         };
         self.streams.extend(self.imported.drain(..).filter_map(unwrap));
+        needs_earlier_keys
     }
 }
 

@@ -21,7 +21,7 @@ pub use interval::{AccessInterval, Withdrawal, WithdrawnInterval};
 pub use lineage::Lineage;
 pub use path::Path;
 pub use relay::{Bridge, CarriedReader, CopySource, Copying, RelayAssignment};
-pub use rights::{Checks, FormerRight, HeldKey, KnownPublisher, PublishRights, ReadRights, SealingView};
+pub use rights::{Checks, FormerKeys, FormerRight, HeldKey, KnownPublisher, PublishRights, ReadRights, SealingView};
 pub use roots::Roots;
 pub use runs::{Cutoff, CutoffRequest, ListedRun, MAX_CUTOFF_RUNS, REMEMBERED_RUNS, RunEnd, ViewEnd};
 pub use stream::{Overflow, Retention, StreamInfo};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use sealbus_crypto::batch::MAX_CHUNKS;
 use sealbus_crypto::builtin::pairwise::{MAX_READERS, PairKey, ReaderKey};
-use sealbus_crypto::{Digest, PseudonymKeys, PublicKeys, PublisherKey, Secret, Stack, ViewKey};
+use sealbus_crypto::{Digest, KeyId, PseudonymKeys, PublicKeys, PublisherKey, Secret, Stack, ViewKey};
 use sealbus_model::{FilterRules, NodeId, NodeName, Rate, Time, View, ViewId};
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +28,12 @@ pub struct PublishRights {
     pub pair_keys: Vec<PairKey>,
     /// The hash of each key that this publisher has given for an added authenticator.
     pub registered_keys: BTreeMap<Digest, Digest>,
+    /// The publisher's keys that readers know under this policy. `None` in a lease of an earlier release.
+    #[serde(default)]
+    pub signing_keys: Option<KeyId>,
+    /// The policy version from which no earlier keys of the publisher count.
+    #[serde(default)]
+    pub signing_keys_since: u64,
     /// The policy version since which no right has been taken from the publisher.
     pub since: u64,
     /// The key under which relays and carriers hand this publisher a later policy.
@@ -131,12 +137,35 @@ pub struct KnownPublisher {
     /// The publisher's name. A reader with pseudonyms gets a label in the stream's domain instead.
     pub name: NodeName,
     pub keys: PublicKeys,
+    /// The keys that it has replaced, oldest first, for as long as events that they signed may be retained.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_keys: Vec<FormerKeys>,
     /// What can be checked of its present grants. `None` once it may no longer publish.
     pub current: Option<Checks>,
     /// The version of the filter rules by which `current` is checked.
     #[serde(default)]
     pub rules: FilterRules,
     pub former: Vec<FormerRight>,
+}
+
+/// Signing keys that a publisher has replaced.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FormerKeys {
+    pub keys: PublicKeys,
+    /// They are valid only for batches of the policy versions below this.
+    pub to_policy: u64,
+}
+
+impl FormerKeys {
+    /// The keys that may have signed a batch of this policy version, the likeliest first. Later keys count too, since
+    /// a restored authority learns of them late.
+    pub fn valid_at<'a>(
+        former: &'a [Self],
+        present: &'a PublicKeys,
+        policy: u64,
+    ) -> impl Iterator<Item = &'a PublicKeys> {
+        former.iter().filter(move |one| policy < one.to_policy).map(|one| &one.keys).chain([present])
+    }
 }
 
 /// A publisher's grants, as far as a subscriber can check them in each view that it reads.

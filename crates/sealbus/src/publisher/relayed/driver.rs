@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use sealbus_model::Time;
 use sealbus_net::{OwnedTask, blocking};
 use sealbus_node::Participant;
-use sealbus_proto::publish::{PublisherRun, SigningContext};
+use sealbus_proto::publish::{PublisherKeys, PublisherRun, SigningContext};
 use sealbus_proto::wire::data::{Intent, PolicyOffer, RelayFrame, Signal};
 use sealbus_proto::wire::management::{Report, RunStage, ToAuthority};
 use sealbus_proto::wire::policy::PublishPolicy;
@@ -225,6 +225,7 @@ impl Participant for RunState {
     fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority> {
         let (agent, stream, issued) = (&self.handle.agent, self.handle.stream, snapshot);
         let snapshot = &*PublishPolicy::applied_to(self.machine.lock().heard_policy(), issued);
+        self.signing_context.set_keys(PublisherKeys::new(&agent.keys(), snapshot, stream));
         if self.signing_context.needs_preparing(snapshot, stream) {
             let (signing_context, snapshot, applier, (done, is_done)) =
                 (self.signing_context.clone(), snapshot.clone(), agent.clone(), mpsc::channel());

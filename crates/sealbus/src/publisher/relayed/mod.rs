@@ -15,7 +15,7 @@ use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{Event, RunId};
 use sealbus_net::{OwnedTask, blocking};
 use sealbus_node::Attachment;
-use sealbus_proto::publish::{PublishError, PublisherRun, SigningContext};
+use sealbus_proto::publish::{PublishError, PublisherKeys, PublisherRun, SigningContext};
 use sealbus_proto::wire::management::RunStage;
 use sealbus_proto::wire::policy::PublishPolicy;
 use sealbus_proto::wire::snapshot::{Expiry, Snapshot};
@@ -42,7 +42,10 @@ pub(super) struct RelayPublisher {
 impl RelayPublisher {
     pub(super) async fn start(handle: StreamHandle) -> Result<Self, Error> {
         let (agent, run) = (handle.agent.clone(), RunId::from_bytes(SystemEntropy.id()));
-        let signing_context = SigningContext::new(agent.identity().signing_keys.clone(), Some(agent.library()));
+        let signing_context = SigningContext::new(
+            PublisherKeys::new(&agent.keys(), &agent.snapshot(), handle.stream),
+            Some(agent.library()),
+        );
         let mut machine = begin(&handle, &signing_context, run).await?;
         machine.set_window_bytes(handle.options.publish_buffer);
         let state = Arc::new(RunState::new(machine, handle, signing_context));
@@ -226,6 +229,7 @@ async fn begin(handle: &StreamHandle, signing_context: &SigningContext, run: Run
     loop {
         let (issued, preparing) = (agent.snapshot(), signing_context.clone());
         let snapshot = PublishPolicy::applied_to(heard.as_ref(), &issued);
+        signing_context.set_keys(PublisherKeys::new(&agent.keys(), &snapshot, stream));
         if signing_context.needs_preparing(&snapshot, stream) {
             let snapshot = Snapshot::clone(&snapshot);
             blocking(move || preparing.prepare(&snapshot, stream)).await;

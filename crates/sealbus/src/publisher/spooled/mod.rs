@@ -40,9 +40,10 @@ impl SpoolPublisher {
     pub(super) async fn start(handle: StreamHandle, limit_bytes: u64) -> Result<Self, Error> {
         let opening = move || {
             let (agent, stream, mut spools) = (&handle.agent, handle.stream, Vec::new());
-            let (keys, now) = (&agent.identity().signing_keys, agent.clock().now());
-            for (name, disk, lock) in agent.home().take_spools(stream)? {
-                let spool = agent.home().with_file(&name, |_| Spool::open(disk, keys, stream, limit_bytes, now))?;
+            let taken = agent.home().take_spools(stream)?;
+            let (key, now) = (agent.home().spool_key(stream)?, agent.clock().now());
+            for (name, disk, lock) in taken {
+                let spool = agent.home().with_file(&name, |_| Spool::open(disk, &key, limit_bytes, now))?;
                 spools.push(Arc::new(SpoolState::new(spool, lock, handle.clone())));
             }
             Ok::<_, HomeError>((spools, agent.home().heard_policy(stream).map(Box::new)))

@@ -57,7 +57,7 @@ pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings
     }
     if let Some(link) = agent.home().pad().ok().map(ParentLink::new).filter(is_pad_low) {
         let detail = format!("its pad is running out (switches left: {})", link.switches_left());
-        findings.warning(Check::Upkeep, detail, "a new pad takes `sealbus revoke` and a new invite");
+        findings.warning(Check::Upkeep, detail, "its next switch refills it, and so does `sealbus pad refill`");
     }
     for (neighbour, path) in snapshot.config.neighbours.iter().filter_map(|one| Some((one, one.path.as_ref()?))) {
         let (name, addresses) = (neighbour.name.seen_from(identity.name.domain()), agent.relay_addresses(path));

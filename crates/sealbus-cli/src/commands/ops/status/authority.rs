@@ -10,7 +10,8 @@ use crate::commands::shared::describe::brokers::describe_brokers;
 use crate::commands::shared::describe::logs::{describe_disks, describe_logs};
 use crate::commands::shared::describe::partners::{describe_limits, describe_partners};
 use crate::commands::shared::describe::streams::describe_streams;
-use crate::commands::shared::describe::{mesh, network, pads, roots};
+use crate::commands::shared::describe::{keys, mesh, network, pads, roots};
+use crate::commands::shared::names;
 use crate::failure::Failure;
 use crate::report::{counted, or_dash, table, when};
 
@@ -102,13 +103,15 @@ fn describe_views(state: &State) -> (Value, String) {
 }
 
 fn describe_pads(state: &State) -> (Value, String) {
-    let mut nodes: Vec<&Node> =
-        state.linked_nodes().filter(|node| state.settings().has_relay || !node.is_built_in_relay()).collect();
+    let mut nodes: Vec<&Node> = names::running_nodes(state).collect();
     nodes.sort_by_key(|node| &node.name);
-    nodes.iter().for_each(|node| pads::warn_if_low(&node.name, &node.link));
+    for node in &nodes {
+        pads::warn_if_low(&node.name, &node.link);
+        keys::pending_step(node).inspect(|step| say!("warning: {} {step}", node.name.local()));
+    }
     let row = |Node { name, link, .. }: &Node| {
-        let switching =
-            (!link.is_settled()).then(|| format!("switching to the next key, with {}", link.intended_module()));
+        let target = if link.is_refilling() { "a new pad" } else { "the next key" };
+        let switching = (!link.is_settled()).then(|| format!("switching to {target}, with {}", link.intended_module()));
         let notes = switching.into_iter().chain(is_pad_low(link).then(|| "running out".into()));
         let (generation, module) = (link.current.pad.generation().to_string(), link.current.module.to_string());
         [name.local().into(), generation, link.switches_left().to_string(), module, or_dash(notes)]

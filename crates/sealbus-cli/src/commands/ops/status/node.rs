@@ -15,7 +15,7 @@ use crate::report::{or_dash, table, when};
 
 /// The JSON, and the sections of the text.
 pub(super) fn describe(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) {
-    let (identity, snapshot, link) = (agent.identity(), agent.snapshot(), agent.check_link());
+    let (identity, snapshot, link) = (agent.keys(), agent.snapshot(), agent.check_link());
     let (config, now) = (&snapshot.config, agent.clock().now());
     let roles: Vec<String> = config.roles.iter().map(|role| role.seen_from(identity.name.domain())).collect();
     let reach = link

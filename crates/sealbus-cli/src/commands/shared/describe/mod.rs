@@ -3,6 +3,7 @@
 //! A function that returns a value and a string gives the JSON, and a table that is empty if it has no rows.
 
 pub(crate) mod brokers;
+pub(crate) mod keys;
 pub(crate) mod logs;
 pub(crate) mod mesh;
 pub(crate) mod network;

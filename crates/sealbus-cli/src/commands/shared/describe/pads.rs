@@ -10,8 +10,8 @@ pub(crate) fn warn_if_low(name: &NodeName, link: &ParentLink) {
     if is_pad_low(link) {
         let (name, left) = (name.local(), link.switches_left());
         say!(
-            "warning: the pad of {name} is running out (switches left: {left}); a new pad takes \
-             `revoke` and a new invite"
+            "warning: the pad of {name} is running out (switches left: {left}); its next switch refills it, and \
+             so does `sealbus pad refill {name}`"
         );
     }
 }
@@ -26,6 +26,7 @@ pub(crate) fn link_json(link: &ParentLink) -> Value {
 pub(crate) fn to_json(node: &Node) -> Value {
     let mut json = link_json(&node.link);
     json["name"] = node.name.local().into();
+    json["refilling"] = node.link.is_refilling().into();
     json["switching_to"] = (!node.link.is_settled()).then(|| node.link.intended_module().to_string()).into();
     json
 }

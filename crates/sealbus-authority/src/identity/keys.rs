@@ -1,0 +1,115 @@
+//! The authority's side of replacing a node's private keys.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sealbus_crypto::{Digest, KeyId};
+use sealbus_model::{FixedBytes, NodeId, NodeName, Time};
+use sealbus_proto::wire::enrol::{KeyChange, KeyStatus, KeySuccession, MAX_SUCCESSIONS, NodeKind};
+
+use super::certificates::certify_node;
+use super::tables::{Enrolment, Node, OWNER, ReplacedCertificate};
+use crate::audit::tables::AlarmCause;
+use crate::policy::{MAX_REPLACEMENTS, has_room_for_new_keys, keep_pins, replace_signing_keys};
+use crate::state::{Change, Draft, PolicyError, require};
+
+impl Node {
+    /// Whether the keys in the node's home stand for it. A broker makes its own at each start, and another authority is
+    /// known by its pad and its root.
+    pub fn has_lasting_keys(&self) -> bool {
+        matches!(self.kind, NodeKind::Member | NodeKind::Relay)
+    }
+}
+
+impl Draft<'_> {
+    /// Orders a node to replace its private keys. The old ones stay valid until it has.
+    pub fn rekey_node(&mut self, name: &NodeName) -> Result<NodeId, PolicyError> {
+        let node = self.joined_node(name)?;
+        require(node.has_lasting_keys(), PolicyError::NoLastingKeys(name.clone(), node.kind))?;
+        require(has_room_for_new_keys(&self.state, node.id), PolicyError::TooManyKeys(name.clone(), MAX_REPLACEMENTS))?;
+        order_new_keys(self, node.id);
+        Ok(node.id)
+    }
+}
+
+/// Records an order for new keys. It takes the place of any earlier one, whose keys may have been made before now.
+pub(crate) fn order_new_keys(draft: &mut Draft<'_>, id: NodeId) {
+    if let Some(node) = draft.state.nodes.edit(OWNER).get_mut(&id).map(Arc::make_mut) {
+        node.key_history.order = Some(FixedBytes(draft.entropy.id()));
+        draft.changes.push(Change::KeysOrdered { name: node.name.clone() });
+    }
+}
+
+/// Takes a node's new keys, if its known ones have signed them or an operator has ordered them.
+///
+/// During a recovery it takes none, since a recovery copy may yet replace the streams that they would change.
+pub(crate) fn take_key_change(draft: &mut Draft<'_>, id: NodeId, change: &KeyChange) -> Option<()> {
+    let node = draft.state.node(id).filter(|node| node.revoked_at.is_none() && node.has_lasting_keys())?.clone();
+    let Enrolment::Joined { keys: known, certificate: old_certificate } = &node.enrolment else { return None };
+    let is_current = change.known == known.id() && change.keys.id() != known.id() && !draft.state.is_recovering();
+    (is_current && change.keys.is_within_limit() && has_room_for_new_keys(&draft.state, id)).then_some(())?;
+    let mut history = node.key_history.clone();
+    let is_ordered = history.order.take_if(|order| change.order == Some(*order)).is_some();
+    let is_signed = KeySuccession::proves(&change.successions, id, known, &change.keys);
+    if !is_signed && !is_ordered {
+        match node.key_history.order {
+            Some(_) => {}
+            // Such a home comes out of the authority's own backup.
+            None if node.is_in_authority_home() => order_new_keys(draft, id),
+            None => draft.raise(id, AlarmCause::KeysLost),
+        }
+        return None;
+    }
+    let successions = if is_signed { &change.successions[..] } else { &[] };
+    if !is_signed {
+        (history.fingerprints, history.successions) = Default::default();
+    }
+    keep_pins(&draft.state, &mut history.fingerprints, successions);
+    history.successions.extend_from_slice(successions);
+    history.successions.drain(..history.successions.len().saturating_sub(MAX_SUCCESSIONS));
+
+    let certificate = certify_node(&draft.state, &node, &change.keys, draft.now);
+    let replaced = [known].into_iter().chain(successions.iter().skip(1).map(|one| &one.from));
+    history.certified.push(ReplacedCertificate {
+        keys: replaced.flat_map(|keys| keys.certified.digests()).collect(),
+        expires_at: certificate.expires_at.max(old_certificate.expires_at),
+        is_refused: false,
+    });
+    history.certified.drain(..history.certified.len().saturating_sub(MAX_REPLACEMENTS));
+    history.replaced_at = Some(draft.now);
+
+    replace_signing_keys(draft, id, (known, successions, &change.keys));
+    draft.changes.push(Change::KeysReplaced {
+        name: node.name.clone(),
+        fingerprint: change.keys.fingerprint(),
+        is_signed,
+    });
+    let enrolment = Enrolment::Joined { keys: change.keys.clone(), certificate };
+    draft.state.nodes.edit(OWNER).insert(id, Node { enrolment, key_history: history, ..node }.into());
+    Some(())
+}
+
+/// Has the certificates for a node's earlier keys refused, now that it has saved one for these. Refusing them sooner
+/// would leave the node with none, if the authority then went down.
+pub(crate) fn note_keys_in_use(draft: &mut Draft<'_>, id: NodeId, keys: KeyId) -> Option<()> {
+    draft.state.node(id).and_then(key_status).filter(|status| status.awaits_use && status.id == keys)?;
+    let node = Arc::make_mut(draft.state.nodes.edit(OWNER).get_mut(&id)?);
+    node.key_history.certified.iter_mut().for_each(|old| old.is_refused = true);
+    draft.changes.push(Change::OldKeysRefused { name: node.name.clone() });
+    Some(())
+}
+
+/// What a node is told of its own keys. `None` until it has joined.
+pub(crate) fn key_status(node: &Node) -> Option<KeyStatus> {
+    let order = node.key_history.order.filter(|_| node.revoked_at.is_none());
+    Some(KeyStatus { id: node.keys()?.id(), order, awaits_use: node.key_history.awaits_use() })
+}
+
+/// The replaced keys of these nodes for which a certificate may still be in date.
+pub(crate) fn refused_keys<'a>(nodes: impl Iterator<Item = &'a Node>, now: Time) -> BTreeMap<NodeId, Vec<Digest>> {
+    let of_node = |node: &Node| {
+        let refused = node.key_history.certified.iter().filter(|old| old.is_refused && now <= old.expires_at);
+        (node.id, Vec::from_iter(refused.flat_map(|old| old.keys.iter().copied())))
+    };
+    nodes.map(of_node).filter(|(_, keys)| !keys.is_empty()).collect()
+}

@@ -1,0 +1,68 @@
+//! `rekey`: orders nodes to replace their own private keys.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sealbus_authority::{Node, PolicyError, State};
+use sealbus_model::{NodeId, NodeName};
+use sealbus_node::{Agent, Home};
+use sealbus_server::authority::Authority;
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::commands::shared::describe::keys;
+use crate::commands::shared::names;
+use crate::failure::Failure;
+use crate::report;
+
+const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
+
+pub(crate) async fn run(home: &Home, name: &str, as_json: bool) -> Result<(), Failure> {
+    let authority = Authority::open(home).await?;
+    let (state, presence) = (authority.state().await?, authority.presence().await?);
+    let names: Vec<NodeName> = match name {
+        "*" => {
+            names::running_nodes(&state).filter(|node| node.has_lasting_keys()).map(|node| node.name.clone()).collect()
+        }
+        name => vec![names::local_name(&state, name)?],
+    };
+    let order = authority
+        .change(|draft| names.iter().map(|name| draft.rekey_node(name)).collect::<Result<Vec<NodeId>, PolicyError>>());
+    let ids = order.await??.outcome;
+    // The admin member has no process of its own, so this one connects as it.
+    let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
+    let is_own_turn = ids.iter().any(is_admin) && authority.is_serving().await?;
+    let _own_link = if is_own_turn { Agent::start(home.clone()).await.ok() } else { None };
+    let is_connected =
+        |id: &NodeId| (is_own_turn && is_admin(id)) || presence.iter().any(|one| one.is_connected && one.node == *id);
+    let state = await_new_keys(&authority, &Vec::from_iter(ids.iter().copied().filter(is_connected))).await?;
+    let nodes: Vec<&Node> = ids.iter().filter_map(|id| state.node(*id)).collect();
+    nodes.iter().for_each(|node| describe_outcome(node, is_connected(&node.id)));
+    let json = |node: &&Node| json!({ "name": node.name.local(), "fingerprint": keys::fingerprint(node), "keys": keys::to_json(node) });
+    report::print(as_json, &nodes.iter().map(json).collect(), "")
+}
+
+/// Waits for a short time until the nodes use new keys. Returns the state by then.
+async fn await_new_keys(authority: &Authority, nodes: &[NodeId]) -> Result<Arc<State>, Failure> {
+    let deadline = Instant::now() + CONFIRMATION_LIMIT;
+    loop {
+        let state = authority.state().await?;
+        let is_done = nodes.iter().filter_map(|id| state.node(*id)).all(|node| keys::pending_step(node).is_none());
+        if is_done || Instant::now() >= deadline || !authority.is_serving().await? {
+            return Ok(state);
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+fn describe_outcome(node: &Node, was_connected: bool) {
+    let name = node.name.local();
+    match keys::pending_step(node) {
+        None => say!("{name} has new keys; fingerprint {}", keys::fingerprint(node).unwrap_or_default()),
+        Some(step) if was_connected => say!("warning: {name} {step}"),
+        Some(_) => {
+            say!("warning: {name} will replace its keys when it next connects. Its old keys are valid until then")
+        }
+    }
+}
