@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_authority::SessionId;
-use sealbus_model::Time;
+use sealbus_model::{StreamId, Time};
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::publish::RunLedger;
 use sealbus_proto::wire;
@@ -25,6 +25,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) struct Agent {
     pub(crate) identity: Identity,
     pub(crate) home: Home,
+    /// The stream for which the home has a spool, if any.
+    pub(crate) spooled: Option<StreamId>,
     /// Whether the node is unable to reach its authority.
     pub(crate) is_cut_off: bool,
     /// Nanoseconds by which the machine's clock is ahead. A process notices a change only when it starts again.
@@ -43,7 +45,7 @@ pub(crate) struct Agent {
     snapshot: Option<Arc<Snapshot>>,
     /// Until when a process that has just started waits for its authority.
     starting_until: Time,
-    /// Reports of runs that are waiting to be sent.
+    /// Messages about runs and keys that are waiting to be sent.
     reports: Vec<ToAuthority>,
     link: Option<ManagementLink>,
 }
@@ -97,6 +99,7 @@ impl Agent {
             identity,
             snapshot: home.lease.as_ref().map(|lease| lease.snapshot.clone()),
             home,
+            spooled: None,
             is_cut_off: false,
             clock_error: 0,
             gets_outdated_snapshot: false,
@@ -240,20 +243,28 @@ impl Agent {
         mut snapshot: Arc<Snapshot>,
         answers: Option<u64>,
         authority: &mut Authority,
-        env: &Environment,
+        env: &mut Environment,
     ) -> Option<SnapshotUpdate> {
-        let now = self.steady_time(env);
-        Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.identity.mailbox);
+        let (now, status) = (self.steady_time(env), snapshot.config.keys.expect("the authority names the keys"));
+        if !snapshot.config.revoked && !self.identity.is_settled(status) {
+            self.identity.follow_order(status, self.spooled.as_slice(), env);
+            self.reports.extend(self.identity.key_change(status).map(|change| ToAuthority::KeyChange(change.into())));
+        }
+        let needs_earlier_keys = Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.identity);
         let link = self.link.as_mut()?;
         let is_answer = link.awaited.is_some() && link.awaited == answers;
         let Ok(lease) = link.uplink.handle(snapshot.clone(), answers, now) else {
             self.disconnect(authority);
             return None;
         };
+        if !snapshot.config.revoked && !self.identity.holds(status.id) {
+            link.awaited = link.awaited.map(|_| link.uplink.want_refresh());
+            return None;
+        }
         if let Some(earlier) = self.snapshot.replace(snapshot.clone()) {
             let [old, new] = [&earlier, &snapshot].map(|one| PolicyHead::rank_of(&one.head));
             assert!(old <= new, "{} went back to an older head", self.identity.name);
-            self.reports = RunLedger::reports(&snapshot, Some(&earlier), |_| self.home.ledger.clone());
+            self.reports.extend(RunLedger::reports(&snapshot, Some(&earlier), |_| self.home.ledger.clone()));
             self.outdated = Some(earlier).filter(|_| old < new).or(self.outdated.take());
         }
         (self.clock_offset, self.starting_until) = (lease.clock_offset, Time::MIN);
@@ -261,6 +272,8 @@ impl Agent {
             let clock_offset = lease.clock_offset - (self.clock_error - self.steady_error);
             self.home.lease = Some(Lease { clock_offset, booted_at: Some(self.now(env) - uptime(env)), ..lease });
         }
+        (!needs_earlier_keys).then(|| self.identity.erase_earlier_keys(status));
+        self.reports.extend(status.awaits_use.then_some(ToAuthority::KeysInUse(status.id)));
         Some((snapshot, is_answer))
     }
 }

@@ -30,6 +30,8 @@ pub(crate) struct Authority {
     last_upkeep: Time,
     /// Nanoseconds by which its clock is ahead.
     pub(crate) clock_error: i64,
+    /// Whether a pad exchange may break off after any message.
+    pub(crate) loses_pad_messages: bool,
     /// Its state after each commit that was made outside a recovery, while this is `Some`.
     pub(crate) commits: Option<Vec<State>>,
 }
@@ -72,6 +74,7 @@ impl Authority {
             links_made,
             last_upkeep: env.now,
             clock_error,
+            loses_pad_messages: false,
             commits,
         }
     }
@@ -200,7 +203,10 @@ impl Authority {
         let (parent, probe) = ParentExchange::open(node, link, FixedBytes(env.id()));
         let (mut child, mut next, revision) =
             (ChildExchange::new(node, FixedBytes(env.id())), Some(probe), self.state.revision());
+        let is_lossy = self.loses_pad_messages;
+        let deliver = |env: &mut Environment| (!is_lossy || env.rng.u8(..6) > 0).then_some(());
         while let Some(message) = next {
+            deliver(env)?;
             let reply = match child.handle(pad, message).ok()? {
                 ChildStep::Reply(reply) => reply,
                 ChildStep::Install(installation) => {
@@ -209,6 +215,7 @@ impl Authority {
                     reply
                 }
             };
+            deliver(env)?;
             next = self.try_change(env, |draft| draft.handle_pad_message(node, &parent, &reply)).ok()?;
         }
         (self.state.revision() > revision).then_some(())

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_authority::{Draft, GrantRequest, Observation, PolicyError, State, StreamOptions};
+use sealbus_authority::{Draft, GrantRequest, Node, Observation, PolicyError, State, StreamOptions};
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::stack::Modules;
-use sealbus_model::{Action, Event, Filter, NodeId, Principal, Scope, StreamId, StreamName, Time, View};
+use sealbus_model::{Action, Event, Filter, NodeId, NodeName, Principal, Scope, StreamId, StreamName, Time, View};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Position, Selection};
 use sealbus_proto::wire::enrol::NodeKind;
@@ -237,6 +237,35 @@ impl World {
     pub fn rotate(&mut self) {
         self.change(|draft, stream| draft.rotate(stream));
     }
+
+    /// Has a node's own authority order it to replace its keys.
+    pub fn rekey(&mut self, node: &str) {
+        self.order(node, |draft, name| draft.rekey_node(name));
+    }
+
+    /// Has a node's own authority order a new pad for it.
+    pub fn refill_pad(&mut self, node: &str) {
+        self.order(node, |draft, name| draft.refill_pad(name, Duration::from_secs(86_400)));
+    }
+
+    /// Has a node's own authority order a switch of its link.
+    pub fn switch_link(&mut self, node: &str) {
+        self.order(node, |draft, name| draft.switch_link(name, None, Duration::from_secs(86_400)));
+    }
+
+    /// The record of a node at its own authority. `None` if that does not know it.
+    pub fn record_of(&self, node: &str) -> Option<&Node> {
+        let peer = self.peer_domain.as_ref().filter(|_| is_foreign(node));
+        peer.map_or(&self.authority, |peer| &peer.authority).state.node_named(&name(node))
+    }
+
+    /// Gives an order about a node, unless that has been revoked or lost in a restore.
+    fn order(&mut self, node: &str, step: fn(&mut Draft<'_>, &NodeName) -> Result<NodeId, PolicyError>) {
+        if self.record_of(node).is_some() {
+            let authority = authority_of(node, &mut self.authority, &mut self.peer_domain);
+            authority.change(&mut self.env, |draft| step(draft, &name(node))).expect("an order that is allowed");
+        }
+    }
 }
 
 /// Members.
@@ -374,6 +403,7 @@ impl World {
 
     /// Gives a member a spool of this size, from which it then makes its runs.
     pub fn give_spool(&mut self, member: &str, bytes: u64) {
+        self.agent(member).spooled = Some(self.stream.0);
         self.member(member).spool_setting = Some((MemoryDisk::default(), bytes));
         self.settle();
     }
@@ -484,8 +514,7 @@ impl World {
             let header = batch.header();
             let signer = self.members.values().find(|member| member.agent.identity.id == header.signer);
             let authenticators = Modules::default().authenticators(&Default::default()).expect("built in");
-            let verified =
-                batch.verify(signer.expect("a member").public_keys(), &authenticators).expect("a real batch");
+            let verified = signer.expect("a member").verify(batch, &authenticators).expect("a real batch");
             let opens = |view, key: &HeldKey| {
                 let transforms = Modules::default().transforms(&key.stack).expect("built in");
                 let cipher =

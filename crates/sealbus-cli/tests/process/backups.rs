@@ -8,13 +8,13 @@ use serde_json::Value;
 use crate::harness::{Domain, Flow, eventually, numbered};
 
 impl Domain {
-    fn back_up(&self) {
+    pub(crate) fn back_up(&self) {
         self.admin("backup backup --new-key backup.key").says("backed up acme");
     }
 
     /// Kills the authority and deletes its home. It first waits until the relay has the current policy, and so the
     /// recovery copy that is sent before it.
-    fn lose_authority(&mut self) {
+    pub(crate) fn lose_authority(&mut self) {
         self.admin("rotate s");
         self.lose_authority_once_held("relay", 1);
     }
@@ -27,7 +27,7 @@ impl Domain {
         fs::remove_dir_all(self.path("admin")).unwrap();
     }
 
-    fn restore(&self) -> String {
+    pub(crate) fn restore(&self) -> String {
         self.admin("restore backup --key backup.key").stdout
     }
 
@@ -42,7 +42,7 @@ impl Domain {
     }
 
     /// Starts the restored authority, waits for a recovery copy, and confirms.
-    fn recover(&mut self) {
+    pub(crate) fn recover(&mut self) {
         self.serve_again();
         self.await_copy();
         self.confirm();

@@ -51,6 +51,7 @@ mod postgres;
 mod postgres_faults;
 mod rates;
 mod real_data;
+mod rekeying;
 mod relocation;
 mod rogue;
 mod roots;

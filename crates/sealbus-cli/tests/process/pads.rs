@@ -1,4 +1,4 @@
-//! Key switch, module switch and resynchronisation, on real links.
+//! Key switch, module switch, refill and resynchronisation, on real links.
 
 use std::fs;
 
@@ -16,8 +16,8 @@ pub(crate) fn first_slice(domain: &Domain, node: &str) -> Vec<u8> {
 }
 
 /// Whether a file in this home holds the slice. Any part counts, because a database splits long values across pages.
-fn is_stored(domain: &Domain, home: &str, slice: &[u8]) -> bool {
-    let holds = |bytes: Vec<u8>| slice.chunks(64).any(|part| bytes.windows(64).any(|window| window == part));
+pub(crate) fn is_stored(domain: &Domain, home: &str, slice: &[u8]) -> bool {
+    let holds = |bytes: Vec<u8>| slice.chunks(64).any(|part| bytes.windows(part.len()).any(|window| window == part));
     files_under(&domain.path(home)).iter().filter_map(|file| fs::read(file).ok()).any(holds)
 }
 
@@ -30,7 +30,7 @@ pub(crate) fn copy_files(domain: &Domain, from: &str, to: &str) {
     }
 }
 
-fn restore(domain: &Domain, backup: &str, home: &str) {
+pub(crate) fn restore(domain: &Domain, backup: &str, home: &str) {
     fs::remove_dir_all(domain.path(home)).unwrap();
     copy_files(domain, backup, home);
 }
@@ -137,19 +137,34 @@ fn a_restored_authority_skips_slices_and_keeps_the_nodes_newer_module() {
 }
 
 #[test]
-fn a_pad_warns_before_it_runs_out_and_its_link_outlives_it() {
+fn a_pad_refills_itself_before_it_runs_low_and_an_old_copy_of_the_home_still_comes_back() {
     let domain = Domain::serving("");
     domain.run("admin", "invite tiny --out x --pad 1KiB", 2).says("from 4KiB");
     domain.enrol("small", "--pad 4KiB");
-    for left in (0..11).rev() {
-        domain.admin("pad rekey small");
-        let own = domain.run("small", "status", 0);
+    copy_files(&domain, "small", "backup");
+    for left in (4..11).rev().chain([11, 10]) {
+        domain.admin("pad rekey small --deadline 10m");
+        assert!(!domain.run("small", "status", 0).stderr.contains("running out"));
         domain.await_status("pads", "small", "/switches_left", left);
-        assert_eq!(own.stderr.contains("running out"), left <= 3, "{left}");
-        assert_eq!(domain.admin("status").stderr.contains("the pad of small is running out"), left <= 3);
     }
-    domain.run("admin", "pad rekey small", 2).says("used up");
+    domain.admin("audit log").stdout.find("small@acme has refilled its pad").unwrap();
+    restore(&domain, "backup", "small");
     assert_eq!(domain.run("small", "status --json", 0).json()["authority_reached"], true);
+    assert_eq!(domain.status_of("alarms", "small")["kind"], "node-restored");
+}
+
+#[test]
+fn an_ordered_refill_waits_for_its_node_erases_the_old_pad_and_shuts_out_old_copies() {
+    let domain = Domain::new("", &["bob"]);
+    copy_files(&domain, "bob", "copy");
+    let used = first_slice(&domain, "bob");
+    domain.admin("pad refill bob --deadline 10m").says("will refill its pad when it next connects");
+    assert_eq!(domain.status_of("pads", "bob")["refilling"], true);
+    let reaches = |home| domain.run(home, "status --json", 0).json()["authority_reached"] == true;
+    assert_eq!(["bob", "copy", "bob"].map(reaches), [true, false, true]);
+    let pad = domain.status_of("pads", "bob");
+    assert_eq!((&pad["generation"], &pad["switches_left"], &pad["refilling"]), (&64.into(), &59.into(), &false.into()));
+    assert!(!is_stored(&domain, "bob", &used) && !is_stored(&domain, "admin", &used));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use sealbus_crypto::exchange::Mailbox;
 use sealbus_crypto::module::{Failure, KeyedTransform, Transform};
 use sealbus_crypto::stack::{Layer, Modules};
 use sealbus_crypto::{Entropy, Pad, Secret, SystemEntropy, ViewKey};
@@ -10,7 +11,7 @@ use sealbus_model::{FixedBytes, NodeId};
 use sealbus_net::noise::{self, Greeted};
 use sealbus_net::{FrameReader, FrameWriter};
 use sealbus_node::Home;
-use sealbus_proto::pad::{ChildExchange, ChildStep, ParentExchange, ParentLink, SwitchRequest};
+use sealbus_proto::pad::{ChildExchange, ChildStep, ParentContext, ParentExchange, ParentLink, SwitchRequest};
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::LinkPad;
 use sealbus_proto::wire::management::{
@@ -135,9 +136,18 @@ fn offer_from(node: NodeId, pad: &LinkPad) -> ToChild {
     link.request_switch(SwitchRequest::Remodule(other_cipher()));
     let (exchange, probe) = ParentExchange::open(node, &link, FixedBytes([2; 16]));
     let body = |generation, module: &Layer| {
-        Some(OfferBody { node, generation, module: module.clone(), signed_package: None, successions: Vec::new() })
+        Some(OfferBody {
+            node,
+            generation,
+            module: module.clone(),
+            signed_package: None,
+            successions: Vec::new(),
+            refill: None,
+        })
     };
-    exchange.handle(&mut link, &reply(node, pad, probe), &body).unwrap().0.unwrap()
+    let context =
+        ParentContext { body_for: &body, exchange_key: &Mailbox::generate(&mut SystemEntropy), root_keys: &[] };
+    exchange.handle(&mut link, &reply(node, pad, probe), &context).unwrap().0.unwrap()
 }
 
 #[tokio::test]

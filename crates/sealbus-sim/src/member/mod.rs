@@ -4,10 +4,13 @@ mod publisher;
 mod spooled;
 mod subscriber;
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use sealbus_crypto::PublicKeys;
+use sealbus_crypto::batch::{Batch, VerifiedBatch};
+use sealbus_crypto::builtin::pairwise::PairKey;
+use sealbus_crypto::stack::Authenticators;
+use sealbus_crypto::{KeyId, PublicKeys, SigningKeys};
 use sealbus_model::{Event, StreamId, ViewId};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Position, Selection};
@@ -37,7 +40,8 @@ pub(crate) struct Member {
     pub(crate) dies_before_notice: bool,
     /// Every view key that it has ever been given, by view and version.
     pub(crate) keys: BTreeMap<(ViewId, u32), HeldKey>,
-    public_keys: OnceCell<PublicKeys>,
+    /// Its public keys, each derived once, since that runs ML-DSA key generation.
+    public_keys: RefCell<Vec<(PairKey, PublicKeys)>>,
     stream: StreamId,
     publisher: Option<Publisher>,
     /// The disk and the size of its spool, if it has one, and that spool in its process.
@@ -49,8 +53,12 @@ pub(crate) struct Member {
     messages: Vec<ToAuthority>,
 }
 
-/// A copy of a member's home.
-pub(crate) struct HomeCopy(Home, Option<DurableSubscription>);
+/// A copy of a member's home, with the id of the keys in it.
+pub(crate) struct HomeCopy {
+    pub(crate) home: Home,
+    pub(crate) keys: KeyId,
+    durable: Option<DurableSubscription>,
+}
 
 impl Member {
     pub(crate) fn new(agent: Agent, stream: StreamId) -> Self {
@@ -92,9 +100,23 @@ impl Member {
         publisher.publish(event, record, self.agent.now(env))
     }
 
-    /// The keys that verify this member's batches. They are derived once, since that runs ML-DSA key generation.
-    pub(crate) fn public_keys(&self) -> &PublicKeys {
-        self.public_keys.get_or_init(|| self.agent.identity.signing_keys.public())
+    /// Verifies a batch with any keys that this member has had.
+    pub(crate) fn verify<'a>(&self, batch: &'a Batch, authenticators: &Authenticators) -> Option<VerifiedBatch<'a>> {
+        let (identity, mut known) = (&self.agent.identity, self.public_keys.borrow_mut());
+        let check =
+            |public: &PublicKeys, pair_key: &_| batch.verify_as_reader(public, Some(pair_key), authenticators).ok();
+        let with_held = |keys: &SigningKeys| {
+            let pair_key = keys.own_pair_key();
+            if known.iter().all(|(other, _)| *other != pair_key) {
+                known.push((pair_key.clone(), keys.public()));
+            }
+            check(&known.iter().find(|(other, _)| *other == pair_key)?.1, &pair_key)
+        };
+        let mut erased = identity.erased_signing_keys().iter();
+        identity
+            .held_signing_keys()
+            .find_map(with_held)
+            .or_else(|| erased.find_map(|keys| check(&keys.public, &keys.own_pair_key)))
     }
 
     /// Whether it has a run that could go on.
@@ -131,11 +153,15 @@ impl Member {
     }
 
     pub(crate) fn copy_home(&self) -> HomeCopy {
-        HomeCopy(self.agent.home.clone(), self.durable.clone())
+        HomeCopy {
+            home: self.agent.home.clone(),
+            keys: self.agent.identity.signing_keys.id(),
+            durable: self.durable.clone(),
+        }
     }
 
     /// Puts back a copy of the home. Call `restart` afterwards.
-    pub(crate) fn restore_home(&mut self, HomeCopy(home, durable): HomeCopy) {
+    pub(crate) fn restore_home(&mut self, HomeCopy { home, durable, .. }: HomeCopy) {
         (self.agent.home, self.durable) = (home, durable);
     }
 
@@ -161,7 +187,7 @@ impl Member {
         }
         let (report, messages) = (self.report(), std::mem::take(&mut self.messages));
         if let Some((snapshot, is_answer)) = self.agent.step(report, messages, authority, env) {
-            self.publisher.iter_mut().for_each(|publisher| publisher.update(&snapshot, self.agent.now(env)));
+            self.publisher.iter_mut().for_each(|publisher| publisher.update(&self.agent, &snapshot, env));
             self.subscriber.iter_mut().for_each(|subscriber| subscriber.update(&snapshot, is_answer));
             let keys = snapshot.config.streams.iter().flat_map(|access| &access.read).flat_map(|read| &read.keys);
             self.keys.extend(keys.filter(|held| held.key.is_some()).map(|key| ((key.view, key.version), key.clone())));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sealbus_crypto::Entropy;
 use sealbus_model::{Event, NodeId, RunId, StreamId, Time};
-use sealbus_proto::publish::{PublishError, PublisherRun, SigningContext};
+use sealbus_proto::publish::{PublishError, PublisherKeys, PublisherRun, SigningContext};
 use sealbus_proto::wire::data::{Intent, PolicyOffer, RelayFrame, Signal};
 use sealbus_proto::wire::management::{RunStage, ToAuthority};
 use sealbus_proto::wire::snapshot::{Path, Snapshot};
@@ -22,6 +22,7 @@ pub(super) struct Publisher {
     pub(super) machine: PublisherRun,
     pub(super) is_ending: bool,
     stream: StreamId,
+    keys: SigningContext,
     /// The snapshot that the machine was last given.
     snapshot: Arc<Snapshot>,
     connections: BTreeMap<NodeId, Connection>,
@@ -46,12 +47,24 @@ impl Publisher {
         snapshot: &Arc<Snapshot>,
         env: &mut Environment,
     ) -> Result<Self, PublishError> {
-        let (keys, run) = (SigningContext::new(agent.identity.signing_keys.clone(), None), RunId::from_bytes(env.id()));
+        let (keys, run) = (
+            SigningContext::new(PublisherKeys::new(&agent.identity, snapshot, stream), None),
+            RunId::from_bytes(env.id()),
+        );
         let known = (&**snapshot, agent.home.heard.clone());
-        let mut machine = PublisherRun::begin(agent.identity.id, keys, run, stream, known, agent.now(env))?;
+        let mut machine = PublisherRun::begin(agent.identity.id, keys.clone(), run, stream, known, agent.now(env))?;
         machine.set_window_bytes(WINDOW_BYTES);
         let (snapshot, connections) = (snapshot.clone(), BTreeMap::new());
-        Ok(Self { machine, is_ending: false, stream, snapshot, connections, recorded: RunStage::Starting, offered: 0 })
+        Ok(Self {
+            machine,
+            is_ending: false,
+            stream,
+            keys,
+            snapshot,
+            connections,
+            recorded: RunStage::Starting,
+            offered: 0,
+        })
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -73,8 +86,9 @@ impl Publisher {
         Ok(true)
     }
 
-    pub(super) fn update(&mut self, snapshot: &Arc<Snapshot>, now: Time) {
-        self.machine.update(snapshot, now);
+    pub(super) fn update(&mut self, agent: &Agent, snapshot: &Arc<Snapshot>, env: &Environment) {
+        self.keys.set_keys(PublisherKeys::new(&agent.identity, snapshot, self.stream));
+        self.machine.update(snapshot, agent.now(env));
         self.snapshot = snapshot.clone();
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use sealbus_crypto::stack::Modules;
 use sealbus_model::{NodeId, RunId, StreamId, Time};
-use sealbus_proto::publish::events_proved;
+use sealbus_proto::publish::{PublisherKeys, events_proved};
 use sealbus_proto::spool::{Entry, Spool, SpoolWrite};
 use sealbus_proto::wire::data::{Intent, RelayFrame, Signal};
 use sealbus_proto::wire::management::RunStage;
@@ -37,7 +37,7 @@ impl Spooled {
         stream: StreamId,
         env: &Environment,
     ) -> Option<Self> {
-        let machine = Spool::open(disk.clone(), &agent.identity.signing_keys, stream, *limit, agent.now(env)).ok()?;
+        let machine = Spool::open(disk.clone(), &agent.identity.spool_key(stream), *limit, agent.now(env)).ok()?;
         Some(Self {
             machine,
             writing: None,
@@ -73,8 +73,8 @@ impl Spooled {
             let Some((socket, mut proved)) = known.or_else(dialled) else { continue };
             match socket.receive_frame(env.now) {
                 Some(RelayFrame::Batch { batch, .. }) => {
-                    proved = proved
-                        .max(events_proved(batch, run, &agent.identity.signing_keys, &Modules::default()).unwrap_or(0));
+                    let keys = PublisherKeys::new(&agent.identity, agent.snapshot().expect("it names relays"), stream);
+                    proved = proved.max(events_proved(batch, run, &keys, &Modules::default()).unwrap_or(0));
                 }
                 Some(RelayFrame::Signal(Signal::CaughtUp)) => {
                     self.machine.handle_proof(*relay, proved, now);

@@ -80,6 +80,7 @@ impl Run {
     fn about_to_add(kind: Kind) -> Self {
         let mut next = populated(1, &StreamOptions::default()).snapshot("meter").clone();
         let (keys, library) = (SigningKeys::generate(&mut SystemEntropy), FakeModule::default());
+        next.config.streams[0].publish.as_mut().unwrap().signing_keys = Some(keys.id());
         let signing_context = SigningContext::new(keys.clone(), Some(Arc::new(library.clone())));
         let (node, run, stream) =
             (NodeId::from_bytes([1; 16]), RunId::from_bytes([2; 16]), next.config.streams[0].stream.id);

@@ -216,7 +216,7 @@ fn a_relay_cannot_claim_more_of_a_run_than_was_signed() {
     publish_bursts(&mut world, &["meter"], 3);
     world.settle();
     let (batch, chunk, _) = last_headers(&world);
-    let keys = &world.forger("full", "meter").signing;
+    let keys = &world.forger("full", "meter").signing.into();
     let proved = |evidence| events_proved(evidence, batch.run, keys, &Default::default());
     assert_eq!(proved(world.relayed().last().unwrap().outline()), Some(chunk.end()));
     assert_eq!(proved(world.forger("full", "full").forge(batch, ChunkHeader { first: 1000, ..chunk }).unwrap()), None);

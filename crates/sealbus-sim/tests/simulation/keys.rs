@@ -1,7 +1,8 @@
-//! What each node's keys can open.
+//! What each node's keys can open, and replacing them.
 
 use sealbus_model::ViewId;
 use sealbus_proto::wire;
+use sealbus_sim::{Attack, Forger};
 
 use super::*;
 
@@ -143,4 +144,132 @@ fn history_goes_with_the_grant_that_gave_it() {
     world.grant_with("guest", Action::Subscribe, scope("", "id"), |grant| grant.replace = true);
     world.settle();
     assert_eq!(world.chunks_opened(&world.view_keys("guest"), world.relayed()), 0);
+}
+
+fn fingerprint(world: &World, node: &str) -> sealbus_crypto::Digest {
+    world.record_of(node).unwrap().as_member().keys.unwrap().fingerprint()
+}
+
+/// Makes a world as `populated` does, with one more reader, `late`, that has not subscribed.
+fn with_late_reader(seed: u64) -> World {
+    let mut world = populated(seed, &StreamOptions::default());
+    world.grant("late", Action::Subscribe, scope("", ""));
+    world.settle();
+    world
+}
+
+fn assert_late_reader_gets_all(world: &mut World, seed: u64) {
+    world.subscribe("late", Position::from_start(), None);
+    wind_down(world);
+    assert_complete(world, "late", seed);
+}
+
+#[test]
+fn new_keys_and_a_new_pad_lose_nothing_whenever_the_link_breaks() {
+    for seed in seeds(12) {
+        let mut world = with_late_reader(seed);
+        let first = fingerprint(&world, "meter");
+        publish_bursts(&mut world, &PUBLISHERS, 3);
+        world.rekey("meter");
+        world.run_for(Duration::from_millis(seed * 30));
+        match seed % 2 {
+            0 => world.crash_authority(),
+            _ => world.set_cut_off("meter", true),
+        }
+        world.refill_pad("meter");
+        publish_bursts(&mut world, &PUBLISHERS, 15);
+        world.restart_authority();
+        world.set_cut_off("meter", false);
+        publish_bursts(&mut world, &PUBLISHERS, 15);
+        assert_late_reader_gets_all(&mut world, seed);
+        READERS.iter().for_each(|reader| assert_complete(&world, reader, seed));
+        let meter = world.record_of("meter").unwrap();
+        assert!(!meter.key_history.is_ordered() && !meter.key_history.awaits_use(), "seed {seed}");
+        assert!(fingerprint(&world, "meter") != first && meter.link.current.refill.is_some(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_stolen_signing_key_forges_nothing_under_later_policies() {
+    let is_forged = |is_replaced: bool| {
+        let mut world = populated(1, &StreamOptions::default());
+        let stolen = world.forger("full", "meter");
+        is_replaced.then(|| world.rekey("meter"));
+        world.settle();
+        world.turn_relay_hostile(Attack::Forge(stolen));
+        publish_bursts(&mut world, &["meter"], 60);
+        wind_down(&mut world);
+        assert!(world.tampered_batches() > 0);
+        contents(&world, "full").iter().any(|content| content == Forger::CONTENT)
+    };
+    assert!(is_forged(false) && !is_forged(true));
+}
+
+#[test]
+fn an_authority_from_before_new_keys_and_pads_catches_up_and_all_events_verify() {
+    for is_restore in [true, false] {
+        let mut world = with_late_reader(1);
+        let backup = world.back_up_authority();
+        for _ in 0..2 {
+            publish_bursts(&mut world, &PUBLISHERS, 3);
+            ["meter", "relay"].into_iter().for_each(|node| (world.rekey(node), world.refill_pad(node)).1);
+            world.settle();
+        }
+        publish_bursts(&mut world, &PUBLISHERS, 3);
+        wind_down(&mut world);
+        let latest = fingerprint(&world, "meter");
+        world.set_cut_off("meter", true);
+        if is_restore {
+            world.restore_authority(backup)
+        } else {
+            world.roll_back_authority(backup)
+        }
+        world.run_for(seconds(3));
+        world.confirm_recovery();
+        world.settle();
+        // Only the recovery copy has the keys of the latest events.
+        assert_ne!(fingerprint(&world, "meter"), latest);
+        assert_late_reader_gets_all(&mut world, 1);
+        world.set_cut_off("meter", false);
+        world.settle();
+        assert_eq!(fingerprint(&world, "meter"), latest);
+        publish_bursts(&mut world, &PUBLISHERS, 3);
+        wind_down(&mut world);
+        assert_complete(&world, "late", 1);
+    }
+}
+
+#[test]
+fn a_foreign_member_keeps_its_pinned_grants_and_its_old_keys_until_the_owner_has_heard() {
+    let (mut world, member) = (populated(1, &StreamOptions::default()), "ada@clinic");
+    world.grant(member, Action::Publish, scope("", ""));
+    let pin = fingerprint(&world, member);
+    world.grant_with(member, Action::Subscribe, scope("", ""), |request| request.pin = Some(pin));
+    world.run_for(seconds(3));
+    world.subscribe(member, Position::from_start(), None);
+    let mut published = 0;
+    let mut publish = |world: &mut World| {
+        for publisher in [member, "meter"] {
+            let event = reading(world);
+            world.publish(publisher, event).unwrap();
+        }
+        world.run_for(seconds(3));
+        published += 2;
+        assert_eq!([member, "full"].map(|reader| contents(world, reader).len()), [published; 2]);
+    };
+    let key_at_owner = |world: &World| {
+        let signers = &world.snapshot("full").config.streams[0].read.as_ref().unwrap().signers;
+        signers.iter().find(|signer| signer.name.local() == "ada").unwrap().keys.id()
+    };
+    let first = key_at_owner(&world);
+    world.set_cut_off("clinic", true);
+    for _ in 0..2 {
+        world.rekey(member);
+        publish(&mut world);
+    }
+    assert_eq!(key_at_owner(&world), first);
+    world.set_cut_off("clinic", false);
+    (0..2).for_each(|_| publish(&mut world));
+    assert_eq!(key_at_owner(&world), world.record_of(member).unwrap().as_member().keys.unwrap().id());
+    assert!(key_at_owner(&world) != first && notices(&world, member).is_empty());
 }

@@ -67,7 +67,7 @@ fn a_readers_own_tag_convinces_only_itself() {
     };
     assert!(convinces(real, "full") && convinces(real, "north"));
     assert!(convinces(&forged, "full") && !convinces(&forged, "north"));
-    let own = world.forger("meter", "meter").signing;
+    let own = world.forger("meter", "meter").signing.into();
     let proved = |batch: &Batch| events_proved(batch.outline(), header.run, &own, &Modules::default());
     assert_eq!((proved(real), proved(&forged)), (Some(chunk.end()), None));
 }

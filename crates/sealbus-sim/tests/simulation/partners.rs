@@ -9,6 +9,9 @@ use sealbus_proto::wire::partner::{FederationUpdate, SharedMember, SharedRelay};
 use sealbus_proto::wire::routing::Feed;
 use sealbus_proto::wire::snapshot::{RelayAssignment, StreamInfo};
 
+use sealbus_model::FixedBytes;
+use sealbus_proto::wire::enrol::{KeyStatus, KeySuccession, NodeKeys};
+
 use super::*;
 
 /// A world, and a peer domain whose federation updates the test writes.
@@ -153,6 +156,32 @@ fn a_peer_cannot_put_its_own_keys_behind_a_pinned_members_id() {
     peer.grant("alice@clinic", "id", |_| {});
     assert_eq!(peer.lists(std::slice::from_ref(&alice)), [alice.id]);
     assert_eq!(peer.lists(&[impostor]), []);
+}
+
+#[test]
+fn a_pin_follows_only_keys_that_the_pinned_ones_have_signed() {
+    let mut peer = FakePeer::new();
+    let listed = peer.member(1, "alice@clinic", &[]);
+    let [alice, impostor] = [(); 2].map(|()| {
+        let mut identity = Identity { id: listed.id, ..Identity::generate(&peer.invite, &mut SystemEntropy) };
+        let status = KeyStatus { id: identity.signing_keys.id(), order: Some(FixedBytes([1; 16])), awaits_use: false };
+        assert!(identity.follow_order(status, &[], &mut SystemEntropy));
+        identity.key_change(status).unwrap()
+    });
+    let first = alice.successions[0].from.clone();
+    peer.grant("alice@clinic", "", |request| request.pin = Some(first.fingerprint()));
+    let mut offers = |keys: &NodeKeys, successions: &[KeySuccession]| {
+        let members = vec![SharedMember { keys: keys.clone(), ..listed.clone() }];
+        let key_successions = [(listed.id, successions.to_vec())].into();
+        peer.sends(FederationUpdate { members, key_successions, ..FederationUpdate::default() }) == [listed.id]
+    };
+    let mut forged = impostor.successions.clone();
+    forged[0].from = first.clone();
+    assert!(offers(&first, &[]));
+    for successions in [&forged, &impostor.successions, &alice.successions] {
+        assert!(!offers(&impostor.keys, successions));
+    }
+    assert!(offers(&alice.keys, &alice.successions));
 }
 
 #[test]

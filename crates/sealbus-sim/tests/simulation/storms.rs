@@ -55,6 +55,9 @@ fn the_promises_hold_in_every_storm() {
         "drained relay",
         "spool offline",
         "spool power cut",
+        "new keys",
+        "refilled pad",
+        "pad ran low",
     ];
     assert!(all.delivered > all.missing && all.missing > 0 && kinds.iter().all(|kind| all.kinds.contains(kind)));
 }

@@ -17,6 +17,15 @@ impl LastingStorm<'_> {
         let (relay, other, coin) =
             (pick(self.world.rng(), &RELAYS), pick(self.world.rng(), &RELAYS), self.world.rng().bool());
         let (reader, _) = pick(self.world.rng(), &READERS);
+        if self.world.rng().u8(..8) == 0 {
+            let node = pick(self.world.rng(), &[SPOOLED, SPOOLED, PLAIN, relay]);
+            if coin {
+                self.world.rekey(node)
+            } else {
+                self.world.refill_pad(node)
+            }
+            self.note(if coin { "new keys" } else { "refilled pad" }, node);
+        }
         let kind = match self.world.rng().u8(..20) {
             0..3 => {
                 self.world.crash_relay_named(relay, coin);

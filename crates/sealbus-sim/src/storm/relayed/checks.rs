@@ -109,10 +109,7 @@ impl RelayStorm<'_> {
     fn open(&self, batch: &Batch, key: &HeldKey) -> Option<Vec<Event>> {
         let (header, modules) = (batch.header(), Modules::default());
         let signer = self.world.members.values().find(|member| member.agent.identity.id == header.signer)?;
-        let own_keys = &signer.agent.identity.signing_keys;
-        let authenticators = modules.authenticators(&key.stack).ok()?;
-        let verified =
-            batch.verify_as_reader(signer.public_keys(), Some(&own_keys.own_pair_key()), &authenticators).ok()?;
+        let verified = signer.verify(batch, &modules.authenticators(&key.stack).ok()?)?;
         let transforms = modules.transforms(&key.stack).ok()?;
         verified
             .open(key.view, &mut key.key.as_ref()?.for_publisher(header.signer).for_run(header.run, &transforms))

@@ -92,6 +92,9 @@ impl RelayStorm<'_> {
     /// Puts back a copy of a home. A publisher may then give a number twice, which is a notice. If a relay also hid the
     /// runs that the home has forgotten, no one would be left who knew of them.
     fn restore_home(&mut self, member: &'static str, copy: HomeCopy) {
+        if self.is_shut_out(member, &copy) {
+            return;
+        }
         if READERS.contains(&member) || (self.weakest == Guarantee::Complete && self.weaken_to(Guarantee::Complete)) {
             self.world.member(member).restore_home(copy);
             self.world.restart_member(member);

@@ -2,6 +2,7 @@
 
 mod checks;
 mod faults;
+mod keys;
 mod outages;
 mod state;
 mod upkeep;
@@ -21,7 +22,9 @@ pub(super) fn run(seed: u64, report: &mut StormReport) -> Result<(), String> {
             8 | 9 => storm.inject_lossy_fault(),
             _ => storm.inject_outage(),
         }
+        (storm.world.rng().u8(..5) == 0).then(|| storm.replace_secrets());
     }
     storm.quiesce();
+    storm.check_orders()?;
     storm.check()
 }

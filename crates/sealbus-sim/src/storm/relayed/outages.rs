@@ -9,7 +9,7 @@ use crate::names::name;
 use crate::storm::choices::pick;
 use crate::storm::deliveries::Guarantee;
 
-/// As many restores as the simulator's small pads have slices for.
+/// The most restores and rollbacks in one storm.
 const MAX_LOSSES: u8 = 3;
 
 impl RelayStorm<'_> {

@@ -66,6 +66,8 @@ pub(super) struct RelayStorm<'a> {
     /// The ids that were published after their publisher's revocation should have taken effect.
     pub(super) too_late: BTreeSet<usize>,
     pub(super) copies: Copies,
+    /// The nodes for which a refill has been ordered.
+    pub(super) refilled: BTreeSet<&'static str>,
 }
 
 /// Something that must never come back.
@@ -116,6 +118,7 @@ impl<'a> RelayStorm<'a> {
             publishers,
             too_late,
             copies,
+            refilled: BTreeSet::new(),
         };
         let lease = Duration::from_secs(pick(storm.world.rng(), &[8, 86_400, 86_400, 86_400]));
         let options = StreamOptions { lease: Some(lease), retain_bytes: Some(16 << 20), ..StreamOptions::default() };

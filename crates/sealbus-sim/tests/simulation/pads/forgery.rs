@@ -1,9 +1,10 @@
 //! An offer of a switch, from an attacker who has most of the pad.
 
+use sealbus_crypto::exchange::Mailbox;
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{Entropy, Pad, SystemEntropy};
 use sealbus_model::{FixedBytes, NodeId};
-use sealbus_proto::pad::{ChildExchange, ChildStep, ParentExchange, ParentLink, SwitchRequest};
+use sealbus_proto::pad::{ChildExchange, ChildStep, ParentContext, ParentExchange, ParentLink, SwitchRequest};
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::LinkPad;
 use sealbus_proto::wire::pad::{OfferBody, ToChild};
@@ -27,9 +28,12 @@ fn offer_from(pad: &LinkPad) -> ToChild {
             module: module.clone(),
             signed_package: None,
             successions: Vec::new(),
+            refill: None,
         })
     };
-    exchange.handle(&mut link, &reply, &body).unwrap().0.unwrap()
+    let context =
+        ParentContext { body_for: &body, exchange_key: &Mailbox::generate(&mut SystemEntropy), root_keys: &[] };
+    exchange.handle(&mut link, &reply, &context).unwrap().0.unwrap()
 }
 
 /// The attacker here can make every MAC, as if HMAC were broken, and lacks only the one-time key.

@@ -12,8 +12,9 @@ use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard};
 
 use machines::{End, Id, Machines};
+use sealbus_crypto::digest;
 use sealbus_crypto::stack::Layer;
-use sealbus_proto::pad::SwitchRequest;
+use sealbus_proto::pad::{OlderCopies, ParentLink, SwitchRequest};
 use sealbus_proto::wire::pad::Offer;
 use stateright::{Checker, HasDiscoveries, Model, Property};
 
@@ -21,6 +22,11 @@ const IN_STEP: &str = "the ends are in step";
 const RECOVERS: &str = "a calm network settles the link";
 const ONE_BODY: &str = "no one-time key tags two bodies";
 const NO_WASTE: &str = "only the operator uses a slice";
+const NEVER_LOW: &str = "a settled pad is never low";
+const SHUT_OUT: &str = "after a refill, a copy of the first pad comes back only if it is meant to";
+
+/// The last generation of the model's first pad at which that is not low, so that the next switch refills it.
+const NEARLY_LOW: u32 = 7;
 
 /// A mistake in how the machines are driven.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,7 +41,10 @@ enum Flaw {
 #[derive(Clone, Copy, PartialEq)]
 enum Restore {
     Child,
+    /// The parent is put back, and does not know it.
     Parent,
+    /// The parent is restored by `restore`, so it knows.
+    MarkedParent,
 }
 
 /// The model of one link, with the bounds of the search and any fault to plant.
@@ -43,6 +52,8 @@ enum Restore {
 struct LinkModel {
     /// How many switches of module the operator may ask for.
     switches: u8,
+    /// The refill that the operator may ask for.
+    refill: Option<OlderCopies>,
     parent_conversations: u8,
     child_crashes: u8,
     restore: Option<Restore>,
@@ -60,6 +71,7 @@ struct LinkState {
     down: BTreeSet<Id>,
     up: BTreeSet<Id>,
     switches: u8,
+    has_asked_for_refill: bool,
     conversations_opened: u8,
     child_crashes: u8,
     is_restored: bool,
@@ -69,6 +81,7 @@ struct LinkState {
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum LinkAction {
     RequestSwitch,
+    RequestRefill(OlderCopies),
     Open,
     /// A message reaches the parent. This holds the parent's saved state afterwards, and its reply.
     AtParent(Id, Option<Id>),
@@ -82,6 +95,16 @@ enum LinkAction {
 impl LinkModel {
     fn new(switches: u8, parent_conversations: u8, child_crashes: u8) -> Self {
         Self { switches, parent_conversations, child_crashes, ..Self::default() }
+    }
+
+    /// Begins the link at the point where a switch refills its pad.
+    fn nearly_low(self) -> Self {
+        self.machines().first_generation = NEARLY_LOW;
+        self
+    }
+
+    fn may_refill(&self) -> bool {
+        self.refill.is_some() || self.machines().first_generation == NEARLY_LOW
     }
 
     fn machines(&self) -> MutexGuard<'_, Machines> {
@@ -148,6 +171,7 @@ impl Model for LinkModel {
             down,
             up,
             switches,
+            has_asked_for_refill: false,
             conversations_opened,
             child_crashes,
             is_restored,
@@ -156,6 +180,7 @@ impl Model for LinkModel {
 
     fn actions(&self, state: &LinkState, actions: &mut Vec<LinkAction>) {
         actions.extend((state.switches < self.switches).then_some(LinkAction::RequestSwitch));
+        actions.extend(self.refill.filter(|_| !state.has_asked_for_refill).map(LinkAction::RequestRefill));
         actions.extend((state.conversations_opened < self.parent_conversations).then_some(LinkAction::Open));
         actions.extend((!state.parent_conversations.is_empty()).then_some(LinkAction::CrashParent));
         actions.extend((state.child_crashes < self.child_crashes).then_some(LinkAction::CrashChild));
@@ -176,6 +201,10 @@ impl Model for LinkModel {
                 state.switches += 1;
                 let module = Layer { name: format!("module-{}", state.switches), ..Layer::default_cipher() };
                 state.parent = machines.request_switch(state.parent, SwitchRequest::Remodule(module));
+            }
+            LinkAction::RequestRefill(older_copies) => {
+                (state.has_asked_for_refill, state.parent) =
+                    (true, machines.request_refill(state.parent, older_copies));
             }
             LinkAction::Open => {
                 state.conversations_opened += 1;
@@ -209,7 +238,10 @@ impl Model for LinkModel {
             }
             LinkAction::Restore => {
                 (state.is_restored, state.parent, state.parent_conversations) =
-                    (true, machines.first_parent(), Vec::new())
+                    (true, machines.first_parent(), Vec::new());
+                if self.restore == Some(Restore::MarkedParent) {
+                    state.parent = machines.change_parent(state.parent, ParentLink::mark_restored);
+                }
             }
         }
         drop(machines);
@@ -222,8 +254,11 @@ impl Model for LinkModel {
             Property::always(IN_STEP, |link: &Self, state: &LinkState| {
                 let machines = link.machines();
                 let (parent, child) = (machines.parents.get(state.parent), machines.children.get(state.child.saved));
-                let offered =
-                    link.offers_in(&machines, state).iter().any(|offer| offer.generation == child.pad.generation());
+                let taken = child.receipt.map(|receipt| receipt.body);
+                let offered = link.offers_in(&machines, state).iter().any(|offer| {
+                    Some(digest(&[&offer.body])) == taken
+                        && (offer.generation == child.pad.generation() || parent.is_refilling())
+                });
                 let awaits_parent =
                     offered && child.pad.generation() > parent.current.pad.generation() && !parent.is_settled();
                 state.is_restored || *child == parent.current || awaits_parent
@@ -233,7 +268,7 @@ impl Model for LinkModel {
             }),
             Property::always(ONE_BODY, |link: &Self, state: &LinkState| {
                 // A restored parent cannot know of an offer that its child has not taken.
-                let has_forgotten = state.is_restored && link.restore == Some(Restore::Parent);
+                let has_forgotten = state.is_restored && link.restore != Some(Restore::Child);
                 has_forgotten
                     || link.offers(state).iter().map(|offer| offer.generation).is_sorted_by(|one, next| one < next)
             }),
@@ -241,14 +276,34 @@ impl Model for LinkModel {
                 let for_restore = match link.restore.filter(|_| state.is_restored) {
                     None => 0,
                     Some(Restore::Child) => 1,
-                    Some(Restore::Parent) => 3,
+                    Some(Restore::Parent | Restore::MarkedParent) => 3,
                 };
+                if link.may_refill() {
+                    // A refill skips generations, and one that a switch brings about is an offer of its own.
+                    let unasked = usize::from(link.refill.is_none()) + usize::from(state.is_restored);
+                    let asked = usize::from(state.switches) + usize::from(state.has_asked_for_refill);
+                    return link.offers(state).len() <= asked + unasked;
+                }
                 link.offers(state).iter().all(|offer| offer.generation <= u32::from(state.switches) + for_restore)
             }),
-            Property::sometimes("every switch completes", |link: &Self, state: &LinkState| {
-                let machines = link.machines();
-                let parent = machines.parents.get(state.parent);
-                parent.admits(link.switches.into()) && parent.current.module.name == format!("module-{}", link.switches)
+            Property::always(NEVER_LOW, |link: &Self, state: &LinkState| {
+                !link.machines().parents.get(state.parent).is_low()
+            }),
+            Property::always(SHUT_OUT, |link: &Self, state: &LinkState| {
+                let mut machines = link.machines();
+                let (copy, parent) = (machines.first_child(), machines.parents.get(state.parent));
+                parent.current.refill.is_none()
+                    || state.is_restored
+                    || machines.settles(state.parent, copy) == (link.refill != Some(OlderCopies::ShutOut))
+            }),
+            Property::sometimes("every switch and refill completes", |link: &Self, state: &LinkState| {
+                let (may_refill, machines) = (link.may_refill(), link.machines());
+                let parent @ ParentLink { current, .. } = machines.parents.get(state.parent);
+                (if may_refill {
+                    parent.is_settled() && current.refill.is_some()
+                } else {
+                    parent.admits(link.switches.into())
+                }) && (link.switches == 0 || current.module.name == format!("module-{}", link.switches))
             }),
         ]
     }
@@ -276,6 +331,40 @@ fn either_end_comes_back_from_a_backup_at_any_moment() {
 fn either_end_comes_back_from_a_backup_among_two_switches_and_a_crash() {
     for end in [Restore::Child, Restore::Parent] {
         explore(LinkModel { restore: Some(end), ..LinkModel::new(2, 2, 1) });
+    }
+}
+
+#[test]
+fn a_refill_and_a_switch_survive_any_network_and_crashes_at_either_end() {
+    explore(LinkModel { refill: Some(OlderCopies::ShutOut), ..LinkModel::new(1, 2, 1) });
+}
+
+#[test]
+fn a_switch_that_would_leave_the_pad_low_refills_it_first() {
+    explore(LinkModel::new(1, 2, 1).nearly_low());
+}
+
+#[test]
+fn either_end_comes_back_from_a_backup_at_any_moment_of_a_refill() {
+    for (end, older_copies) in [
+        (Restore::Child, OlderCopies::Admitted),
+        (Restore::Parent, OlderCopies::ShutOut),
+        (Restore::MarkedParent, OlderCopies::ShutOut),
+    ] {
+        explore(LinkModel { restore: Some(end), refill: Some(older_copies), ..LinkModel::new(0, 3, 0) });
+    }
+}
+
+#[test]
+fn each_broken_refill_is_caught() {
+    let refilling =
+        |flaw, restore| LinkModel { flaw, restore, refill: Some(OlderCopies::ShutOut), ..LinkModel::new(0, 2, 0) };
+    let without_escrow = refilling(None, Some(Restore::Parent));
+    without_escrow.machines().keys.roots.clear();
+    for (link, property) in [(without_escrow, RECOVERS), (refilling(Some(Flaw::ChildSendsBeforeSaving), None), IN_STEP)]
+    {
+        let checker = link.checker().finish_when(HasDiscoveries::AnyOf([property].into()));
+        checker.spawn_bfs().join().assert_any_discovery(property);
     }
 }
 
