@@ -1,8 +1,8 @@
 //! Hybrid key exchange and public-key encryption, by X25519 with ML-KEM-768. The result is secret while either
 //! algorithm is unbroken.
 //!
-//! Enrolment uses the exchange once, and so does each refill of a pad. Each member also keeps a long-term key pair, its [`Mailbox`], to which other
-//! domains encrypt the keys that they grant it.
+//! Enrolment uses the exchange once, and so does each refill of a pad. Each member also keeps a long-term key pair, its
+//! [`Mailbox`], to which other domains encrypt the keys that they grant it.
 
 use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::agreement::{self, PrivateKey, UnparsedPublicKey, X25519};

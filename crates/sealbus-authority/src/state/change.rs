@@ -79,7 +79,8 @@ pub(crate) enum Change {
 }
 
 impl Change {
-    /// Whether the step drops a pad's slices, or a root's or a stream's keys, of which the store should then keep no trace.
+    /// Whether the step drops a pad's slices, or a root's or a stream's keys, of which the store should then keep no
+    /// trace.
     pub(crate) fn erases_secrets(&self) -> bool {
         matches!(
             self,

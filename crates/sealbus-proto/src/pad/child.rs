@@ -72,7 +72,8 @@ impl ChildExchange {
             ToChild::Probe { generation, nonce } => {
                 let state = link.state();
                 let mac = authenticator(nonce).sign(MacInput::State { probed: generation, state: &state })?;
-                let tail_mac = Some(authenticator(nonce).sign(MacInput::TailState { state: &state })?);
+                let input = MacInput::TailState { probed: generation, state: &state, mac: &mac };
+                let tail_mac = Some(authenticator(nonce).sign(input)?);
                 Ok(ChildStep::Reply(ToParent::State { state, mac, tail_mac }))
             }
             ToChild::Offer { offer, nonce, mac } => {

@@ -16,8 +16,11 @@ pub(super) enum MacInput<'a> {
         probed: u32,
         state: &'a PadState,
     },
+    /// It covers the probe and the first MAC, so that nobody can spoil that one and make the child look restored.
     TailState {
+        probed: u32,
         state: &'a PadState,
+        mac: &'a Mac,
     },
     Offer {
         generation: u32,
@@ -60,7 +63,9 @@ impl Authenticator<'_> {
     fn with_parts<T>(&self, input: MacInput<'_>, finish: impl Fn(&MacKey, &[&[u8]]) -> T) -> Result<T, NotAuthentic> {
         let (label, generation, subject) = match input {
             MacInput::State { probed, state } => ("standing", probed, wire::encode(state)),
-            MacInput::TailState { state } => ("tail", self.pad.last_generation(), wire::encode(state)),
+            MacInput::TailState { probed, state, mac } => {
+                ("tail", self.pad.last_generation(), wire::encode(&(probed, state, mac)))
+            }
             MacInput::Offer { generation, body } => ("offer", generation, body.0.to_vec()),
             MacInput::Accept { generation, body, child_nonce, share } => {
                 ("accept", generation, wire::encode(&(body, child_nonce, share)))

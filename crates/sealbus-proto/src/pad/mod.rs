@@ -1,4 +1,5 @@
-//! The pad exchange, which switches a management link's key or module, refills its pad, and resynchronises its two ends.
+//! The pad exchange, which switches a management link's key or module, refills its pad, and resynchronises its two
+//! ends.
 //!
 //! A *pad* is key material that an authority (the parent) shares with a node (the child). It is cut into slices, and
 //! each *generation* of the link uses the next. docs/wire-format.md gives the rules.

@@ -129,8 +129,8 @@ impl ParentLink {
         self.switches_left_at(self.reached())
     }
 
-    /// Whether the pad is low. A switch that would make it so is made as a refill, so only an earlier release leaves one
-    /// low for long.
+    /// Whether the pad is low. A switch that would make it so is made as a refill, so only an earlier release leaves
+    /// one low for long.
     pub fn is_low(&self) -> bool {
         self.refill.is_none() && self.is_low_at(self.reached())
     }

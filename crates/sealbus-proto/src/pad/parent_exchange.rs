@@ -104,7 +104,8 @@ impl ParentExchange {
             return Ok(ChildPad::Refilled(pad));
         }
         let (tail_mac, tail) = tail_mac.zip(link.tail_of(state, root_keys)).ok_or(NotAuthentic)?;
-        holds(&tail, MacInput::TailState { state }, tail_mac).then_some(ChildPad::Other(tail)).ok_or(NotAuthentic)
+        let input = MacInput::TailState { probed: self.probed, state, mac };
+        holds(&tail, input, tail_mac).then_some(ChildPad::Other(tail)).ok_or(NotAuthentic)
     }
 
     fn authenticator<'a>(&self, pad: &'a Pad) -> Authenticator<'a> {

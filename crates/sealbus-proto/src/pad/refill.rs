@@ -1,8 +1,8 @@
 //! What the parent remembers of a link's pads, so that the two ends can meet again when a refill lies between them.
 //!
-//! A refill leaves nothing in common with the pad before it. So the child keeps the new pad's tail in *escrow*: encrypted
-//! under a key that only the parent has, and that every backup of the parent has too. A parent that does not know the
-//! child's pad opens the escrow, and refills the link from that tail.
+//! A refill leaves nothing in common with the pad before it. So the child keeps the new pad's tail in *escrow*:
+//! encrypted under a key that only the parent has, and that every backup of the parent has too. A parent that does not
+//! know the child's pad opens the escrow, and refills the link from that tail.
 
 use std::ops::RangeInclusive;
 

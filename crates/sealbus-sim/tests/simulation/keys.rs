@@ -241,12 +241,14 @@ fn an_authority_from_before_new_keys_and_pads_catches_up_and_all_events_verify()
 
 #[test]
 fn a_foreign_member_keeps_its_pinned_grants_and_its_old_keys_until_the_owner_has_heard() {
-    let (mut world, member) = (populated(1, &StreamOptions::default()), "ada@clinic");
+    let (mut world, member) = (World::new(1, &StreamOptions::default()), "ada@clinic");
+    world.grant("meter", Action::Publish, scope("", ""));
+    world.grant("full", Action::Subscribe, scope("", ""));
     world.grant(member, Action::Publish, scope("", ""));
     let pin = fingerprint(&world, member);
     world.grant_with(member, Action::Subscribe, scope("", ""), |request| request.pin = Some(pin));
     world.run_for(seconds(3));
-    world.subscribe(member, Position::from_start(), None);
+    [member, "full"].into_iter().for_each(|reader| world.subscribe(reader, Position::from_start(), None));
     let mut published = 0;
     let mut publish = |world: &mut World| {
         for publisher in [member, "meter"] {

@@ -39,7 +39,10 @@ pub(crate) async fn run(home: &Home, name: &str, as_json: bool) -> Result<(), Fa
     let state = await_new_keys(&authority, &Vec::from_iter(ids.iter().copied().filter(is_connected))).await?;
     let nodes: Vec<&Node> = ids.iter().filter_map(|id| state.node(*id)).collect();
     nodes.iter().for_each(|node| describe_outcome(node, is_connected(&node.id)));
-    let json = |node: &&Node| json!({ "name": node.name.local(), "fingerprint": keys::fingerprint(node), "keys": keys::to_json(node) });
+    let json = |node: &&Node| {
+        let (name, fingerprint) = (node.name.local(), keys::fingerprint(node));
+        json!({ "name": name, "fingerprint": fingerprint, "keys": keys::to_json(node) })
+    };
     report::print(as_json, &nodes.iter().map(json).collect(), "")
 }
 

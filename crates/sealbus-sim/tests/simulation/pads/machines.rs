@@ -248,9 +248,11 @@ fn variants_up(message: &ToParent, other_share: &KeyShare) -> Vec<ToParent> {
         }
     };
     let places = [state.generation + 1, 0, state.generation].map(|generation| PadState { generation, ..state.clone() });
+    let spoilt = ToParent::State { state: state.clone(), mac: FixedBytes([0; 32]), tail_mac };
     places
         .into_iter()
         .flat_map(|state| [ToParent::State { state: state.clone(), mac, tail_mac }, ToParent::Done { state, mac }])
+        .chain([spoilt])
         .collect()
 }
 
