@@ -280,7 +280,9 @@ impl Model for LinkModel {
                 };
                 if link.may_refill() {
                     // A refill skips generations, and one that a switch brings about is an offer of its own.
-                    let unasked = usize::from(link.refill.is_none()) + usize::from(state.is_restored);
+                    // A parent that knows of its restore may offer to skip slices just as the child leaves that pad.
+                    let restore_offers = if link.restore == Some(Restore::MarkedParent) { 2 } else { 1 };
+                    let unasked = usize::from(link.refill.is_none()) + restore_offers * usize::from(state.is_restored);
                     let asked = usize::from(state.switches) + usize::from(state.has_asked_for_refill);
                     return link.offers(state).len() <= asked + unasked;
                 }
