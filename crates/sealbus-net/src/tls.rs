@@ -13,6 +13,7 @@ use rustls::time_provider::TimeProvider;
 use rustls::version::TLS13;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use sealbus_crypto::certificate::{Certificate, CertificateKey, node_of_server_name, server_name};
+use sealbus_crypto::{Digest, digest};
 use sealbus_model::NodeId;
 use sealbus_proto::wire::data::ALPN;
 use sealbus_proto::wire::enrol::Identity;
@@ -43,7 +44,7 @@ pub struct Credentials<'a> {
 impl<'a> Credentials<'a> {
     /// The node's own credentials. A peer of a mesh has others.
     pub fn of_node(identity: &'a Identity, config: &'a NodeConfig, clock: &'a Arc<Clock>) -> Self {
-        Self { key: &identity.certificate_key, certificate: &config.certificate, config, clock }
+        Self { key: identity.certificate_key_for(config.keys), certificate: &config.certificate, config, clock }
     }
 
     /// Makes the client's handshake, and checks that the server is `relay`.
@@ -61,7 +62,9 @@ impl<'a> Credentials<'a> {
         config.resumption = Resumption::disabled();
         config.enable_sni = false;
         let name = ServerName::try_from(server_name(relay)).map_err(io::Error::other)?;
-        Ok(TlsConnector::from(Arc::new(config)).connect(name, stream).await?.into())
+        let stream = TlsConnector::from(Arc::new(config)).connect(name, stream).await?;
+        check_key(self.config.refused_keys.get(&relay), stream.get_ref().1.peer_certificates())?;
+        Ok(stream.into())
     }
 
     /// Makes the server's side, which accepts nodes of this domain and of its partners.
@@ -85,7 +88,13 @@ impl<'a> Credentials<'a> {
             .map_err(io::Error::other)?;
         config.alpn_protocols = vec![ALPN.to_vec()];
         config.send_tls13_tickets = 0;
-        Ok(Acceptor { config: config.into(), own, foreign: Arc::new(foreign.collect()), clock: self.clock.clone() })
+        Ok(Acceptor {
+            config: config.into(),
+            own,
+            foreign: Arc::new(foreign.collect()),
+            refused_keys: self.config.refused_keys.clone().into(),
+            clock: self.clock.clone(),
+        })
     }
 
     /// Collects the roots of these domains. A domain has two at most, and one that cannot be parsed is left out.
@@ -117,6 +126,8 @@ pub struct Acceptor {
     own: Verifier,
     /// The verifier for each neighbour in another domain. `None` if that domain's root is unusable.
     foreign: Arc<BTreeMap<NodeId, Option<Verifier>>>,
+    /// The keys that nodes have replaced.
+    refused_keys: Arc<BTreeMap<NodeId, Vec<Digest>>>,
     clock: Arc<Clock>,
 }
 
@@ -136,6 +147,7 @@ impl Acceptor {
             self.check_issuer(node, connection.peer_certificates().unwrap_or_default())
                 .ok_or(io::ErrorKind::PermissionDenied)?;
         }
+        check_key(self.refused_keys.get(&node), connection.peer_certificates())?;
         Ok((stream.into(), node))
     }
 
@@ -145,6 +157,18 @@ impl Acceptor {
         let (verifier, (certificate, issuers)) =
             (self.foreign.get(&node).map_or(Some(&self.own), Option::as_ref)?, chain.split_first()?);
         verifier.verify_client_cert(certificate, issuers, self.clock.current_time()?).ok().map(drop)
+    }
+}
+
+/// Fails if a peer's certificate is for one of the keys that it has replaced.
+fn check_key(refused: Option<&Vec<Digest>>, chain: Option<&[CertificateDer<'_>]>) -> io::Result<()> {
+    let Some(refused) = refused else { return Ok(()) };
+    let certificate = chain.and_then(<[_]>::first).and_then(|der| webpki::EndEntityCert::try_from(der).ok());
+    match certificate.map(|certificate| digest(&[&certificate.subject_public_key_info()])) {
+        Some(key) if !refused.contains(&key) => Ok(()),
+        _ => {
+            Err(io::Error::new(io::ErrorKind::PermissionDenied, "its certificate is for a key that has been replaced"))
+        }
     }
 }
 

@@ -42,7 +42,8 @@ impl Agent {
     pub fn connect<'a>(&'a self, path: &'a Path) -> BoxFuture<'a, io::Result<(Reader, Writer)>> {
         Box::pin(async move {
             let (addresses, snapshot) = (self.relay_addresses(path), self.snapshot());
-            let credentials = Credentials::of_node(self.identity(), &snapshot.config, self.clock());
+            let keys = self.keys();
+            let credentials = Credentials::of_node(&keys, &snapshot.config, self.clock());
             let greet = |stream| socket::within(HANDSHAKE_TIMEOUT, credentials.connect(stream, path.certified()));
             let mut greeted = greet(socket::connect(&addresses).await?).await;
             // Something else may listen where the authority once was.

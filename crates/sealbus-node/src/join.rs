@@ -9,7 +9,7 @@ use sealbus_crypto::stack::Modules;
 use sealbus_model::NodeName;
 use sealbus_net::noise::{self, DialError};
 use sealbus_net::socket::{self, HANDSHAKE_TIMEOUT};
-use sealbus_net::steady_time;
+use sealbus_net::{Backoff, steady_time};
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad};
 use sealbus_proto::wire::management::{
@@ -60,11 +60,22 @@ pub fn join<'a>(home: &'a Home, invite: &'a Invite) -> BoxFuture<'a, Result<Iden
             },
             Err(error) => return Err(error.into()),
         };
-        let pad = exchange(invite, &identity).await.map_err(describe)?;
+        let pad = with_retries(|| exchange(invite, &identity)).await.map_err(describe)?;
         home.save_identity(&identity, &pad)?;
         home.save_lease(&confirm(&identity, &pad).await.map_err(describe)?)?;
         Ok(identity)
     })
+}
+
+/// Runs one step of a join, and runs it again if a busy authority pushes it out.
+async fn with_retries<T, F: Future<Output = Result<T, DialError>>>(step: impl Fn() -> F) -> Result<T, DialError> {
+    let mut backoff = Backoff::default();
+    loop {
+        match step().await {
+            Err(DialError::Io(error)) if backoff.retries_handshake(&error).await => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Enrols the node's public keys, and mixes a fresh key exchange into the invite's pad.
@@ -80,6 +91,10 @@ async fn exchange(invite: &Invite, identity: &Identity) -> Result<LinkPad, DialE
 
 /// Opens a first link under the new pad, which tells the authority that the pad is saved. Returns the first lease.
 async fn confirm(identity: &Identity, pad: &LinkPad) -> Result<Lease, DialError> {
+    with_retries(|| first_lease(identity, pad)).await
+}
+
+async fn first_lease(identity: &Identity, pad: &LinkPad) -> Result<Lease, DialError> {
     let module = Modules::default().transform(&pad.module)?;
     let (mut reader, mut writer) = noise::dial(&identity.authority, Purpose::Link, identity.id, pad, &*module).await?;
     let (mut uplink, opening) = Uplink::open(0, None);

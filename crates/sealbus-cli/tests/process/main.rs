@@ -49,6 +49,7 @@ mod pmu;
 mod policy_file;
 mod postgres;
 mod postgres_faults;
+mod pushed_out;
 mod rates;
 mod real_data;
 mod rekeying;

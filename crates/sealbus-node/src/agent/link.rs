@@ -39,6 +39,10 @@ pub(super) async fn run(state: Arc<AgentState>) {
         if has_worked {
             backoff.reset();
             pad_exchanges = 0;
+        } else if let DialError::Io(cause) = &error
+            && backoff.retries_handshake(cause).await
+        {
+            continue;
         }
         let may_be_the_pad = matches!(
             error,
@@ -187,16 +191,18 @@ impl Connection {
             let mut status = self.state.status.lock();
             (std::mem::take(&mut status.messages), std::mem::take(&mut status.refreshes))
         };
+        // They are kept before anything is sent, so that the next connection can answer them if this one fails.
+        let wants_refresh = !refreshes.is_empty();
+        if wants_refresh {
+            self.waiters.entry(self.uplink.want_refresh()).or_default().extend(refreshes);
+        }
         let report = self.state.report();
         if self.reported.as_ref() != Some(&report) {
             self.writer.send(&ToAuthority::Report(self.reported.insert(report).clone())).await?;
         }
         // A process that is about to exit asks for a refresh. Otherwise traffic waits for `ReportTraffic`, so that
         // every node reports at the same intervals.
-        let traffic = (!refreshes.is_empty()).then(|| self.state.meters.report()).flatten();
-        if !refreshes.is_empty() {
-            self.waiters.entry(self.uplink.want_refresh()).or_default().extend(refreshes);
-        }
+        let traffic = wants_refresh.then(|| self.state.meters.report()).flatten();
         let alarms = self.state.modules.take_alarms();
         let refresh = self.uplink.poll_send(steady_time());
         self.send(Vec::from_iter(messages.into_iter().chain(alarms).chain(traffic).chain(refresh))).await

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use sealbus_model::{NodeId, NodeName, RunId};
-use sealbus_proto::publish::events_proved;
+use sealbus_proto::publish::{PublisherKeys, events_proved};
 use sealbus_proto::wire::data::{Intent, RelayError, RelayFrame, Request, Signal};
 use sealbus_proto::wire::snapshot::{Expiry, Path};
 use tokio::time::Instant;
@@ -129,7 +129,8 @@ impl Connection {
 
     /// Asks for the last batches of one of this member's runs, and returns how many events they prove.
     pub(crate) async fn events_proved(&self, run: RunId) -> Result<Option<u64>, Error> {
-        let (snapshot, keys) = (self.handle.agent.snapshot(), &self.handle.agent.identity().signing_keys);
+        let snapshot = self.handle.agent.snapshot();
+        let keys = &PublisherKeys::new(&self.handle.agent.keys(), &snapshot, self.handle.stream);
         let (mut channel, mut proved) = (self.open_with_retries(Intent::ShowRun(run)).await?, None);
         // A relay shows the last marks and the last events, of what it received and of what it copied.
         for _ in 0..4 {
