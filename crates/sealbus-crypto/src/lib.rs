@@ -13,6 +13,7 @@ mod digest;
 mod error;
 pub mod exchange;
 mod keys;
+#[cfg(feature = "full")]
 pub mod mesh;
 pub mod module;
 pub mod pad;

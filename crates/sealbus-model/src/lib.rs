@@ -8,6 +8,9 @@
 //! Nothing here touches a socket, a file or a clock. This crate is internal: only what the `sealbus` crate re-exports
 //! is a stable API.
 
+// Without `full`, some helpers have no caller.
+#![cfg_attr(not(feature = "full"), allow(dead_code))]
+
 /// Implements serde through `Display` and `FromStr`, so that decoding validates just as parsing does.
 #[macro_export]
 macro_rules! serde_as_text {
@@ -27,6 +30,7 @@ macro_rules! serde_as_text {
 }
 
 mod bandwidth;
+#[cfg(feature = "full")]
 mod diagnosis;
 mod error;
 pub mod event;
@@ -37,6 +41,7 @@ mod id;
 mod index;
 pub mod json;
 pub mod limits;
+#[cfg(feature = "full")]
 pub mod mesh;
 mod name;
 mod parsed;
@@ -52,6 +57,7 @@ mod topic;
 mod view;
 
 pub use bandwidth::{Bandwidth, BandwidthError};
+#[cfg(feature = "full")]
 pub use diagnosis::{Diagnosis, Finding};
 pub use error::{EventError, FilterError};
 pub use event::{ContentType, Event};

@@ -1,6 +1,6 @@
 //! A node's home folder, and the files in it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fs, io};
@@ -12,7 +12,9 @@ use sealbus_model::{StreamId, Time};
 use sealbus_net::FileDisk;
 use sealbus_net::files::{self, Lock};
 use sealbus_proto::link::Lease;
+#[cfg(feature = "full")]
 use sealbus_proto::publish::RunLedger;
+#[cfg(feature = "full")]
 use sealbus_proto::spool::Spool;
 use sealbus_proto::wire::enrol::{Identity, LinkPad, Location};
 use sealbus_proto::wire::management::MAX_RECOVERY_COPIES;
@@ -169,6 +171,7 @@ impl Home {
 
     /// Reads the ledger of this home's runs on a stream. One that is damaged counts as empty, since relays and the
     /// authority know its highest number too.
+    #[cfg(feature = "full")]
     pub fn ledger(&self, stream: StreamId) -> Result<RunLedger, HomeError> {
         match self.read(&format!("{LEDGERS}/{stream}")) {
             Err(HomeError::Unreadable { source: StoredError::Damaged | StoredError::OtherKind, .. }) => {
@@ -183,6 +186,7 @@ impl Home {
         self.try_lock(&format!("{LEDGERS}/{stream}"))
     }
 
+    #[cfg(feature = "full")]
     pub fn save_ledger(&self, stream: StreamId, ledger: &RunLedger) -> Result<(), HomeError> {
         self.write(&format!("{LEDGERS}/{stream}"), ledger)
     }
@@ -233,8 +237,9 @@ impl Home {
     }
 
     /// How many events wait in the home's spools, for each stream that has any.
-    pub fn spooled_events(&self) -> Result<BTreeMap<StreamId, u64>, HomeError> {
-        let mut all = BTreeMap::new();
+    #[cfg(feature = "full")]
+    pub fn spooled_events(&self) -> Result<std::collections::BTreeMap<StreamId, u64>, HomeError> {
+        let mut all = std::collections::BTreeMap::new();
         for stream in self.names_in("spools") {
             let key = self.identity()?.spool_key(stream);
             for slot in self.names_in::<u32>(&format!("spools/{stream}")) {

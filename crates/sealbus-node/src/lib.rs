@@ -1,12 +1,17 @@
 //! What every member, relay and broker has: a [`Home`] on disk, and an [`Agent`] that keeps its management link and
 //! its modules. This crate is internal.
 
+// Without `full`, some helpers have no caller.
+#![cfg_attr(not(feature = "full"), allow(dead_code))]
+
 mod agent;
 mod dial;
 mod home;
+#[cfg(feature = "full")]
 mod join;
 mod modules;
 
 pub use agent::{Agent, AgentError, Attachment, DEFAULT_TIMEOUT, IN_RECOVERY, Meter, Participant, Totals};
 pub use home::{Home, HomeError};
+#[cfg(feature = "full")]
 pub use join::{JoinError, join};

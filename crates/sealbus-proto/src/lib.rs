@@ -18,15 +18,21 @@
 //! takes input and a `poll_*` method gives output. The *driver* is the code outside this crate that calls those methods
 //! and does the I/O.
 
+// Without `full`, some helpers have no caller.
+#![cfg_attr(not(feature = "full"), allow(dead_code))]
+
 pub mod broker;
+#[cfg(feature = "full")]
 pub mod carrier;
 pub mod link;
 pub mod log;
 #[cfg(feature = "mesh")]
 pub mod mesh;
 pub mod pad;
+#[cfg(feature = "full")]
 pub mod publish;
 pub mod relay;
+#[cfg(feature = "full")]
 pub mod spool;
 pub mod subscribe;
 pub mod wire;

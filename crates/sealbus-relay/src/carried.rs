@@ -1,24 +1,24 @@
 //! One stream that a relay carries: its state machine, the signals that wake its connections, and the tasks that write
 //! and check its log.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::ops::DerefMut;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use sealbus_crypto::{Entropy, SystemEntropy};
-use sealbus_model::{FixedBytes, NodeId, StreamId, Time};
+use sealbus_model::{FixedBytes, StreamId, Time};
 use sealbus_net::{Clock, FileDisk, blocking, in_background};
 use sealbus_proto::relay::{CutoffJob, LogHandle, StreamRelay, WriteError};
 use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::{RelayAssignment, Snapshot};
 use tokio::sync::{Notify, watch};
 
-use super::mirror::MirrorHandle;
+#[cfg(feature = "full")]
+use super::mirror::Mirrors;
 
 const TICK: Duration = Duration::from_millis(250);
 
@@ -30,8 +30,8 @@ pub(super) struct CarriedStream {
     pub(super) id: StreamId,
     /// Its name, once an assignment has given it.
     name: OnceLock<String>,
-    /// The stream's mirrors, each under the chain of upstream relays that feeds it.
-    pub(super) mirrors: Mutex<BTreeMap<Vec<NodeId>, Weak<MirrorHandle>>>,
+    #[cfg(feature = "full")]
+    pub(super) mirrors: Mirrors,
     /// A copy of the state machine's `blocks`, which can be read without its lock.
     blocks: AtomicBool,
     /// Signals that rights have changed.
@@ -59,8 +59,20 @@ impl LogHandle for CarriedStream {
 impl CarriedStream {
     pub(super) fn open(disk: FileDisk, id: StreamId) -> io::Result<Self> {
         let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), id)?);
-        let (name, mirrors, blocks, rights, updates, unwritten, synced, drained) = Default::default();
-        Ok(Self { id, name, mirrors, blocks, rights, machine, updates, unwritten, synced, drained })
+        let (name, blocks, rights, updates, unwritten, synced, drained) = Default::default();
+        Ok(Self {
+            id,
+            name,
+            #[cfg(feature = "full")]
+            mirrors: Mirrors::default(),
+            blocks,
+            rights,
+            machine,
+            updates,
+            unwritten,
+            synced,
+            drained,
+        })
     }
 
     /// Its name, or its id if it has not been carried since the relay started.

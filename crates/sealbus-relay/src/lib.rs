@@ -2,15 +2,21 @@
 //!
 //! This crate is internal. It logs names, addresses and causes, and never keys or event content.
 
+// Without `full`, some helpers have no caller.
+#![cfg_attr(not(feature = "full"), allow(dead_code))]
+
+#[cfg(feature = "full")]
 mod bridge;
 mod broker_context;
 mod broker_session;
 mod broker_transit;
 mod carried;
 mod connection;
+#[cfg(feature = "full")]
 mod copying;
 mod error;
 mod link;
+#[cfg(feature = "full")]
 mod mirror;
 mod monitor;
 mod neighbours;
@@ -19,6 +25,7 @@ mod service;
 mod shaper;
 mod snapshots;
 mod storage;
+#[cfg(feature = "full")]
 mod transit;
 mod trust;
 mod turns;

@@ -1,12 +1,17 @@
 //! A relay's live copy of a stream that comes from a neighbour, which its downstream connections share.
 
-use std::sync::{Arc, OnceLock};
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
+use sealbus_model::NodeId;
 use sealbus_net::OwnedTask;
 use sealbus_proto::relay::Mirror;
 use sealbus_proto::wire::data::RelayError;
 use tokio::sync::{Notify, watch};
+
+/// A stream's mirrors, each under the chain of upstream relays that feeds it.
+pub(super) type Mirrors = Mutex<BTreeMap<Vec<NodeId>, Weak<MirrorHandle>>>;
 
 /// A mirror with the task that fills it, which runs for as long as any follower holds this.
 pub(super) struct MirrorHandle {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use sealbus_model::NodeId;
+use sealbus_net::HandshakePermit;
 use sealbus_net::data::{self, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
-use sealbus_net::{HandshakePermit, in_background};
 use sealbus_proto::relay::TURN_BYTES;
 use sealbus_proto::wire;
 use sealbus_proto::wire::data::{Intent, MAX_REQUEST_BYTES, RelayError, Request};
@@ -69,16 +69,21 @@ impl Service {
             Ok((_, Some(stream), Intent::Subscribe(start))) if start.upstream.is_empty() => {
                 connection.deliver(stream, start).await
             }
+            #[cfg(feature = "full")]
             Ok((id, Some(stream), Intent::Subscribe(start))) => match self.bridged(id, &start.upstream) {
                 Some(source) => self.serve_bridged(&mut connection, &stream, source, start).await,
                 None => self.forward(&mut connection, &stream, start).await,
             },
+            #[cfg(feature = "full")]
             Ok((_, Some(stream), Intent::Copy)) => {
                 let served;
                 (served, connection) =
-                    in_background(async move { (connection.serve_copies(&stream).await, connection) }).await;
+                    sealbus_net::in_background(async move { (connection.serve_copies(&stream).await, connection) })
+                        .await;
                 served
             }
+            #[cfg(not(feature = "full"))]
+            Ok((_, Some(_), Intent::Subscribe(_) | Intent::Copy)) => Err(RelayError::NoRoute.into()),
             Ok((_, Some(stream), Intent::ShowRun(run))) => connection.show_run(&stream, run).await,
             Err(refusal) => Err(refusal.into()),
         };

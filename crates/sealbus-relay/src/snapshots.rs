@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use sealbus_model::{StreamId, Time};
 use sealbus_net::tls::Credentials;
-use sealbus_net::{OwnedTask, blocking, in_background};
+use sealbus_net::{OwnedTask, blocking};
 use sealbus_node::Participant;
 use sealbus_proto::wire::management::{Report, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 
 use super::broker_context::BrokerContext;
 use super::carried::CarriedStream;
+#[cfg(feature = "full")]
 use super::copying::Repairer;
 use super::service::Service;
 use super::trust::TrustedRoots;
@@ -77,7 +78,10 @@ impl Service {
         let stream = Arc::new(CarriedStream::open(self.agent.home().log_disk(id), id)?);
         stream.machine.lock().note_set_back(self.agent.clock().set_back());
         let (own, clock, failures) = (stream.clone(), self.agent.clock().clone(), self.failures.clone());
-        let repairing = in_background(Repairer::new(self.this.clone(), stream.clone()).run());
+        #[cfg(feature = "full")]
+        let repairing = sealbus_net::in_background(Repairer::new(self.this.clone(), stream.clone()).run());
+        #[cfg(not(feature = "full"))]
+        let repairing = async {};
         let tasks = OwnedTask::spawn(async move {
             tokio::join!(
                 own.keep_written(&clock, &failures),

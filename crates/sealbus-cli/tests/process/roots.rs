@@ -39,7 +39,7 @@ fn the_root_and_its_algorithm_change_during_a_stream_and_old_certificates_are_re
     subscriber.assert_got_all(total);
     assert!(domain.history("away") == numbered(0..total), "a member that was away must rejoin with no new invite");
     assert_eq!(domain.run("away", "status --json", 0).json()["root"]["algorithm"], "ml-dsa-65");
-    assert!(domain.relay.as_ref().unwrap().stderr().contains("closed a connection that was made under the old root"));
+    assert!(domain.relay.as_ref().unwrap().stderr().contains("closed a connection that was made under an old root"));
 
     // With no authority to put things right, and with all else as it is now, only the certificate differs.
     domain.authority = None;
@@ -91,5 +91,5 @@ fn a_relay_ends_an_overlap_on_time_without_the_authority() {
     put_lease(&domain, "relay", &soon);
     let relay = domain.start("relay", "relay -v");
     let _subscriber = domain.start("bob", "sub s");
-    eventually(|| relay.stderr(), || relay.stderr().contains("made under the old root"));
+    eventually(|| relay.stderr(), || relay.stderr().contains("made under an old root"));
 }

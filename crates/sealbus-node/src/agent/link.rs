@@ -161,6 +161,7 @@ impl Connection {
                     FromAuthority::ModulePiece { hash, offset, piece, is_last } => {
                         self.handle_module_piece(hash, offset, piece, is_last).await?;
                     }
+                    #[cfg(feature = "full")]
                     FromAuthority::Mesh(answer) => self.state.handle_answer(&answer),
                     FromAuthority::Keep { epoch, recovery_copy } => {
                         self.save_recovery_copy(epoch, recovery_copy).await;

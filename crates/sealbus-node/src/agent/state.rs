@@ -10,9 +10,11 @@ use sealbus_model::Time;
 use sealbus_net::Clock;
 use sealbus_proto::broker::Enclave;
 use sealbus_proto::link::{Lease, Reprieve, Uplink};
+#[cfg(feature = "full")]
 use sealbus_proto::publish::RunLedger;
 use sealbus_proto::wire::enrol::Identity;
 use sealbus_proto::wire::management::{Report, ToAuthority};
+#[cfg(feature = "full")]
 use sealbus_proto::wire::mesh::KeyServerReply;
 use sealbus_proto::wire::snapshot::{PolicyHead, Snapshot};
 use tokio::sync::{Notify, oneshot, watch};
@@ -29,6 +31,7 @@ pub trait Participant: Send + Sync {
     fn describe(&self, report: &mut Report);
 
     /// Handles the authority's answer about a mesh. Every participant gets it, whichever one asked.
+    #[cfg(feature = "full")]
     fn handle_answer(&self, _: &KeyServerReply) {}
 }
 
@@ -107,8 +110,14 @@ impl AgentState {
         (uplink, [opening].into_iter().chain(reports).collect())
     }
 
+    #[cfg(feature = "full")]
     fn run_reports(&self, snapshot: &Snapshot, earlier: Option<&Snapshot>) -> Vec<ToAuthority> {
         RunLedger::reports(snapshot, earlier, |stream| self.home.ledger(stream).unwrap_or_default())
+    }
+
+    #[cfg(not(feature = "full"))]
+    fn run_reports(&self, _: &Snapshot, _: Option<&Snapshot>) -> Vec<ToAuthority> {
+        Vec::new()
     }
 
     /// Puts a lease's snapshot into effect, marks the link as up, and saves the lease. Returns whether that worked. It
@@ -140,6 +149,7 @@ impl AgentState {
         participants.iter().filter_map(Weak::upgrade).flat_map(|one| one.apply(snapshot, now)).collect()
     }
 
+    #[cfg(feature = "full")]
     pub(super) fn handle_answer(&self, answer: &KeyServerReply) {
         self.participants.lock().iter().filter_map(Weak::upgrade).for_each(|one| one.handle_answer(answer));
     }

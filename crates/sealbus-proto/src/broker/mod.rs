@@ -21,6 +21,7 @@ mod place;
 mod project;
 mod reports;
 mod scan;
+#[cfg(feature = "full")]
 mod subscriber;
 mod subscription;
 mod table;
@@ -43,6 +44,7 @@ use crate::wire::snapshot::Snapshot;
 
 pub use enclave::Enclave;
 pub use outbox::Outbox;
+#[cfg(feature = "full")]
 pub use subscriber::BrokerSubscriber;
 pub use subscription::{ServedSubscription, SubscriptionId};
 pub use table::SubscriptionTable;

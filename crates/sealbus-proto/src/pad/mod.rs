@@ -27,13 +27,16 @@
 mod channel;
 mod child;
 mod mac;
+#[cfg(feature = "full")]
 mod parent;
 mod parent_exchange;
 mod refill;
 
 pub use channel::{Direction, LinkCipher};
 pub use child::{ChildExchange, ChildStep, Installation};
+#[cfg(feature = "full")]
 pub use parent::{OlderCopies, ParentContext, ParentLink, SwitchOutcome, SwitchRequest};
+#[cfg(feature = "full")]
 pub use parent_exchange::ParentExchange;
 
 pub use crate::wire::pad::ChannelKeys;

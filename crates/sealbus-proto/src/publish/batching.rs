@@ -9,9 +9,10 @@ use sealbus_model::rate::tick_at;
 use sealbus_model::{Event, NodeId, ParsedEvent, Time, share};
 
 use super::error::PublishError;
-use super::limits::{FULL_BATCH_BYTES, HEARTBEAT_INTERVAL, SIGNING_GAP};
+use super::limits::{FULL_BATCH_BYTES, SIGNING_GAP};
 use super::run::PublisherRun;
 use super::view_writer::ViewWriter;
+use crate::wire::data::HEARTBEAT_INTERVAL;
 use crate::wire::snapshot::{PublishRights, StreamInfo};
 
 /// What each waiting KiB adds to [`SIGNING_GAP`] for each view, up to [`LONGEST_GAP`]. So the busier a run, and the

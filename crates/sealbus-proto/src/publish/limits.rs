@@ -6,8 +6,6 @@ use sealbus_crypto::batch::MAX_SEALED_BYTES;
 use sealbus_crypto::stack::Transforms;
 use sealbus_model::limits::MAX_EVENT_BYTES;
 
-/// How often a run signs a batch of marks, to show that it is alive and how far each view has come.
-pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// The amount of plaintext at which a batch is sealed without waiting for more.
 pub(crate) const FULL_BATCH_BYTES: usize = 128 << 10;
 /// The least time between two signatures unless a batch is full. Verifying costs more than signing, so this protects

@@ -44,7 +44,6 @@ pub use evidence::events_proved;
 pub(crate) use evidence::verify_under_any_stack;
 pub use keys::PublisherKeys;
 pub use ledger::RunLedger;
-pub use limits::HEARTBEAT_INTERVAL;
 pub use policy::StalePolicy;
 pub use run::PublisherRun;
 pub use sealer::{SigningContext, max_event_bytes};

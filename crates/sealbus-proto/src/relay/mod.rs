@@ -27,12 +27,15 @@ mod copying;
 mod cursor;
 mod cutoff;
 mod fair_queue;
+#[cfg(feature = "full")]
 mod forwarding;
 mod handle;
 mod handshakes;
 mod ingress;
+#[cfg(feature = "full")]
 mod mirror;
 mod reading;
+#[cfg(feature = "full")]
 mod repair;
 mod retention;
 mod runs;
@@ -74,11 +77,14 @@ pub use cursor::{Cursor, PendingRead};
 pub(crate) use cutoff::CUTOFF_GRACE;
 pub use cutoff::CutoffJob;
 pub use fair_queue::{Capacity, FairQueue};
+#[cfg(feature = "full")]
 pub use forwarding::{Forwarding, ForwardingStep};
 pub use handle::LogHandle;
 pub use handshakes::{HandshakeStep, Handshakes, SourceAddress};
 pub use ingress::Ingress;
+#[cfg(feature = "full")]
 pub use mirror::{Mirror, MirroredBatch};
+#[cfg(feature = "full")]
 pub use repair::{Repair, RepairStep};
 pub use runs::MAX_RUNS_PER_PUBLISHER;
 pub use scrub::{CheckJob, Checked};

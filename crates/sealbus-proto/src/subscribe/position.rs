@@ -7,9 +7,9 @@ use std::time::Duration;
 use sealbus_crypto::batch::{BatchHeader, MAX_SERIAL, RunLink, Ticks};
 use sealbus_model::{NodeId, Rate, RunId, Time, ViewId};
 
-use crate::publish::HEARTBEAT_INTERVAL;
 use crate::relay::MAX_RUNS_PER_PUBLISHER;
 use crate::wire::broker::BrokerReader;
+use crate::wire::data::HEARTBEAT_INTERVAL;
 use crate::wire::data::SubscribeRequest;
 use crate::wire::notice::{Notice, StoredNotice};
 use crate::wire::position::{

@@ -7,7 +7,7 @@ use std::time::Duration;
 use sealbus_model::{Rate, RunId, Time};
 
 use super::rights::SubscriberRights;
-use crate::publish::HEARTBEAT_INTERVAL;
+use crate::wire::data::HEARTBEAT_INTERVAL;
 use crate::wire::notice::Notice;
 use crate::wire::position::{Position, RunHistory, RunPosition, RunState};
 use crate::wire::snapshot::{ListedRun, RunEnd};

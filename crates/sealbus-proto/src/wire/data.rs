@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use std::time::Duration;
+
 use bytes::{Buf, BufMut, Bytes};
 use sealbus_crypto::batch::MAX_BATCH_BYTES;
 use sealbus_model::{FixedBytes, NodeId, Rate, RunId, StreamId, Time};
@@ -13,6 +15,8 @@ use super::snapshot::PolicyHead;
 
 /// The name and version of the protocol in the TLS handshake.
 pub const ALPN: &[u8] = b"sealbus/2";
+/// How often a run signs a batch of marks, to show that it is alive and how far each view has come.
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 pub const MAX_FRAME_BYTES: usize = MAX_BATCH_BYTES + 32;
 pub const MAX_REQUEST_BYTES: usize = 128 << 10;
 

@@ -14,6 +14,7 @@ pub mod data;
 pub mod demand;
 pub mod enrol;
 pub mod management;
+#[cfg(feature = "full")]
 pub mod mesh;
 pub(crate) mod notice;
 pub mod pad;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::report::{Report, Traffic};
 use crate::wire::attest::{AttestationClaim, Evidence};
 use crate::wire::enrol::KeyChange;
+#[cfg(feature = "full")]
 use crate::wire::mesh::{KeyServerReply, KeyServerRequest};
 use crate::wire::partner::FederationUpdate;
 use crate::wire::snapshot::{ListedRun, PolicyHead, RunEnd, Snapshot};
@@ -86,6 +87,7 @@ pub enum ToAuthority {
         evidence: Option<Evidence>,
     },
     /// From a mesh peer: a request to the key server.
+    #[cfg(feature = "full")]
     Mesh(KeyServerRequest),
     /// An answer to `Recall`. The node sends one for each recovery copy that it holds.
     RecoveryCopy(Bytes),
@@ -98,25 +100,15 @@ pub enum ToAuthority {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum FromAuthority {
     /// The node's rights, keys and routes. `answers` is the number of the `Refresh` that asked for them, if one did.
-    Snapshot {
-        snapshot: Arc<Snapshot>,
-        answers: Option<u64>,
-    },
+    Snapshot { snapshot: Arc<Snapshot>, answers: Option<u64> },
     /// Part of the module parcel that `Fetch` asked for.
-    ModulePiece {
-        hash: Digest,
-        offset: u64,
-        piece: Bytes,
-        is_last: bool,
-    },
+    ModulePiece { hash: Digest, offset: u64, piece: Bytes, is_last: bool },
     /// Tells the node to begin a pad exchange. It is the last message under this generation's key.
     Switch,
+    #[cfg(feature = "full")]
     Mesh(KeyServerReply),
     /// A recovery copy for the node to save, in place of any earlier one of the same epoch.
-    Keep {
-        epoch: Time,
-        recovery_copy: Bytes,
-    },
+    Keep { epoch: Time, recovery_copy: Bytes },
     /// From an authority in recovery: asks for the recovery copies that the node holds.
     Recall,
     /// The answer to a `Refresh` while the authority is in recovery. A snapshot follows when that ends.

@@ -7,6 +7,7 @@ use sealbus_model::{FixedBytes, NodeId, NodeName, RunId, StreamId, Time, ViewId}
 use serde::{Deserialize, Serialize};
 
 use super::logs::StorageReport;
+#[cfg(feature = "full")]
 use crate::wire::mesh::PeerReport;
 use crate::wire::routing::{RouteRequirements, RouteRole};
 
@@ -54,6 +55,7 @@ pub struct Report {
     #[serde(default)]
     pub storage: Option<StorageReport>,
     /// The process's mesh peers.
+    #[cfg(feature = "full")]
     pub peers: Vec<PeerReport>,
 }
 

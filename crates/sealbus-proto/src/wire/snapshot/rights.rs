@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::interval::{AccessInterval, WithdrawnInterval};
 use super::lineage::Lineage;
 use super::runs::{Cutoff, ListedRun};
+#[cfg(feature = "full")]
 use crate::wire::mesh::Entitlement;
 
 /// A member's right to publish to one stream, with the keys to seal each view.
@@ -91,6 +92,7 @@ pub struct ReadRights {
     /// Each publisher's live runs and its last few others, so that a relay cannot hide the latest.
     pub runs: Vec<ListedRun>,
     /// In a mesh: the grants behind each access interval.
+    #[cfg(feature = "full")]
     pub entitlements: Vec<Entitlement>,
     /// How many recent events the member's present view withheld, because they had no fields or lacked one that a
     /// pseudonym needs.

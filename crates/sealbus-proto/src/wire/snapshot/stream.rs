@@ -1,13 +1,13 @@
 //! The settings of a stream.
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_model::{Bandwidth, Rate, StreamId, StreamName, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::broker::BrokerMode;
+#[cfg(feature = "full")]
 use crate::wire::mesh::MeshInfo;
 
 /// The settings of a stream that everyone on it knows.
@@ -26,7 +26,8 @@ pub struct StreamInfo {
     pub bandwidth: Option<Bandwidth>,
     /// The settings of broker mode. At most one of `broker` and `mesh` is set, and neither in relay mode.
     pub broker: Option<BrokerMode>,
-    pub mesh: Option<Arc<MeshInfo>>,
+    #[cfg(feature = "full")]
+    pub mesh: Option<std::sync::Arc<MeshInfo>>,
     /// When the stream's authority was last heard from. `None` for a stream of the node's own domain.
     pub leased_at: Option<Time>,
 }
