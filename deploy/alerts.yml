@@ -85,7 +85,7 @@ groups:
         for: 1h
         labels: { severity: warning }
         annotations:
-          summary: "A pad is running out. `sealbus status` says whose."
+          summary: "A pad is running out. `sealbus pad refill '*'` mends that."
       - alert: SealbusCertificateEnding
         expr: sealbus_certificate_end_timestamp_seconds - time() < 86400
         for: 10m
