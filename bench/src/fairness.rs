@@ -2,6 +2,7 @@
 //! at once, and a member with many connections.
 
 use std::path::Path;
+use std::process::Command;
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
@@ -48,7 +49,12 @@ impl Comparison<'_> {
             publisher.send(load::event(number, EVENT_BYTES)).await?;
         }
         publisher.finish().await?;
-        let mut rows = self.beside_load(&sealbus).await?;
+        let idle = block_in_place(|| self.sealbus(""))?;
+        // The paced stream's two ends stand for other machines too, so nothing here may hold them up.
+        set_own_policy("--rr", "1")?;
+        let rows = self.beside_load(&sealbus, &idle).await;
+        set_own_policy("--other", "0")?;
+        let mut rows = rows?;
         rows.push(block_in_place(|| crowd(&sealbus.homes))?);
 
         // With the relay at the lowest priority, its readers take all that it can send, and it is the bottleneck.
@@ -58,8 +64,11 @@ impl Comparison<'_> {
         Ok(rows)
     }
 
-    async fn beside_load(&self, sealbus: &Deployment) -> Result<Vec<Row>> {
+    /// Measures the paced stream at the relay that has the load. `idle` is another relay, which shows how much of the
+    /// delay comes only from sharing the machine.
+    async fn beside_load(&self, sealbus: &Deployment, idle: &Deployment) -> Result<Vec<Row>> {
         let (mut quiet, mut delays, mut loads) = (Vec::new(), CASES.map(|_| Vec::new()), [(); 3].map(|()| Vec::new()));
+        let mut elsewhere = Vec::new();
         for _ in 0..self.rounds {
             quiet.push(paced(&sealbus.homes, STREAM, "subscriber").await?);
             let load = block_in_place(|| start_load(&sealbus.homes))?;
@@ -68,6 +77,7 @@ impl Comparison<'_> {
                 delays.push(paced(&sealbus.homes, stream, reader).await?);
             }
             loads[2].push(100.0 * (sealbus.relay.cpu_seconds()? - cpu) / began.elapsed().as_secs_f64());
+            elsewhere.push(paced(&idle.homes, STREAM, "subscriber").await?);
             for (rival, rates) in load.into_iter().zip(&mut loads) {
                 rates.push(block_in_place(|| rival.finish())? * EVENT_BYTES as f64 / 1e6);
             }
@@ -76,6 +86,7 @@ impl Comparison<'_> {
         figures.extend(CASES.iter().zip(delays).map(|((name, ..), delays)| Figure::new(name, delays)));
         let ratio = |figure: &Figure| Check::at_most(&figure.system, figure.median / figures[0].median, MAX_SLOWDOWN);
         let checks = figures[1..].iter().map(ratio).collect();
+        figures.push(Figure::new("At another relay", elsewhere));
         let work = format!("99th percentile of a 100 Hz stream, beside a flood and {REPLAYERS} replays");
         let names = ["The flood", "All replays", "The relay, in % of a core"];
         let loads = names.into_iter().zip(loads).map(|(name, samples)| Figure::new(name, samples)).collect();
@@ -98,6 +109,13 @@ impl Comparison<'_> {
         let checks = vec![Check::at_most("ratio", figures[0].median / figures[1].median, 1.25)];
         Ok(Row { work: "Replays from a relay that is the bottleneck".into(), unit: "MB a second", figures, checks })
     }
+}
+
+/// Sets how all this process's threads are scheduled. A real-time policy needs root.
+fn set_own_policy(policy: &str, priority: &str) -> Result<()> {
+    let arguments = ["--all-tasks", policy, "--pid", priority, &std::process::id().to_string()];
+    ensure!(Command::new("chrt").args(arguments).status()?.success(), "chrt failed; this part needs root");
+    Ok(())
 }
 
 fn enrol(homes: &Homes) -> Result<()> {

@@ -29,6 +29,7 @@ mod child;
 mod mac;
 #[cfg(feature = "full")]
 mod parent;
+#[cfg(feature = "full")]
 mod parent_exchange;
 mod refill;
 
