@@ -60,8 +60,8 @@ impl Reports {
         self.unreported = self.unreported.or(offered);
     }
 
-    /// Whether a report now would be due well after the last. A replay makes one then, or a subscriber that is often cut
-    /// off would never get further.
+    /// Whether a report now would be due well after the last. A replay makes one then, or a subscriber that is often
+    /// cut off would never get further.
     pub(super) fn is_report_wanted(&self) -> bool {
         let last_due = self.held.back().map_or(0, |(due_at, _)| *due_at).max(self.now);
         self.idle_at >= last_due + (self.limit / REPORTS_PER_BACKLOG).max(MIN_REPORTED_BYTES)

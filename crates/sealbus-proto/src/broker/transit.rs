@@ -82,7 +82,7 @@ impl TransitSubscription {
         Ok(())
     }
 
-    /// Takes the loss of the link to the owner's broker, which ends the subscription unless it has been sent everything.
+    /// Takes the loss of the link to the owner's broker. That ends the subscription, unless all has been sent.
     pub fn handle_broken(&self, refusal: RelayError) {
         if !self.has_ended {
             self.outbox.refuse(refusal);

@@ -46,8 +46,8 @@ impl Tail {
         self.bytes
     }
 
-    /// Whether a publisher may add a record. It may while it holds less than is still free, so those that hold much
-    /// always leave room for one that holds little.
+    /// Whether a publisher may add a record. It may while it holds less than is still free, so one that holds much
+    /// leaves room for those that hold little.
     pub(super) fn has_room_for(&self, publisher: NodeId) -> bool {
         self.bytes_of.get(&publisher).copied().unwrap_or(0) < (2 * QUEUE_BYTES).saturating_sub(self.bytes)
     }

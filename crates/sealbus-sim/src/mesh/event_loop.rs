@@ -50,6 +50,7 @@ impl Mesh {
         let distance = self.distance.unwrap_or_else(|| Duration::from_micros(self.env.rng.u64(2500..12_500)));
         let (refreshed_at, wakes_at) = (Time::MIN, Time::MAX);
         self.processes.push(Process {
+            member,
             role,
             behaviour: Behaviour::Honest,
             deliveries,

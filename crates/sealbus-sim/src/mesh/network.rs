@@ -149,6 +149,17 @@ impl Mesh {
         self.dispatch = None;
     }
 
+    /// Starts the authority afresh, and has every live process connect to it and report.
+    pub fn restart_authority(&mut self) {
+        let dispatch = self.dispatch.insert(Dispatch::default());
+        for (process, own) in self.processes.iter_mut().enumerate().filter(|(_, own)| own.behaviour != Behaviour::Dead)
+        {
+            dispatch.open(process as u64, own.member, 0, self.env.now);
+            dispatch.handle(process as u64, ToAuthority::Head(None));
+            dispatch.handle(process as u64, ToAuthority::Report(own.reported.clone()));
+        }
+    }
+
     /// Asks for a directory in a subscriber's name, as if it had these credentials, and returns the entries.
     pub fn ask_for_entries(&mut self, process: ProcessId, credentials: Vec<Credential>) -> Vec<Entry> {
         let nonce = self.processes[process].reported.peers[0].nonce;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_model::{Filter, Time};
+use sealbus_model::{Filter, NodeId, Time};
 use sealbus_proto::mesh::{LinkId, MeshMachine, MeshReader, MeshRun, Peer};
 use sealbus_proto::subscribe::Delivery;
 use sealbus_proto::wire::management::Report;
@@ -46,6 +46,7 @@ pub(super) enum ProcessRole {
 
 /// A publisher's or subscriber's process, with a record of what it has received.
 pub(super) struct Process {
+    pub(super) member: NodeId,
     pub(super) role: ProcessRole,
     pub(super) behaviour: Behaviour,
     pub(super) deliveries: Vec<(Time, Delivery)>,

@@ -146,8 +146,10 @@ fn a_shaped_subscriber_that_is_cut_off_every_few_seconds_gets_everything_and_end
         let mut world = shaped_world(SHAPE);
         world.add_member(name, &[]);
         world.grant(name, Action::Subscribe, scope("", ""), false);
-        (0..PROBES).for_each(|number| world.publish(probe_event(number, false)));
-        world.run_for(seconds(1));
+        for number in 0..PROBES {
+            world.publish(probe_event(number, false));
+            world.run_for(Duration::from_millis(50));
+        }
         let reader = world.subscribe(name, Position::from_start(), "injury <> 'cut'");
         world.connections[reader].follows = false;
         for _ in 0..24 {

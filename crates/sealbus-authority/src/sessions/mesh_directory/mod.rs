@@ -120,6 +120,12 @@ impl PeerRegistry {
         }
         for (session, process) in &mut self.processes {
             (process.directory_requests, process.wants_own_peers) = Default::default();
+            for (_, report) in process.peers.iter().filter(|(_, report)| !report.virtual_peers.is_empty()) {
+                process.credentials.entry(report.nonce).or_insert_with(|| {
+                    answer(*session, KeyServerReply::AskAgain(report.nonce));
+                    Vec::new()
+                });
+            }
             let Some(request) = process.requests.pop_front_if(|_| process.in_flight.strong_count() == 0) else {
                 continue;
             };
@@ -189,7 +195,7 @@ impl MeshProcess {
     /// Takes the credentials from its requests for directories. Those outside a grant count as none, or a member could
     /// ask who wants what it may not read.
     fn note_credentials(&mut self, state: &State, now: Time) {
-        if self.directory_requests.is_empty() {
+        if self.directory_requests.is_empty() && self.credentials.len() <= self.peers.len() {
             return;
         }
         self.credentials.retain(|nonce, _| self.peers.iter().any(|(_, report)| report.nonce == *nonce));

@@ -162,6 +162,9 @@ impl MeshMachine for Peer {
     }
 
     fn handle_answer(&mut self, answer: &KeyServerReply, now: Time) {
+        if matches!(answer, KeyServerReply::AskAgain(nonce) if *nonce == self.base.member.introduction.nonce) {
+            self.base.member.request_directory();
+        }
         if let Some(directory) = self.base.member.take_directory(answer) {
             self.directory_at = Some(now);
             self.upstream.handle_directory(&directory.publishers, now);

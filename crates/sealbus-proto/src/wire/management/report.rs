@@ -56,6 +56,7 @@ pub struct Report {
     pub storage: Option<StorageReport>,
     /// The process's mesh peers.
     #[cfg(feature = "full")]
+    #[serde(default)]
     pub peers: Vec<PeerReport>,
 }
 

@@ -52,9 +52,19 @@ pub enum WantedKeys {
 /// The key server's reply to a [`KeyServerRequest`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum KeyServerReply {
-    Keys { nonce: PeerNonce, number: u64, issue: Result<Arc<IssuedKeys>, KeyRefusal> },
-    Directory { nonce: PeerNonce, number: u64, directory: Directory },
+    Keys {
+        nonce: PeerNonce,
+        number: u64,
+        issue: Result<Arc<IssuedKeys>, KeyRefusal>,
+    },
+    Directory {
+        nonce: PeerNonce,
+        number: u64,
+        directory: Directory,
+    },
     OwnPeers(Vec<PeerReport>),
+    /// Tells a subscriber to ask for a directory, since this link has not brought its credentials.
+    AskAgain(PeerNonce),
 }
 
 /// The reason why the key server refused a [`KeyRequest`].

@@ -77,6 +77,17 @@ fn an_orphan_asks_only_its_new_parent_and_without_the_authority_its_ancestors() 
 }
 
 #[test]
+fn a_restarted_authority_names_parents_below_a_full_root_again() {
+    let mut mesh = small(1, |_| {});
+    let [top, ..] = ["", "x < 2", "x < 2", "x < 2", "x < 2"].map(|filter| mesh.subscribe("reader", filter));
+    mesh.run_for(seconds(1));
+    mesh.restart_authority();
+    mesh.run_for(seconds(5));
+    let joiner = mesh.subscribe("reader", "x = 0");
+    assert!(mesh.parents(joiner).len() == 1 && !mesh.parents(joiner).contains(&top));
+}
+
+#[test]
 fn a_joiner_whose_named_parent_is_silent_goes_to_a_root() {
     let mut mesh = small(1, |_| {});
     let [top, silent, ..] = ["", "x < 2", "x = 3", "x = 3", "x = 3"].map(|filter| mesh.subscribe("reader", filter));
