@@ -38,6 +38,8 @@ struct Health {
     outage: Option<(Instant, Error)>,
     backoff: Backoff,
     has_connected: bool,
+    /// Whether it replaces a connection that had worked, so that its first failure is an outage like any other.
+    is_replacement: bool,
     /// The reasons that have been logged in the present outage.
     warnings: Vec<Error>,
 }
@@ -57,6 +59,12 @@ impl Supervisor {
             tokio::time::sleep(pause).await;
         }
         Ok(())
+    }
+
+    /// Says that this connection replaces one to the same place.
+    pub(crate) fn take_over_from(&self, earlier: &Self) {
+        let earlier = earlier.health.lock();
+        self.health.lock().is_replacement = earlier.has_connected || earlier.is_replacement;
     }
 
     pub(crate) fn is_up(&self) -> bool {
@@ -102,7 +110,8 @@ impl Supervisor {
         let mut health = self.health.lock();
         let since = health.outage.take().map_or_else(Instant::now, |(since, _)| since);
         // A first connection that fails, and a revocation, are about to reach the caller as errors.
-        let is_unreported = health.has_connected || since.elapsed() > 2 * self.handle.options.connect_timeout;
+        let is_unreported =
+            health.has_connected || health.is_replacement || since.elapsed() > 2 * self.handle.options.connect_timeout;
         let is_new = !health.warnings.contains(&reason) && health.warnings.len() < MAX_WARNINGS;
         if self.warns && is_unreported && is_new && matches!(reason, Error::Unreachable(_)) {
             tracing::warn!("{reason}; reconnecting");

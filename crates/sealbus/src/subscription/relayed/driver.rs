@@ -52,7 +52,7 @@ impl RouteTasks {
 
     /// Opens and closes routes as the machine has asked, and returns whether it had.
     pub(super) fn apply_route_actions(&mut self, machine: &mut SubscriberState) -> bool {
-        let mut has_changed = false;
+        let (mut has_changed, mut closed) = (false, None::<(RouteId, RouteTask)>);
         while let Some(order) = machine.poll_route_action() {
             has_changed = true;
             match order {
@@ -60,6 +60,9 @@ impl RouteTasks {
                     let (sender, frames) = mpsc::channel(self.read_ahead);
                     let connection =
                         self.connector.routed_connection(route.path, route.upstream, route.duty == RouteRole::Active);
+                    if let Some((_, earlier)) = closed.take().filter(|(own, _)| *own == id) {
+                        connection.supervisor.take_over_from(&earlier.connection.supervisor);
+                    }
                     let has_earlier = self.has_earlier.clone();
                     let mut fetch = Fetch {
                         connection: connection.clone(),
@@ -72,7 +75,7 @@ impl RouteTasks {
                         OwnedTask::spawn(async move { _ = fetch.connection.clone().supervisor.run(&mut fetch).await });
                     self.open.insert(id, RouteTask { connection, duty: route.duty, frames, _task });
                 }
-                RouteAction::Close { id } => _ = self.open.remove(&id),
+                RouteAction::Close { id } => closed = self.open.remove_entry(&id),
             }
         }
         has_changed
