@@ -33,7 +33,7 @@ struct BrokerStorm<'a> {
 
 pub(super) fn run(seed: u64, report: &mut StormReport) -> Result<(), String> {
     // The shape is so narrow that reports are held back, and wide enough that nothing overflows.
-    let shape = fastrand::Rng::with_seed(!seed).bool().then(|| "4KiB@20Hz".parse().expect("a valid shape"));
+    let shape = fastrand::Rng::with_seed(!seed).bool().then(|| "256B@20Hz".parse().expect("a valid shape"));
     let broker = BrokerOptions { shape: Some(shape), ..BrokerOptions::default() };
     let mut world = BrokerWorld::new(seed, &StreamOptions { broker, ..StreamOptions::default() });
     let may_lose = world.env.rng.bool();
