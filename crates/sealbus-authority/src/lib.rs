@@ -43,7 +43,7 @@ pub use audit::tables::{Alarm, AlarmCause};
 pub use federation::domain_of_invited;
 pub use federation::tables::{Exclusions, Partner, Relation};
 pub use identity::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, KeyHistory, Node, RetiringRoot};
-pub use identity::{InviteRequest, LinkKey, MAX_OVERLAP};
+pub use identity::{InviteRequest, LinkKey, MAX_OVERLAP, NewKeys};
 pub use modes::tables::{Allowance, Attestation, AttestationPass, BrokerSettings, Measured};
 pub use modes::{BrokerOptions, CarrierOptions, KeyOrder, MeshOptions, require_fit_scope};
 pub use policy::tables::{AddedModule, LogMove, MAX_VIEWS, NARROWING_GRACE, Stream, StreamSettings, is_subgrant};

@@ -50,9 +50,9 @@ impl SigningKeys {
         PairKey(self.built_in_seed(pairwise::NAME))
     }
 
-    /// The key of this member's spools for one stream.
-    pub fn spool_key(&self, stream: StreamId) -> Secret {
-        self.0.derive("sealbus/v1/spool", &[stream.as_bytes()])
+    /// The secret behind the spools of a member whose first keys these are. It reveals nothing of the keys.
+    pub fn spool_secret(&self) -> Secret {
+        self.0.derive("sealbus/v1/spools", &[])
     }
 
     /// The seed for one authenticator. An added module gets a different one for each stream, since it may give

@@ -6,8 +6,8 @@ use std::str::FromStr;
 use std::{fs, io};
 
 use bytes::Bytes;
+use sealbus_crypto::Digest;
 use sealbus_crypto::module::{Approver, Package, Succession};
-use sealbus_crypto::{Digest, Secret};
 use sealbus_model::{StreamId, Time};
 use sealbus_net::FileDisk;
 use sealbus_net::files::{self, Lock};
@@ -86,22 +86,14 @@ impl Home {
         self.lock("identity")
     }
 
-    /// Reads the identity, and saves it if `change` returns true. That is also given the streams that have a spool.
-    pub(crate) fn change_identity(
-        &self,
-        change: impl FnOnce(&mut Identity, &[StreamId]) -> bool,
-    ) -> Result<Identity, HomeError> {
+    /// Reads the identity, and saves it if `change` returns true.
+    pub(crate) fn change_identity(&self, change: impl FnOnce(&mut Identity) -> bool) -> Result<Identity, HomeError> {
         let _lock = self.lock(IDENTITY)?;
         let mut identity = self.identity()?;
-        if change(&mut identity, &Vec::from_iter(self.names_in("spools"))) {
+        if change(&mut identity) {
             self.write(IDENTITY, &identity)?;
         }
         Ok(identity)
-    }
-
-    /// The key of a stream's spools. Take one of them first, since new keys keep the key only of a spool that exists.
-    pub fn spool_key(&self, stream: StreamId) -> Result<Secret, HomeError> {
-        Ok(self.change_identity(|_, _| false)?.spool_key(stream))
     }
 
     pub(crate) fn save_pad(&self, pad: &LinkPad) -> Result<(), HomeError> {

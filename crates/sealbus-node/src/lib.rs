@@ -11,7 +11,7 @@ mod home;
 mod join;
 mod modules;
 
-pub use agent::{Agent, AgentError, Attachment, DEFAULT_TIMEOUT, IN_RECOVERY, Meter, Participant, Totals};
+pub use agent::{Agent, AgentError, Attachment, DEFAULT_TIMEOUT, IN_RECOVERY, KEYS_LOST, Meter, Participant, Totals};
 pub use home::{Home, HomeError};
 #[cfg(feature = "full")]
 pub use join::{JoinError, join};

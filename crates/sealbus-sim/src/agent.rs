@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_authority::SessionId;
-use sealbus_model::{StreamId, Time};
+use sealbus_model::Time;
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::publish::RunLedger;
 use sealbus_proto::wire;
@@ -25,8 +25,6 @@ const START_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) struct Agent {
     pub(crate) identity: Identity,
     pub(crate) home: Home,
-    /// The stream for which the home has a spool, if any.
-    pub(crate) spooled: Option<StreamId>,
     /// Whether the node is unable to reach its authority.
     pub(crate) is_cut_off: bool,
     /// Nanoseconds by which the machine's clock is ahead. A process notices a change only when it starts again.
@@ -99,7 +97,6 @@ impl Agent {
             identity,
             snapshot: home.lease.as_ref().map(|lease| lease.snapshot.clone()),
             home,
-            spooled: None,
             is_cut_off: false,
             clock_error: 0,
             gets_outdated_snapshot: false,
@@ -247,7 +244,7 @@ impl Agent {
     ) -> Option<SnapshotUpdate> {
         let (now, status) = (self.steady_time(env), snapshot.config.keys.expect("the authority names the keys"));
         if !snapshot.config.revoked && !self.identity.is_settled(status) {
-            self.identity.follow_order(status, self.spooled.as_slice(), env);
+            self.identity.follow_order(status, env);
             self.reports.extend(self.identity.key_change(status).map(|change| ToAuthority::KeyChange(change.into())));
         }
         let needs_earlier_keys = Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.identity);

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_authority::{Draft, GrantRequest, Node, Observation, PolicyError, State, StreamOptions};
+use sealbus_authority::{Draft, GrantRequest, NewKeys, Node, Observation, PolicyError, State, StreamOptions};
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::stack::Modules;
 use sealbus_model::{Action, Event, Filter, NodeId, NodeName, Principal, Scope, StreamId, StreamName, Time, View};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Position, Selection};
-use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::enrol::{Identity, NodeKind};
 use sealbus_proto::wire::management::Report;
 use sealbus_proto::wire::snapshot::{Expiry, HeldKey, Snapshot};
 
@@ -240,7 +240,7 @@ impl World {
 
     /// Has a node's own authority order it to replace its keys.
     pub fn rekey(&mut self, node: &str) {
-        self.order(node, |draft, name| draft.rekey_node(name));
+        self.order(node, |draft, name| draft.rekey_node(name, NewKeys::Signed));
     }
 
     /// Has a node's own authority order a new pad for it.
@@ -251,6 +251,11 @@ impl World {
     /// Has a node's own authority order a switch of its link.
     pub fn switch_link(&mut self, node: &str) {
         self.order(node, |draft, name| draft.switch_link(name, None, Duration::from_secs(86_400)));
+    }
+
+    /// A copy of a node's name and private keys.
+    pub fn identity(&mut self, node: &str) -> Identity {
+        self.agent(node).identity.clone()
     }
 
     /// The record of a node at its own authority. `None` if that does not know it.
@@ -403,7 +408,6 @@ impl World {
 
     /// Gives a member a spool of this size, from which it then makes its runs.
     pub fn give_spool(&mut self, member: &str, bytes: u64) {
-        self.agent(member).spooled = Some(self.stream.0);
         self.member(member).spool_setting = Some((MemoryDisk::default(), bytes));
         self.settle();
     }

@@ -37,7 +37,12 @@ impl Change {
             Self::Readmitted { name } => {
                 fact_about("grant", name, "was readmitted to its roles' and its domain's grants")
             }
-            Self::KeysOrdered { name } => fact_about("rekey", name, "is to replace its private keys"),
+            Self::KeysOrdered { name, admits_copy: false } => {
+                fact_about("rekey", name, "is to replace its private keys")
+            }
+            Self::KeysOrdered { name, admits_copy: true } => {
+                fact_about("rekey", name, "is to replace its private keys, from any copy of its home")
+            }
             Self::KeysReplaced { name, fingerprint, is_signed } => {
                 let signed = if is_signed { "signed" } else { "not signed" };
                 fact_about("rekey", name, format!("has the keys {fingerprint}, {signed} by its earlier ones"))

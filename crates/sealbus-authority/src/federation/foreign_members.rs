@@ -10,7 +10,7 @@ use sealbus_proto::wire::partner::{FederationUpdate, SharedMember};
 use sealbus_proto::wire::routing::MAX_PATHS;
 
 use super::tables::{ForeignMember, OWNER};
-use crate::policy::{has_room_for_new_keys, keep_pins, replace_signing_keys, revoke_grants};
+use crate::policy::{has_room_for_new_keys, keep_pins, replace_signing_keys, revoke_grants, rotate_for_new_keys};
 use crate::state::{Change, Draft};
 
 /// The most members that one partner can list.
@@ -88,9 +88,7 @@ fn follow_keys(
     (record.wrapper, record.shared.keys) = (Wrapper::to(&new.mailbox).ok()?, new.clone());
     keep_pins(&draft.state, &mut record.earlier_fingerprints, successions);
     replace_signing_keys(draft, id, (old, successions, new));
-    // The old mailbox opens the present keys of these streams, and the member's own operator cannot rotate them.
-    let used = draft.state.streams().map(|stream| stream.id).filter(|stream| draft.state.has_part_in(id, *stream));
-    draft.streams_to_rotate.extend(used);
+    rotate_for_new_keys(draft, id);
     draft.changes.push(Change::KeysReplaced {
         name: listed.name.clone(),
         fingerprint: new.fingerprint(),

@@ -21,26 +21,59 @@ impl Node {
     }
 }
 
+/// The keys that an order for new ones accepts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NewKeys {
+    /// Only keys that the node's present ones have signed.
+    Signed,
+    /// Also those of a copy of its home that lacks the present ones.
+    FromAnyCopy,
+}
+
 impl Draft<'_> {
     /// Orders a node to replace its private keys. The old ones stay valid until it has.
-    pub fn rekey_node(&mut self, name: &NodeName) -> Result<NodeId, PolicyError> {
+    pub fn rekey_node(&mut self, name: &NodeName, accepted: NewKeys) -> Result<NodeId, PolicyError> {
         let node = self.joined_node(name)?;
         require(node.has_lasting_keys(), PolicyError::NoLastingKeys(name.clone(), node.kind))?;
         require(has_room_for_new_keys(&self.state, node.id), PolicyError::TooManyKeys(name.clone(), MAX_REPLACEMENTS))?;
-        order_new_keys(self, node.id);
+        order_new_keys(self, node.id, accepted);
         Ok(node.id)
+    }
+
+    /// Gives that order to each of these nodes that can take it. Also returns why the others cannot.
+    pub fn rekey_nodes(&mut self, names: &[NodeName]) -> (Vec<NodeId>, Vec<PolicyError>) {
+        let (mut ordered, mut skipped) = (Vec::new(), Vec::new());
+        for name in names {
+            match self.rekey_node(name, NewKeys::Signed) {
+                Ok(id) => ordered.push(id),
+                Err(refusal) => skipped.push(refusal),
+            }
+        }
+        (ordered, skipped)
     }
 }
 
 /// Records an order for new keys. It takes the place of any earlier one, whose keys may have been made before now.
-pub(crate) fn order_new_keys(draft: &mut Draft<'_>, id: NodeId) {
-    if let Some(node) = draft.state.nodes.edit(OWNER).get_mut(&id).map(Arc::make_mut) {
-        node.key_history.order = Some(FixedBytes(draft.entropy.id()));
-        draft.changes.push(Change::KeysOrdered { name: node.name.clone() });
+pub(crate) fn order_new_keys(draft: &mut Draft<'_>, id: NodeId, accepted: NewKeys) {
+    if let Some(Node { name, key_history: history, .. }) = draft.state.nodes.edit(OWNER).get_mut(&id).map(Arc::make_mut)
+    {
+        (history.order, history.may_catch_up) = (Some(FixedBytes(draft.entropy.id())), true);
+        history.admits_copy = accepted == NewKeys::FromAnyCopy;
+        history.is_restored &= !history.admits_copy;
+        draft.changes.push(Change::KeysOrdered { name: name.clone(), admits_copy: history.admits_copy });
     }
 }
 
-/// Takes a node's new keys, if its known ones have signed them or an operator has ordered them.
+/// Lets each node show, once, the keys that it made in history that is lost.
+pub(crate) fn expect_later_keys(draft: &mut Draft<'_>) {
+    let nodes = draft.state.nodes.edit(OWNER).values_mut();
+    for node in nodes.filter(|node| node.revoked_at.is_none() && node.has_joined() && node.has_lasting_keys()) {
+        Arc::make_mut(node).key_history.may_catch_up = true;
+    }
+}
+
+/// Takes a node's new keys if they were ordered, or bring the authority up to date. Its known keys must have signed
+/// them, unless the order admits a copy.
 ///
 /// During a recovery it takes none, since a recovery copy may yet replace the streams that they would change.
 pub(crate) fn take_key_change(draft: &mut Draft<'_>, id: NodeId, change: &KeyChange) -> Option<()> {
@@ -51,15 +84,22 @@ pub(crate) fn take_key_change(draft: &mut Draft<'_>, id: NodeId, change: &KeyCha
     let mut history = node.key_history.clone();
     let is_ordered = history.order.take_if(|order| change.order == Some(*order)).is_some();
     let is_signed = KeySuccession::proves(&change.successions, id, known, &change.keys);
-    if !is_signed && !is_ordered {
-        match node.key_history.order {
-            Some(_) => {}
-            // Such a home comes out of the authority's own backup.
-            None if node.is_in_authority_home() => order_new_keys(draft, id),
-            None => draft.raise(id, AlarmCause::KeysLost),
+    if is_signed && !is_ordered && !history.may_catch_up {
+        draft.raise(id, AlarmCause::KeysUnordered);
+        return None;
+    }
+    if !is_signed && !history.admits_copy {
+        if history.is_restored {
+            order_new_keys(draft, id, NewKeys::FromAnyCopy);
+        } else {
+            draft.raise(id, AlarmCause::KeysLost);
         }
         return None;
     }
+    // A copy that is to be admitted may have sent this before it heard the order.
+    (is_signed || is_ordered).then_some(())?;
+    history.admits_copy &= !is_ordered;
+    (history.may_catch_up, history.is_restored) = (false, false);
     let successions = if is_signed { &change.successions[..] } else { &[] };
     if !is_signed {
         (history.fingerprints, history.successions) = Default::default();

@@ -13,6 +13,7 @@ pub use enrolment::{InviteRequest, LinkKey};
 pub(crate) use enrolment::{
     add_node, complete_join, require_current_key, require_room_for_node, retire_if_it_may_have_joined,
 };
-pub(crate) use keys::{key_status, note_keys_in_use, order_new_keys, refused_keys, take_key_change};
+pub use keys::NewKeys;
+pub(crate) use keys::{expect_later_keys, key_status, note_keys_in_use, order_new_keys, refused_keys, take_key_change};
 pub(crate) use pads::{add_lost_publisher, distrust_restored_pads, flag_late_switches, renew_pad, void_invites};
 pub(crate) use servers::{note_address, note_health};

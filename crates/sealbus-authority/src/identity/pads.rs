@@ -57,9 +57,8 @@ impl Draft<'_> {
     /// Asks a node to refill its pad. The link's present key is refused, and a delay raises an alarm, as in a switch.
     pub fn refill_pad(&mut self, name: &NodeName, time_limit: Duration) -> Result<NodeId, PolicyError> {
         let mut node = self.joined_node(name)?;
-        // An authority's backup holds these homes, so older copies of them must still work.
-        let is_backed_up = node.is_in_authority_home() || node.kind.is_partner();
-        node.link.request_refill(if is_backed_up { OlderCopies::Admitted } else { OlderCopies::ShutOut });
+        // Another authority's backup holds its end of the link, so older copies of that must still work.
+        node.link.request_refill(if node.kind.is_partner() { OlderCopies::Admitted } else { OlderCopies::ShutOut });
         self.changes.push(Change::RefillRequested { name: name.clone() });
         Ok(self.await_switch(node, time_limit))
     }
@@ -183,6 +182,7 @@ pub(crate) fn renew_pad(draft: &mut Draft<'_>, is_it: fn(&Node) -> bool) -> Link
     for node in draft.state.nodes.edit(OWNER).values_mut().filter(|node| is_it(node)).map(Arc::make_mut) {
         let module = node.link.intended_module().clone();
         (node.link, node.switch_due) = (ParentLink::new(pad.clone()), None);
+        node.key_history.is_restored = true;
         if module != pad.module {
             node.link.request_switch(SwitchRequest::Remodule(module));
         }

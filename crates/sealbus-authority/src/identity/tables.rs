@@ -71,9 +71,18 @@ pub struct Node {
 
 /// The replacements of a node's keys: those that are past, and any that is wanted. Each list has the oldest first.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct KeyHistory {
     /// The operator's order, until the node has carried it out.
     pub(crate) order: Option<OrderId>,
+    /// Whether that order accepts keys that the present ones have not signed.
+    pub(crate) admits_copy: bool,
+    /// Whether the node may show signed keys that were made for another order: one that was replaced, or lost in a
+    /// restore. It may do so once.
+    pub(crate) may_catch_up: bool,
+    /// Whether a restore has given the node's home a new pad, and its keys have not changed since. That home may be
+    /// older than the backup, and no other has the pad, so it is admitted with no operator's order.
+    pub(crate) is_restored: bool,
     /// When the keys were last replaced, if they have been.
     pub replaced_at: Option<Time>,
     /// The fingerprints of the keys from which the present ones follow.

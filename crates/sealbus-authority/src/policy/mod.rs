@@ -32,7 +32,7 @@ pub(crate) use restore::{postpone_cutoffs, restore_grant, restore_stream, skip_a
 pub(crate) use rights::{publish_rights, read_rights};
 pub(crate) use runs::apply_stream_report;
 pub(crate) use signing_keys::{
-    MAX_REPLACEMENTS, has_room_for_new_keys, keep_pins, recover_signing_keys, replace_signing_keys,
+    MAX_REPLACEMENTS, has_room_for_new_keys, keep_pins, recover_signing_keys, replace_signing_keys, rotate_for_new_keys,
 };
 pub(crate) use streams::{MAX_LEASE, MAX_RETENTION, MIN_LEASE, own_stream, upgrade_streams};
 pub use streams::{StreamOptions, stream_id};

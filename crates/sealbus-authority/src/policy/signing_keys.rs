@@ -2,20 +2,23 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{Digest, PublicKeys};
-use sealbus_model::NodeId;
+use sealbus_model::{NodeId, Time};
 use sealbus_proto::wire::enrol::{KeySuccession, NodeKeys};
 use sealbus_proto::wire::snapshot::FormerKeys;
 
 use super::rights::needed_keys;
-use super::tables::{OWNER, ReplacedKeys};
-use crate::state::{Draft, State};
+use super::tables::{ForeignRotation, OWNER, ReplacedKeys, Stream};
+use crate::state::{Change, Draft, State};
 
 /// The most earlier keys of one member that are kept. Each of a stream's readers is sent those that it may need.
 pub(crate) const MAX_REPLACEMENTS: usize = 256;
+/// The least time between two rotations of a stream for foreign members' new keys, which its owner does not order.
+const FOREIGN_ROTATION_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Whether every stream can keep one more of this member's earlier keys.
 pub(crate) fn has_room_for_new_keys(state: &State, member: NodeId) -> bool {
@@ -48,6 +51,32 @@ pub(crate) fn replace_signing_keys(
                 publisher.replaced_keys.push(ReplacedKeys { id, at: draft.now, former });
             }
         }
+    }
+}
+
+/// Has the streams that a foreign member uses rotated, as soon as they may be. Its old mailbox opens their present
+/// keys, and its own operator cannot rotate them.
+pub(crate) fn rotate_for_new_keys(draft: &mut Draft<'_>, member: NodeId) {
+    let streams = draft.state.streams.edit(OWNER).values_mut();
+    for stream in streams.filter(|one| one.readers.contains_key(&member) || one.publishers.contains_key(&member)) {
+        Arc::make_mut(stream).foreign_rotation.is_wanted = true;
+    }
+    make_foreign_rotations(draft);
+}
+
+/// When a stream may have the rotation that a foreign member's new keys call for. `None` if none is wanted.
+pub(super) fn foreign_rotation_time(stream: &Stream) -> Option<Time> {
+    let ForeignRotation { is_wanted, last_at } = stream.foreign_rotation;
+    is_wanted.then(|| last_at.map_or(Time::MIN, |at| at + FOREIGN_ROTATION_INTERVAL))
+}
+
+/// Makes those rotations whose time has come.
+pub(super) fn make_foreign_rotations(draft: &mut Draft<'_>) {
+    let streams = draft.state.streams.edit(OWNER).values_mut();
+    for stream in streams.filter(|stream| foreign_rotation_time(stream).is_some_and(|due| due <= draft.now)) {
+        Arc::make_mut(stream).foreign_rotation = ForeignRotation { is_wanted: false, last_at: Some(draft.now) };
+        draft.streams_to_rotate.insert(stream.id);
+        draft.changes.push(Change::Rotated { stream: stream.name.clone() });
     }
 }
 

@@ -107,6 +107,7 @@ impl Draft<'_> {
             is_relay_fixed: false,
             has_had_runs: false,
             former_relays: BTreeMap::new(),
+            foreign_rotation: Default::default(),
             copy_relays: BTreeSet::new(),
             moves: BTreeMap::new(),
             has_copies: false,

@@ -8,6 +8,7 @@ use sealbus_crypto::Digest;
 use sealbus_model::Time;
 
 use super::runs::{added_key_names, cutoff_deadlines};
+use super::signing_keys::{foreign_rotation_time, make_foreign_rotations};
 use super::tables::{NARROWING_GRACE, OWNER, Stream};
 use crate::audit::tables::AlarmCause;
 use crate::state::{Change, Draft, State};
@@ -25,6 +26,7 @@ pub(crate) fn policy_deadlines(state: &State) -> impl Iterator<Item = Time> {
         .chain(state.streams().flat_map(cutoff_deadlines))
         .chain(state.streams().flat_map(crossing_deadlines))
         .chain(state.streams().filter_map(rotation_time))
+        .chain(state.streams().filter_map(foreign_rotation_time))
 }
 
 /// Rotates the keys that are due, notices expired rights and late cutoffs, and forgets old keys, readers and runs.
@@ -34,6 +36,7 @@ pub(crate) fn maintain_streams(draft: &mut Draft<'_>) {
         draft.streams_to_rotate.insert(stream.id);
         draft.changes.push(Change::Rotated { stream: stream.name.clone() });
     }
+    make_foreign_rotations(draft);
     // A partner's grant may run out while that partner is away.
     draft.needs_reconcile |= draft.state.streams().flat_map(access_expiries).any(|until| until <= now);
     draft.needs_reconcile |= draft.state.streams().flat_map(cutoff_deadlines).any(|due| due <= now);

@@ -8,6 +8,7 @@ use sealbus_proto::wire::enrol::NodeKind;
 
 use super::heads::recovery_keys;
 use super::tables::{Backups, OWNER};
+use crate::identity::expect_later_keys;
 use crate::identity::tables::Node;
 use crate::policy::{postpone_cutoffs, skip_all_numbers};
 use crate::state::{Change, Draft, PolicyError, State, require};
@@ -69,6 +70,7 @@ impl Draft<'_> {
         let latest_epoch = backups.lost.heads.keys().copied().fold(backups.epoch(), Time::max);
         (backups.restore, backups.confirmed_at) = (None, Some(self.now.max(latest_epoch + Duration::from_nanos(1))));
         backups.lost.skipped_grants.push(skipped);
+        expect_later_keys(self);
         // Successions that came during the recovery were left aside.
         if self.state.foreign_members.values().any(|foreign| foreign.has_later_keys) {
             self.state.partners.request_all_updates();

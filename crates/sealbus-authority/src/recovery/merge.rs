@@ -9,7 +9,7 @@ use super::report::{name_all, report_loss};
 use super::tables::RecoveryCopy;
 use crate::federation::restore_partners;
 use crate::identity::tables::Node;
-use crate::identity::{add_lost_publisher, order_new_keys};
+use crate::identity::{NewKeys, add_lost_publisher, order_new_keys};
 use crate::modes::restore_allowances;
 use crate::modes::tables::Allowance;
 use crate::policy::tables::{RecentRuns, Stream};
@@ -66,7 +66,7 @@ pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &Recover
     for (id, (_, signing)) in &recovery_copy.publishers {
         // The home of `admin` may have come out of the backup too, without those keys.
         if recover_signing_keys(draft, *id, signing) && draft.state.node(*id).is_some_and(Node::is_admin) {
-            order_new_keys(draft, *id);
+            order_new_keys(draft, *id, NewKeys::Signed);
         }
     }
     // A grant that the authority has had, and that is gone, has been revoked.

@@ -30,7 +30,7 @@ pub(crate) enum Change {
     Excluded { name: NodeName, stream: Option<StreamName> },
     Readmitted { name: NodeName },
     CertificateRenewed { name: NodeName, expires_at: Time },
-    KeysOrdered { name: NodeName },
+    KeysOrdered { name: NodeName, admits_copy: bool },
     KeysReplaced { name: NodeName, fingerprint: Digest, is_signed: bool },
     OldKeysRefused { name: NodeName },
     RelayListening { name: NodeName, address: Option<String> },

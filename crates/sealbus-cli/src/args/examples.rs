@@ -53,6 +53,7 @@ module keygen approval.key
 module rekey next.key --key approval.key
 rekey meter
 rekey '*'
+rekey meter --admit-copy
 pad rekey '*'
 pad remodule meter chacha20-poly1305
 pad refill meter

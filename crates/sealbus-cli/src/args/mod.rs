@@ -162,6 +162,9 @@ pub(crate) enum Command {
     Rekey {
         /// A member or relay, or '*' for all
         name: String,
+        /// Accept keys from an old copy of the node's home. That locks out its present home, and ends its pins
+        #[arg(long)]
+        admit_copy: bool,
         #[command(flatten)]
         json: Json,
     },

@@ -45,7 +45,9 @@ pub(crate) async fn run(Arguments { global, command }: Arguments) -> Result<(), 
         Command::Readmit { member, json } => boxed(policy::grants::readmit(&home()?, &member, json.json)).await,
         Command::Rotate { stream, json } => boxed(policy::stream::rotate(&home()?, &stream, json.json)).await,
         Command::Module(command) => boxed(policy::module::run(home, command)).await,
-        Command::Rekey { name, json } => boxed(identity::rekey::run(&home()?, &name, json.json)).await,
+        Command::Rekey { name, admit_copy, json } => {
+            boxed(identity::rekey::run(&home()?, &name, admit_copy, json.json)).await
+        }
         Command::Pad(command) => boxed(identity::pad::run(&home()?, command)).await,
         Command::Root(command) => boxed(identity::root::run(&home()?, command)).await,
         Command::Preview(preview) => boxed(policy::preview::run(&home()?, preview)).await,

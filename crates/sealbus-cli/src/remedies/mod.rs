@@ -12,7 +12,7 @@ use sealbus_gateway::GatewayError;
 use sealbus_model::mesh::InexpressibleFilter;
 use sealbus_model::{Filter, NameError};
 use sealbus_net::ListenError;
-use sealbus_node::{AgentError, HomeError, IN_RECOVERY};
+use sealbus_node::{AgentError, HomeError, IN_RECOVERY, KEYS_LOST};
 use sealbus_proto::wire::data::RelayError;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_relay::ServiceError;
@@ -26,6 +26,8 @@ const HOW_TO_JOIN: &str =
     "run `sealbus join FILE` with an invite, or `sealbus init DOMAIN`; or name another home with --home";
 pub(crate) const END_THE_RECOVERY: &str =
     "in the authority's home, read `sealbus recover`, and then run `sealbus recover --confirm`";
+pub(crate) const ADMIT_THE_COPY: &str = "use the node's present home; only if that is lost, run in the authority's \
+    home: sealbus rekey NAME --admit-copy";
 pub(crate) const MORE_CONSUMERS: &str = "raise max_consumers in the NATS account, or stop another subscriber";
 const START_THE_AUTHORITY: &str = "start the authority with `sealbus serve`, or restore the path to it";
 const IF_MOVED: &str = "if the authority has a new address, give it with: sealbus locate HOST:PORT";
@@ -62,6 +64,7 @@ impl From<Error> for Failure {
             Error::Unreachable(cause) if cause.contains(IN_RECOVERY) => {
                 failure(Exit::Unreachable).help(END_THE_RECOVERY)
             }
+            Error::Unreachable(cause) if cause.contains(KEYS_LOST) => failure(Exit::Unreachable).help(ADMIT_THE_COPY),
             Error::Unreachable(cause) if cause.contains(&RelayError::DiskLow.to_string()) => failure(Exit::Unreachable)
  .help("an administrator can enlarge that disk, shorten --retain or move a stream; `sealbus status` shows the logs"),
             Error::Unreachable(_) => failure(Exit::Unreachable).help(

@@ -1,5 +1,6 @@
 //! Nodes that replace their own keys and refill their pads, with no invite.
 
+use std::fs;
 use std::sync::Arc;
 
 use sealbus_net::tls::Credentials;
@@ -25,9 +26,33 @@ impl Domain {
     /// Replaces the keys of a node that has no process.
     fn rekey_idle(&self, name: &str) {
         self.admin(&format!("rekey {name}"));
+        self.await_idle_keys(name);
+    }
+
+    fn await_idle_keys(&self, name: &str) {
         let command = if name == "admin" { "sub s --no-follow" } else { "status" };
         let is_done = || (self.run(name, command, 0), self.member(name)["keys"]["replacing"] == false).1;
         eventually(|| self.member(name).to_string(), is_done);
+    }
+
+    /// Copies the files that make a home `admin`'s, without the authority's own.
+    fn copy_admin(&self, from: &str, to: &str) {
+        fs::create_dir_all(self.path(to)).unwrap();
+        for file in ["identity", "pad", "lease"] {
+            fs::copy(self.path(from).join(file), self.path(to).join(file)).unwrap();
+        }
+    }
+
+    /// Checks that a copy of `admin`'s home from before its next keys is refused, and raises the alarm.
+    fn assert_old_admin_is_refused(&self, copy: &str) {
+        self.history("admin");
+        self.copy_admin("admin", copy);
+        self.rekey_idle("admin");
+        let present = self.member("admin")["fingerprint"].clone();
+        self.admin("status --clear-alarms");
+        self.run(copy, "sub s --no-follow", 4).says("before the node's keys were replaced");
+        self.await_status("alarms", "admin", "/kind", "keys-lost");
+        assert_eq!(self.member("admin")["fingerprint"], present);
     }
 }
 
@@ -116,7 +141,9 @@ fn a_spool_a_pin_and_an_added_authenticator_outlast_the_keys() {
     domain.relay = None;
     domain.write("more.jsonl", numbered(3..6));
     domain.run("alice", "pub s more.jsonl --spool 1MiB", 0).says("has 3 to deliver");
-    ["alice", "carol"].into_iter().for_each(|node| domain.rekey_idle(node));
+    fs::rename(domain.path("alice/spools"), domain.path("aside")).unwrap();
+    ["alice", "alice", "carol"].into_iter().for_each(|node| domain.rekey_idle(node));
+    fs::rename(domain.path("aside"), domain.path("alice/spools")).unwrap();
     domain.relay = Some(domain.start("relay", "relay"));
     domain.run("alice", "pub s --spool 1MiB", 0);
     domain.publish("alice", &numbered(6..9));
@@ -149,6 +176,7 @@ fn a_process_that_missed_the_new_keys_takes_them_from_its_home_while_the_authori
 #[test]
 fn a_copy_of_a_home_from_before_new_keys_is_kept_out_until_the_operator_admits_it() {
     let domain = Domain::new("", &["bob"]);
+    domain.run("alice", "status", 0);
     copy_files(&domain, "alice", "backup");
     domain.rekey_idle("alice");
     domain.publish("alice", &numbered(0..3));
@@ -156,10 +184,41 @@ fn a_copy_of_a_home_from_before_new_keys_is_kept_out_until_the_operator_admits_i
     let status = domain.run("alice", "status", 0);
     assert!((status.stdout + &status.stderr).contains("before the node's keys were replaced"));
     domain.await_status("alarms", "alice", "/kind", "keys-lost");
-    domain.rekey_idle("alice");
+    assert!(domain.admin("status").stdout.contains("--admit-copy"));
+
+    let present = domain.member("alice")["fingerprint"].clone();
+    domain.admin("status --clear-alarms");
+    domain.admin("rekey alice");
+    domain.write("one.jsonl", numbered(3..4));
+    domain.run("alice", "pub s one.jsonl", 4).says("before the node's keys were replaced").says("--admit-copy");
+    domain.await_status("alarms", "alice", "/kind", "keys-lost");
+    assert_eq!(domain.member("alice")["fingerprint"], present);
+
+    domain.run("admin", "rekey * --admit-copy", 2).says("for one node");
+    domain.admin("rekey alice --admit-copy").says("locked out").says("pinned");
+    domain.await_idle_keys("alice");
     domain.publish("alice", &numbered(3..6));
     assert_eq!(domain.history("bob"), numbered(0..6));
     assert!(domain.admin("audit log").stdout.contains("not signed by its earlier ones"));
+}
+
+#[test]
+fn an_old_copy_of_the_admins_home_is_admitted_only_by_a_restore_and_only_once() {
+    let mut domain = Domain::new("", &["bob"]);
+    domain.assert_old_admin_is_refused("first");
+    domain.admin("pad refill admin --deadline 10m");
+    domain.history("admin");
+    domain.await_status("pads", "admin", "/generation", 64);
+    assert!(domain.run("first", "status", 0).stdout.contains("is shut out"));
+
+    domain.copy_admin("first", "admin");
+    domain.back_up();
+    domain.lose_authority();
+    domain.restore();
+    domain.recover();
+    domain.publish("admin", &numbered(0..3));
+    assert_eq!(domain.history("bob"), numbered(0..3));
+    domain.assert_old_admin_is_refused("second");
 }
 
 #[test]

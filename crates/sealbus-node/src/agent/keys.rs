@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use sealbus_crypto::SystemEntropy;
-use sealbus_model::StreamId;
 use sealbus_proto::wire::enrol::{Identity, KeyStatus};
 use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::PolicyHead;
@@ -11,8 +10,8 @@ use sealbus_proto::wire::snapshot::PolicyHead;
 use super::state::AgentState;
 
 /// The cause that errors give while the home lacks the keys that its authority knows.
-pub(super) const KEYS_LOST: &str =
-    "this home is a copy from before the node's keys were replaced; its operator can admit it with `sealbus rekey`";
+pub const KEYS_LOST: &str = "this home is a copy from before the node's keys were replaced, and needs its operator to \
+    run `sealbus rekey NAME --admit-copy`";
 
 impl AgentState {
     /// The identity as this process last read or changed it.
@@ -23,14 +22,14 @@ impl AgentState {
     /// Makes any keys that the status orders, or finds those that another process has made. Returns the message for an
     /// authority that knows others. It may block.
     pub(super) fn follow_key_status(&self, status: KeyStatus) -> Option<ToAuthority> {
-        self.change_keys(|identity, spooled| identity.follow_order(status, spooled, &mut SystemEntropy));
+        self.change_keys(|identity| identity.follow_order(status, &mut SystemEntropy));
         self.keys().key_change(status).map(|change| ToAuthority::KeyChange(change.into()))
     }
 
     /// Erases the keys that a saved lease no longer needs, and has the authority told that it is saved. It may block.
     pub(super) fn settle_keys(&self, status: KeyStatus, needs_earlier_keys: bool) {
         if !needs_earlier_keys && self.keys().has_keys_to_erase(status) {
-            self.change_keys(|identity, _| identity.erase_earlier_keys(status));
+            self.change_keys(|identity| identity.erase_earlier_keys(status));
         }
         self.status.lock().messages.extend(status.awaits_use.then_some(ToAuthority::KeysInUse(status.id)));
     }
@@ -57,7 +56,7 @@ impl AgentState {
         Some(())
     }
 
-    fn change_keys(&self, change: impl FnOnce(&mut Identity, &[StreamId]) -> bool) {
+    fn change_keys(&self, change: impl FnOnce(&mut Identity) -> bool) {
         match self.home.change_identity(change) {
             Ok(identity) => *self.keys.lock() = identity.into(),
             Err(error) => tracing::warn!("{error}; so this node cannot finish replacing its keys"),

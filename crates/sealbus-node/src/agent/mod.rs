@@ -31,6 +31,7 @@ use tokio::sync::{Notify, watch};
 use crate::modules::ModuleStore;
 use crate::{Home, HomeError};
 
+pub use keys::KEYS_LOST;
 pub use link::IN_RECOVERY;
 pub use meters::{Meter, Totals};
 pub use state::Participant;
@@ -208,6 +209,12 @@ impl Agent {
     pub fn is_unknown_to_authority(&self) -> bool {
         let status = self.state.status.lock();
         status.failure.is_some() && status.is_unknown_to_authority
+    }
+
+    /// Whether the link is down because the home lacks the keys that the authority knows. Relays refuse such a node.
+    #[cfg(feature = "full")]
+    pub fn has_lost_keys(&self) -> bool {
+        self.state.status.lock().failure.as_ref().is_some_and(|(_, cause)| cause == KEYS_LOST)
     }
 
     /// Whether an authority in recovery has said that the snapshot lacks a revocation.

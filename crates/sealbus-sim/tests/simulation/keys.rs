@@ -1,7 +1,10 @@
 //! What each node's keys can open, and replacing them.
 
-use sealbus_model::ViewId;
+use sealbus_authority::{AlarmCause, Draft, Observation, PolicyError, State};
+use sealbus_crypto::SystemEntropy;
+use sealbus_model::{FixedBytes, NodeName, ViewId};
 use sealbus_proto::wire;
+use sealbus_proto::wire::enrol::KeyStatus;
 use sealbus_sim::{Attack, Forger};
 
 use super::*;
@@ -111,7 +114,7 @@ fn old_keys_last_as_long_as_their_data_and_no_longer() {
 
 #[test]
 fn a_stream_takes_only_so_many_views() {
-    use sealbus_authority::{GrantRequest, MAX_VIEWS, PolicyError};
+    use sealbus_authority::{GrantRequest, MAX_VIEWS};
     populated(1, &StreamOptions::default()).change(|draft, stream| {
         let mut grant = |number: usize| {
             let (who, scope) = (
@@ -274,4 +277,106 @@ fn a_foreign_member_keeps_its_pinned_grants_and_its_old_keys_until_the_owner_has
     (0..2).for_each(|_| publish(&mut world));
     assert_eq!(key_at_owner(&world), world.record_of(member).unwrap().as_member().keys.unwrap().id());
     assert!(key_at_owner(&world) != first && notices(&world, member).is_empty());
+}
+
+#[test]
+fn a_reader_that_missed_new_keys_waits_for_its_authority_as_after_a_rotation_and_loses_nothing() {
+    for change in [World::rotate, |world: &mut World| world.rekey("meter")] {
+        let mut world = with_late_reader(1);
+        publish_bursts(&mut world, &["meter"], 3);
+        world.settle();
+        let earlier = contents(&world, "full");
+        world.set_cut_off("late", true);
+        change(&mut world);
+        world.run_for(seconds(3));
+        publish_bursts(&mut world, &["meter"], 3);
+        world.crash_authority();
+        world.restart_member("late");
+        world.run_for(seconds(3));
+        world.subscribe("late", Position::from_start(), None);
+        world.run_for(seconds(10));
+        assert_eq!(contents(&world, "late"), earlier);
+        world.restart_authority();
+        world.set_cut_off("late", false);
+        wind_down(&mut world);
+        assert!(contents(&world, "full").len() > earlier.len());
+        assert_eq!(contents(&world, "late"), contents(&world, "full"));
+    }
+}
+
+#[test]
+fn a_node_changes_its_keys_only_as_often_as_orders_and_recoveries_allow() {
+    let mut world = populated(1, &StreamOptions::default());
+    world.set_cut_off("meter", true);
+    let mut identity = world.identity("meter");
+    let mut count = 0;
+    // Makes keys that nobody ordered, and returns whether the authority takes them.
+    let mut offers = |world: &mut World| {
+        count += 1;
+        let (order, known) = (Some(FixedBytes([count; 16])), world.record_of("meter").unwrap().as_member().keys);
+        let own = KeyStatus { id: identity.signing_keys.id(), order, awaits_use: false };
+        assert!(identity.follow_order(own, &mut SystemEntropy));
+        let change = identity.key_change(KeyStatus { id: known.unwrap().id(), ..own }).unwrap().into();
+        world.observe(&Observation::KeyChange { node: identity.id, change });
+        fingerprint(world, "meter") == identity.public_keys().fingerprint()
+    };
+    assert!(!offers(&mut world));
+    assert!(world.state().alarms().any(|(_, alarm)| alarm.cause == AlarmCause::KeysUnordered));
+    world.rekey("meter");
+    assert_eq!([(); 2].map(|()| offers(&mut world)), [true, false]);
+    let backup = world.back_up_authority();
+    world.restore_authority(backup);
+    world.run_for(seconds(3));
+    world.confirm_recovery();
+    assert_eq!([(); 2].map(|()| offers(&mut world)), [true, false]);
+}
+
+#[test]
+fn a_foreign_readers_new_keys_rotate_a_stream_at_once_and_then_once_an_hour() {
+    let (mut world, member) = (World::new(1, &StreamOptions::default()), "ada@clinic");
+    world.grant(member, Action::Subscribe, scope("", ""));
+    world.run_for(seconds(3));
+    let (policy, now) = (|state: &State| state.streams().next().unwrap().policy, world.now());
+    let first = policy(world.state());
+    for _ in 0..3 {
+        world.rekey(member);
+        world.run_for(seconds(3));
+        assert_eq!(policy(world.state()), first + 1);
+    }
+    let after_upkeep = |state: &State, wait| {
+        let mut entropy = SystemEntropy;
+        let mut draft = Draft::new(state, now + seconds(wait), &mut entropy);
+        draft.upkeep();
+        draft.finish().map_or_else(|| state.clone(), |commit| commit.state)
+    };
+    assert!(world.state().next_deadline() <= now + seconds(3610));
+    assert_eq!(policy(&after_upkeep(world.state(), 3590)), first + 1);
+    let later = after_upkeep(world.state(), 3610);
+    assert_eq!([policy(&later), policy(&after_upkeep(&later, 7300))], [first + 2; 2]);
+}
+
+#[test]
+fn an_order_to_all_skips_a_publisher_whose_earlier_keys_fill_a_stream() {
+    let mut world = World::new(1, &StreamOptions::default());
+    PUBLISHERS.iter().for_each(|member| world.grant(member, Action::Publish, scope("", "")));
+    world.settle();
+    world.set_cut_off("meter", true);
+    let mut identity = world.identity("meter");
+    // Each change shows 16 replacements.
+    for round in 0..16 {
+        let known = KeyStatus { id: identity.signing_keys.id(), order: None, awaits_use: false };
+        for step in 0..16 {
+            let (id, order) = (identity.signing_keys.id(), Some(FixedBytes([16 * round + step; 16])));
+            identity.follow_order(KeyStatus { id, order, ..known }, &mut SystemEntropy);
+        }
+        world.rekey("meter");
+        let change = identity.key_change(known).unwrap().into();
+        world.observe(&Observation::KeyChange { node: identity.id, change });
+    }
+    let names: [NodeName; 2] = ["meter@sim", "gauge@sim"].map(|name| name.parse().unwrap());
+    let gauge = world.record_of("gauge").unwrap().id;
+    world.change(|draft, _| {
+        assert_eq!(draft.rekey_nodes(&names), (vec![gauge], vec![PolicyError::TooManyKeys(names[0].clone(), 256)]));
+        Ok(())
+    });
 }

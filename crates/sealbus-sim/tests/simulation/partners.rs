@@ -165,7 +165,7 @@ fn a_pin_follows_only_keys_that_the_pinned_ones_have_signed() {
     let [alice, impostor] = [(); 2].map(|()| {
         let mut identity = Identity { id: listed.id, ..Identity::generate(&peer.invite, &mut SystemEntropy) };
         let status = KeyStatus { id: identity.signing_keys.id(), order: Some(FixedBytes([1; 16])), awaits_use: false };
-        assert!(identity.follow_order(status, &[], &mut SystemEntropy));
+        assert!(identity.follow_order(status, &mut SystemEntropy));
         identity.key_change(status).unwrap()
     });
     let first = alice.successions[0].from.clone();

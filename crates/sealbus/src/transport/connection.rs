@@ -153,7 +153,11 @@ impl Connection {
     pub(crate) fn failed(&self, cause: impl Into<Cause>) -> Error {
         let cause: Cause = cause.into();
         let expired = |at| format!("its attestation lapsed at {at}, and only the authority can renew it");
-        let reason = self.handle.attestation_ended().map_or_else(|| cause.to_string(), expired);
+        let reason = match self.handle.attestation_ended() {
+            _ if self.handle.agent.has_lost_keys() => sealbus_node::KEYS_LOST.into(),
+            Some(at) => expired(at),
+            None => cause.to_string(),
+        };
         let detail = Detail::from(format!("cannot use {}: {reason}", self.describe()));
         self.handle.usage.unreachable(detail.with_address(self.transport.address(&self.path)).with_cause(cause))
     }

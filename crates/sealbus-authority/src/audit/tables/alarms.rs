@@ -21,8 +21,13 @@ pub enum AlarmCause {
     NodeRestored,
     #[error("its pad keeps falling behind, so its home seems to be in use twice; `pad rekey` admits one copy again")]
     HomeCopied,
-    #[error("its home lacks its present keys, so it is a copy from before a `rekey`; another `rekey` admits that copy")]
+    #[error(
+        "a copy of its home from before a `rekey` is in use; `rekey NAME --admit-copy` admits it, and \
+     `pad refill` shuts it out"
+    )]
     KeysLost,
+    #[error("it has shown new keys that this authority has no order for; `rekey` accepts them")]
+    KeysUnordered,
     #[error("the authority was restored from a backup; repeat each revocation and change of root, stack or key since")]
     AuthorityRestored,
     #[error("in the recovery: {0}")]
@@ -68,6 +73,7 @@ impl AlarmCause {
             Self::SwitchRefused { .. } => "switch-refused",
             Self::NodeRestored => "node-restored",
             Self::KeysLost => "keys-lost",
+            Self::KeysUnordered => "keys-unordered",
             Self::HomeCopied => "home-copied",
             Self::AuthorityRestored => "authority-restored",
             Self::BackupLacks(_) => "backup-lacks",

@@ -71,6 +71,16 @@ pub struct Stream {
     pub(crate) views: BTreeMap<ViewId, ViewRecord>,
     pub(crate) readers: BTreeMap<NodeId, ReaderRecord>,
     pub(crate) publishers: BTreeMap<NodeId, PublisherRecord>,
+    #[serde(default)]
+    pub(in crate::policy) foreign_rotation: ForeignRotation,
+}
+
+/// The rotations of a stream that foreign members' new keys call for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ForeignRotation {
+    /// Whether one is waiting, because the last was too recent.
+    pub(crate) is_wanted: bool,
+    pub(crate) last_at: Option<Time>,
 }
 
 /// The move of one relay's log.

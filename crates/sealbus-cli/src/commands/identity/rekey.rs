@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_authority::{Node, PolicyError, State};
+use sealbus_authority::{NewKeys, Node, PolicyError, State};
 use sealbus_model::{NodeId, NodeName};
 use sealbus_node::{Agent, Home};
 use sealbus_server::authority::Authority;
@@ -12,24 +12,23 @@ use tokio::time::Instant;
 
 use crate::commands::shared::describe::keys;
 use crate::commands::shared::names;
-use crate::failure::Failure;
+use crate::failure::{Exit, Failure};
 use crate::report;
 
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
-pub(crate) async fn run(home: &Home, name: &str, as_json: bool) -> Result<(), Failure> {
+pub(crate) async fn run(home: &Home, name: &str, admits_copy: bool, as_json: bool) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
     let (state, presence) = (authority.state().await?, authority.presence().await?);
-    let names: Vec<NodeName> = match name {
-        "*" => {
-            names::running_nodes(&state).filter(|node| node.has_lasting_keys()).map(|node| node.name.clone()).collect()
+    let ids = match name {
+        "*" if admits_copy => {
+            let refusal = Failure::new(Exit::BadInput, "--admit-copy is for one node, and not for '*'");
+            return Err(refusal.help("name the node for which `sealbus status` shows the alarm"));
         }
-        name => vec![names::local_name(&state, name)?],
+        "*" => order_all(&authority, &state).await?,
+        name => vec![order_one(&authority, &names::local_name(&state, name)?, admits_copy).await?],
     };
-    let order = authority
-        .change(|draft| names.iter().map(|name| draft.rekey_node(name)).collect::<Result<Vec<NodeId>, PolicyError>>());
-    let ids = order.await??.outcome;
     // The admin member has no process of its own, so this one connects as it.
     let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
     let is_own_turn = ids.iter().any(is_admin) && authority.is_serving().await?;
@@ -44,6 +43,28 @@ pub(crate) async fn run(home: &Home, name: &str, as_json: bool) -> Result<(), Fa
         json!({ "name": name, "fingerprint": fingerprint, "keys": keys::to_json(node) })
     };
     report::print(as_json, &nodes.iter().map(json).collect(), "")
+}
+
+async fn order_all(authority: &Authority, state: &State) -> Result<Vec<NodeId>, Failure> {
+    let nodes = names::running_nodes(state).filter(|node| node.has_lasting_keys());
+    let names: Vec<NodeName> = nodes.map(|node| node.name.clone()).collect();
+    let (ids, skipped) = authority.change(|draft| Ok::<_, PolicyError>(draft.rekey_nodes(&names))).await??.outcome;
+    skipped.iter().for_each(|refusal| say!("warning: {refusal}, so it is skipped"));
+    Ok(ids)
+}
+
+async fn order_one(authority: &Authority, name: &NodeName, admits_copy: bool) -> Result<NodeId, Failure> {
+    let accepted = if admits_copy { NewKeys::FromAnyCopy } else { NewKeys::Signed };
+    let id = authority.change(|draft| draft.rekey_node(name, accepted)).await??.outcome;
+    if admits_copy {
+        let name = name.local();
+        say!("warning: the first copy of {name}'s home to answer becomes {name}. If it lacks the present keys, then:");
+        say!("  the home that has them is locked out");
+        say!("  grants that are pinned to {name} no longer hold, and must be made again");
+        say!("  other domains accept {name} only under a new invite");
+        say!("until one answers, `sealbus rekey {name}` withdraws this");
+    }
+    Ok(id)
 }
 
 /// Waits for a short time until the nodes use new keys. Returns the state by then.

@@ -1,6 +1,5 @@
 //! A node's name and private keys, and its side of replacing those keys.
 
-use std::collections::BTreeMap;
 use std::mem::replace;
 
 use sealbus_crypto::builtin::pairwise::PairKey;
@@ -8,7 +7,7 @@ use sealbus_crypto::certificate::CertificateKey;
 use sealbus_crypto::exchange::Mailbox;
 use sealbus_crypto::module::Approver;
 use sealbus_crypto::{Entropy, KeyId, PublicKeys, Secret, SigningKeys};
-use sealbus_model::{NodeId, NodeName, StreamId};
+use sealbus_model::{NodeId, NodeName};
 use serde::{Deserialize, Serialize};
 
 use super::invite::{Invite, NodeKind};
@@ -42,8 +41,8 @@ pub struct PastKeys {
     successions: Vec<KeySuccession>,
     /// The order for which the newest keys were made.
     order: Option<OrderId>,
-    /// The key of each stream that had a spool when the keys were replaced.
-    spool_keys: BTreeMap<StreamId, Secret>,
+    /// The spool secret of the first keys. It is never replaced, so no spool is ever left without its key.
+    spool_secret: Option<Secret>,
 }
 
 /// One set of a node's private keys.
@@ -110,8 +109,14 @@ impl Identity {
         self.past.held.iter().find(is_named).map_or(&self.certificate_key, |keys| &keys.certificate_key)
     }
 
-    pub fn spool_key(&self, stream: StreamId) -> Secret {
-        self.past.spool_keys.get(&stream).cloned().unwrap_or_else(|| self.signing_keys.spool_key(stream))
+    /// The key of a stream's spools, which is the same under all of the node's keys.
+    #[cfg(feature = "full")]
+    pub fn spool_key(&self, stream: sealbus_model::StreamId) -> Secret {
+        self.spool_secret().derive("sealbus/v1/spool", &[stream.as_bytes()])
+    }
+
+    fn spool_secret(&self) -> Secret {
+        self.past.spool_secret.clone().unwrap_or_else(|| self.signing_keys.spool_secret())
     }
 
     /// Whether the node has the private keys of this id. A snapshot for any others is of no use to it.
@@ -129,15 +134,14 @@ impl Identity {
     }
 
     /// Makes new keys if the status orders that, and returns whether it did. Save them before sending `key_change`.
-    /// `spooled` are the streams that have a spool in the home.
-    pub fn follow_order(&mut self, status: KeyStatus, spooled: &[StreamId], entropy: &mut dyn Entropy) -> bool {
+    pub fn follow_order(&mut self, status: KeyStatus, entropy: &mut dyn Entropy) -> bool {
         // An authority that is behind is brought up to date first. So a stale snapshot never makes keys.
         let is_behind = KeySuccession::since(&self.past.successions, status.id).is_some();
         if status.order.is_none() || status.order == self.past.order || is_behind {
             return false;
         }
         let from = self.public_keys();
-        self.past.spool_keys = spooled.iter().map(|stream| (*stream, self.spool_key(*stream))).collect();
+        self.past.spool_secret = Some(self.spool_secret());
         let old = PrivateKeys {
             certificate_key: replace(&mut self.certificate_key, CertificateKey::generate(entropy)),
             signing_keys: replace(&mut self.signing_keys, SigningKeys::generate(entropy)),

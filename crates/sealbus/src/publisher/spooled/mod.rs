@@ -40,9 +40,8 @@ impl SpoolPublisher {
     pub(super) async fn start(handle: StreamHandle, limit_bytes: u64) -> Result<Self, Error> {
         let opening = move || {
             let (agent, stream, mut spools) = (&handle.agent, handle.stream, Vec::new());
-            let taken = agent.home().take_spools(stream)?;
-            let (key, now) = (agent.home().spool_key(stream)?, agent.clock().now());
-            for (name, disk, lock) in taken {
+            let (key, now) = (agent.identity().spool_key(stream), agent.clock().now());
+            for (name, disk, lock) in agent.home().take_spools(stream)? {
                 let spool = agent.home().with_file(&name, |_| Spool::open(disk, &key, limit_bytes, now))?;
                 spools.push(Arc::new(SpoolState::new(spool, lock, handle.clone())));
             }

@@ -1,10 +1,10 @@
 //! The results of `doctor`'s checks, and their report.
 
-use sealbus_node::{AgentError, IN_RECOVERY};
+use sealbus_node::{AgentError, IN_RECOVERY, KEYS_LOST};
 use serde_json::{Value, json};
 
 use crate::failure::{Exit, Failure};
-use crate::remedies::END_THE_RECOVERY;
+use crate::remedies::{ADMIT_THE_COPY, END_THE_RECOVERY};
 use crate::report;
 
 pub(super) const START_THE_AUTHORITY: &str = "start `sealbus serve` in the authority's home, open the way to its port, \
@@ -50,7 +50,11 @@ pub(super) struct Findings(Vec<Finding>);
 
 impl Findings {
     pub(super) fn unreachable_authority(&mut self, error: &AgentError) {
-        let remedy = if error.to_string().contains(IN_RECOVERY) { END_THE_RECOVERY } else { START_THE_AUTHORITY };
+        let remedy = match error.to_string() {
+            cause if cause.contains(IN_RECOVERY) => END_THE_RECOVERY,
+            cause if cause.contains(KEYS_LOST) => ADMIT_THE_COPY,
+            _ => START_THE_AUTHORITY,
+        };
         self.fault(Check::Reachability, error, remedy);
     }
 
