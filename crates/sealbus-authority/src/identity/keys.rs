@@ -64,11 +64,13 @@ pub(crate) fn order_new_keys(draft: &mut Draft<'_>, id: NodeId, accepted: NewKey
     }
 }
 
-/// Lets each node show, once, the keys that it made in history that is lost.
+/// Lets each node show, once, the keys that it made in history that is lost. An offer to admit a copy ends, since that
+/// history may have withdrawn it.
 pub(crate) fn expect_later_keys(draft: &mut Draft<'_>) {
     let nodes = draft.state.nodes.edit(OWNER).values_mut();
     for node in nodes.filter(|node| node.revoked_at.is_none() && node.has_joined() && node.has_lasting_keys()) {
-        Arc::make_mut(node).key_history.may_catch_up = true;
+        let history = &mut Arc::make_mut(node).key_history;
+        (history.may_catch_up, history.admits_copy) = (true, false);
     }
 }
 

@@ -70,10 +70,11 @@ pub(super) fn foreign_rotation_time(stream: &Stream) -> Option<Time> {
     is_wanted.then(|| last_at.map_or(Time::MIN, |at| at + FOREIGN_ROTATION_INTERVAL))
 }
 
-/// Makes those rotations whose time has come.
+/// Makes those rotations whose time has come. A clock that has been set back puts none off.
 pub(super) fn make_foreign_rotations(draft: &mut Draft<'_>) {
     let streams = draft.state.streams.edit(OWNER).values_mut();
-    for stream in streams.filter(|stream| foreign_rotation_time(stream).is_some_and(|due| due <= draft.now)) {
+    let is_due = |due: Time| due <= draft.now || due > draft.now + FOREIGN_ROTATION_INTERVAL;
+    for stream in streams.filter(|stream| foreign_rotation_time(stream).is_some_and(is_due)) {
         Arc::make_mut(stream).foreign_rotation = ForeignRotation { is_wanted: false, last_at: Some(draft.now) };
         draft.streams_to_rotate.insert(stream.id);
         draft.changes.push(Change::Rotated { stream: stream.name.clone() });

@@ -1,6 +1,6 @@
 //! What each node's keys can open, and replacing them.
 
-use sealbus_authority::{AlarmCause, Draft, Observation, PolicyError, State};
+use sealbus_authority::{AlarmCause, Draft, NewKeys, Observation, PolicyError, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::{FixedBytes, NodeName, ViewId};
 use sealbus_proto::wire;
@@ -353,6 +353,32 @@ fn a_foreign_readers_new_keys_rotate_a_stream_at_once_and_then_once_an_hour() {
     assert_eq!(policy(&after_upkeep(world.state(), 3590)), first + 1);
     let later = after_upkeep(world.state(), 3610);
     assert_eq!([policy(&later), policy(&after_upkeep(&later, 7300))], [first + 2; 2]);
+    let mut entropy = SystemEntropy;
+    let mut set_back = Draft::new(world.state(), now - seconds(3600), &mut entropy);
+    set_back.upkeep();
+    assert_eq!(set_back.finish().map(|commit| policy(&commit.state)), Some(first + 2));
+}
+
+#[test]
+fn a_recovery_ends_an_offer_to_admit_a_copy_of_a_home() {
+    for is_restored in [false, true] {
+        let mut world = populated(1, &StreamOptions::default());
+        let mut copy = world.identity("meter");
+        world.rekey("meter");
+        world.run_for(seconds(5));
+        world.set_cut_off("meter", true);
+        world.change(|draft, _| draft.rekey_node(&"meter@sim".parse().unwrap(), NewKeys::FromAnyCopy).map(drop));
+        if is_restored {
+            let backup = world.back_up_authority();
+            world.restore_authority(backup);
+            world.run_for(seconds(3));
+            world.confirm_recovery();
+        }
+        let status = world.state().snapshot(copy.id, world.now()).unwrap().config.keys.unwrap();
+        copy.follow_order(status, &mut SystemEntropy);
+        world.observe(&Observation::KeyChange { node: copy.id, change: copy.key_change(status).unwrap().into() });
+        assert_eq!(fingerprint(&world, "meter") == copy.public_keys().fingerprint(), !is_restored);
+    }
 }
 
 #[test]

@@ -22,8 +22,8 @@ pub enum AlarmCause {
     #[error("its pad keeps falling behind, so its home seems to be in use twice; `pad rekey` admits one copy again")]
     HomeCopied,
     #[error(
-        "a copy of its home from before a `rekey` is in use; `rekey NAME --admit-copy` admits it, and \
-     `pad refill` shuts it out"
+        "a copy of its home from before a `rekey` is in use; `rekey NAME --admit-copy` admits it; to shut it out, \
+         stop it and run `pad refill`, or `revoke` the node if you cannot stop it"
     )]
     KeysLost,
     #[error("it has shown new keys that this authority has no order for; `rekey` accepts them")]
