@@ -12,12 +12,13 @@ use sealbus_model::{StreamId, Time};
 use sealbus_net::FileDisk;
 use sealbus_net::files::{self, Lock};
 use sealbus_proto::link::Lease;
+use sealbus_proto::log::Disk;
 #[cfg(feature = "full")]
 use sealbus_proto::publish::RunLedger;
 #[cfg(feature = "full")]
 use sealbus_proto::spool::Spool;
 use sealbus_proto::wire::enrol::{Identity, LinkPad, Location};
-use sealbus_proto::wire::management::MAX_RECOVERY_COPIES;
+use sealbus_proto::wire::management::{DiskSpace, MAX_RECOVERY_COPIES};
 use sealbus_proto::wire::policy::PublishPolicy;
 use sealbus_proto::wire::snapshot::PolicyHead;
 use sealbus_proto::wire::stored::{Stored, StoredError};
@@ -200,6 +201,11 @@ impl Home {
     /// The folder of one stream's log.
     pub fn log_disk(&self, stream: StreamId) -> FileDisk {
         FileDisk::new(self.0.join("logs").join(stream.to_string()))
+    }
+
+    /// The room on the disk that holds the logs. `None` until there has been one.
+    pub fn log_space(&self) -> Option<DiskSpace> {
+        FileDisk::new(self.0.join("logs")).space().ok()
     }
 
     /// Locks every spool of the stream that no process is using, or else a new one. Returns their names and folders.

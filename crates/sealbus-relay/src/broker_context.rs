@@ -33,6 +33,8 @@ pub(super) struct BrokerContext {
     log: Arc<CarriedStream>,
     agent: Agent,
     pub(super) has_work: Notify,
+    /// Wakes the task that refreshes the snapshot.
+    has_worked: Notify,
     /// The source of subscriptions' ids.
     pub(super) subscriptions_made: AtomicU64,
 }
@@ -45,8 +47,8 @@ impl Wake for BrokerContext {
 
 impl BrokerContext {
     pub(super) fn spawn(log: Arc<CarriedStream>, agent: Agent) -> (Arc<Self>, [OwnedTask; 2]) {
-        let (core, has_work, subscriptions_made) = Default::default();
-        let context = Arc::new(Self { core, log, agent, has_work, subscriptions_made });
+        let (core, has_work, has_worked, subscriptions_made) = Default::default();
+        let context = Arc::new(Self { core, log, agent, has_work, has_worked, subscriptions_made });
         (context.clone(), [OwnedTask::spawn(context.clone().pump()), OwnedTask::spawn(context.refresh_when_needed())])
     }
 
@@ -88,20 +90,24 @@ impl BrokerContext {
             updates.mark_unchanged();
             let (context, is_tick) = (self.clone(), tick_at <= Instant::now());
             tick_at = if is_tick { Instant::now() + TICK } else { tick_at };
-            if !blocking(move || context.work(is_tick)).await {
+            let (has_more, wants_ticks) = blocking(move || context.work(is_tick)).await;
+            if wants_ticks {
+                self.has_worked.notify_one();
+            }
+            if !has_more {
                 tokio::select! {
                     _ = updates.changed() => {}
                     () = self.has_work.notified() => {}
-                    () = tokio::time::sleep_until(tick_at) => {}
+                    () = tokio::time::sleep_until(tick_at), if wants_ticks => {}
                 }
             }
         }
     }
 
-    /// Matches for one burst, and returns whether there is more to do.
-    fn work(&self, is_tick: bool) -> bool {
+    /// Matches for one burst, and returns whether there is more to do, and whether ticks are wanted.
+    fn work(&self, is_tick: bool) -> (bool, bool) {
         let (mut slot, clock, began) = (self.core.lock(), self.agent.clock(), Instant::now());
-        let Some(core) = slot.as_mut() else { return false };
+        let Some(core) = slot.as_mut() else { return (false, false) };
         if is_tick {
             core.handle_tick(&*self.log, clock.now());
         }
@@ -110,12 +116,14 @@ impl BrokerContext {
             outcome = core.step(&*self.log, clock.now());
         }
         self.log.drained.send_replace(());
-        outcome.map_err(|refusal| self.close(&mut slot, refusal)).unwrap_or(false)
+        let wants_ticks = core.wants_ticks(clock.now());
+        (outcome.map_err(|refusal| self.close(&mut slot, refusal)).unwrap_or(false), wants_ticks)
     }
 
     /// Refreshes the snapshot whenever a batch begins to wait for a newer key or policy.
     async fn refresh_when_needed(self: Arc<Self>) {
         loop {
+            self.has_worked.notified().await;
             tokio::time::sleep(TICK).await;
             if self.with_core(|core, _, _| core.needs_new_snapshot()).await == Some(true) {
                 while self.agent.refresh().await.is_err() {

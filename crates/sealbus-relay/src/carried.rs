@@ -3,12 +3,10 @@
 
 use std::io;
 use std::ops::DerefMut;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{FixedBytes, StreamId, Time};
 use sealbus_net::{Clock, FileDisk, blocking, in_background};
@@ -17,10 +15,9 @@ use sealbus_proto::wire::management::ToAuthority;
 use sealbus_proto::wire::snapshot::{RelayAssignment, Snapshot};
 use tokio::sync::{Notify, watch};
 
+use super::machine::{Machine, Timer};
 #[cfg(feature = "full")]
 use super::mirror::Mirrors;
-
-const TICK: Duration = Duration::from_millis(250);
 
 /// A channel for the name of a stream whose log could not be synced, and the cause.
 pub(super) type SyncFailures = watch::Sender<Option<(String, String)>>;
@@ -37,11 +34,13 @@ pub(super) struct CarriedStream {
     /// Signals that rights have changed.
     pub(super) rights: watch::Sender<()>,
     /// The state machine. It is never locked while the disk is used.
-    pub(super) machine: Mutex<StreamRelay<FileDisk>>,
+    pub(super) machine: Machine,
     /// Signals that a batch was stored, or that rights have changed.
     pub(super) updates: watch::Sender<()>,
     /// Wakes the task that writes.
     unwritten: Notify,
+    /// Wakes the task that checks.
+    unchecked: Notify,
     /// Signals that a write has ended.
     pub(super) synced: watch::Sender<()>,
     /// Signals that there may be room in the queue.
@@ -57,9 +56,11 @@ impl LogHandle for CarriedStream {
 }
 
 impl CarriedStream {
-    pub(super) fn open(disk: FileDisk, id: StreamId) -> io::Result<Self> {
-        let machine = Mutex::new(StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), id)?);
-        let (name, blocks, rights, updates, unwritten, synced, drained) = Default::default();
+    pub(super) fn open(disk: FileDisk, id: StreamId, clock: &Clock, timer: Arc<Timer>) -> io::Result<Self> {
+        let mut relay = StreamRelay::open(disk, FixedBytes(SystemEntropy.id()), id)?;
+        relay.note_set_back(clock.set_back());
+        let machine = Machine::new(id, relay, timer);
+        let (name, blocks, rights, updates, unwritten, unchecked, synced, drained) = Default::default();
         Ok(Self {
             id,
             name,
@@ -70,6 +71,7 @@ impl CarriedStream {
             machine,
             updates,
             unwritten,
+            unchecked,
             synced,
             drained,
         })
@@ -117,6 +119,11 @@ impl CarriedStream {
         self.wake_all();
     }
 
+    /// Has the log's tasks look for work, after a tick.
+    pub(super) fn wake_upkeep(&self) {
+        [&self.unwritten, &self.unchecked].into_iter().for_each(Notify::notify_one);
+    }
+
     fn wake_all(&self) {
         self.unwritten.notify_one();
         [&self.rights, &self.updates, &self.synced, &self.drained].into_iter().for_each(|one| one.send_replace(()));
@@ -152,20 +159,12 @@ impl CarriedStream {
         }
     }
 
-    pub(super) async fn keep_ticking(&self, clock: &Clock) {
-        loop {
-            self.machine.lock().handle_tick(clock.now());
-            self.unwritten.notify_one();
-            tokio::time::sleep(TICK).await;
-        }
-    }
-
     /// Checks the log for damage, as the state machine asks.
     pub(super) async fn keep_checked(&self, clock: &Clock) {
         loop {
             let job = self.machine.lock().poll_check(clock.now());
             let Some(job) = job else {
-                tokio::time::sleep(TICK).await;
+                self.unchecked.notified().await;
                 continue;
             };
             let checked = in_background(blocking(|| job.run())).await;

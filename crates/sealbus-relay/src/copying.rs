@@ -68,7 +68,13 @@ impl Repairer {
 
     /// Keeps the log whole, for as long as the relay runs.
     pub(super) async fn run(mut self) {
-        while let Some(service) = self.service.upgrade() {
+        let mut assignments = self.stream.rights.subscribe();
+        loop {
+            while self.machine.as_ref().is_some_and(|machine| machine.is_dormant(&*self.stream)) {
+                self.connections.clear();
+                _ = assignments.changed().await;
+            }
+            let Some(service) = self.service.upgrade() else { return };
             match self.step(&service).await {
                 Ok(None) => {}
                 Ok(Some(wait)) => {

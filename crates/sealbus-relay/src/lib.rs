@@ -16,6 +16,7 @@ mod connection;
 mod copying;
 mod error;
 mod link;
+mod machine;
 #[cfg(feature = "full")]
 mod mirror;
 mod monitor;
@@ -67,7 +68,7 @@ impl Stored for Addresses {
 pub struct Relay {
     service: Arc<Service>,
     _listener: Option<OwnedTask>,
-    _storage: OwnedTask,
+    _schedule: OwnedTask,
     attachment: Option<Attachment>,
     _lock: Lock,
 }
@@ -157,6 +158,7 @@ impl Relay {
             streams,
             unusable,
             storage,
+            timer: Arc::default(),
             brokers,
             links,
             acceptor,
@@ -166,13 +168,13 @@ impl Relay {
             scheduler: Arc::default(),
             labels: RandomState::new(),
         });
-        let (participant, _storage) =
-            (service.clone(), OwnedTask::spawn(Service::watch_storage(Arc::downgrade(&service))));
+        let _schedule = OwnedTask::spawn(Service::follow_schedule(Arc::downgrade(&service), service.timer.clone()));
+        let participant = service.clone();
         Self {
             attachment: Some(blocking(move || agent.attach(participant)).await),
             service,
             _listener: None,
-            _storage,
+            _schedule,
             _lock,
         }
     }

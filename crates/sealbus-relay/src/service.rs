@@ -21,6 +21,7 @@ use tokio::sync::watch;
 use super::broker_context::BrokerContexts;
 use super::carried::{CarriedStream, SyncFailures};
 use super::link::Link;
+use super::machine::Timer;
 use super::trust::TrustedRoots;
 use super::turns::Scheduler;
 
@@ -35,6 +36,7 @@ pub struct Service {
     pub(super) unusable: Mutex<BTreeMap<StreamId, String>>,
     /// What the authority was last told of the logs.
     pub(super) storage: Mutex<StorageReport>,
+    pub(super) timer: Arc<Timer>,
     pub(super) brokers: BrokerContexts,
     pub(super) links: Mutex<BTreeMap<NodeId, (Arc<Link>, OwnedTask)>>,
     /// Accepts TLS under the present certificate. `None` while the relay trusts no root.
@@ -50,6 +52,10 @@ pub struct Service {
 }
 
 impl Service {
+    pub(super) fn report_soon(&self) {
+        self.agent.report_soon();
+    }
+
     pub(super) fn stream(&self, id: StreamId) -> Option<Arc<CarriedStream>> {
         self.streams.lock().get(&id).map(|(carried, _)| carried.clone())
     }

@@ -6,7 +6,7 @@ use sealbus_model::{StreamId, Time};
 use sealbus_net::tls::Credentials;
 use sealbus_net::{OwnedTask, blocking};
 use sealbus_node::Participant;
-use sealbus_proto::wire::management::{Report, ToAuthority};
+use sealbus_proto::wire::management::{LogReport, Report, ToAuthority};
 use sealbus_proto::wire::snapshot::Snapshot;
 
 use super::broker_context::BrokerContext;
@@ -42,7 +42,8 @@ impl Participant for Service {
         for id in left.filter(|id| !is_carried(id)) {
             self.open(id).iter().for_each(|stream| stream.withdraw(snapshot));
         }
-        self.unusable.lock().retain(|id, _| is_carried(id));
+        let gone: Vec<_> = self.unusable.lock().extract_if(.., |id, _| !is_carried(id)).collect();
+        gone.iter().for_each(|(id, _)| _ = self.timer.schedule.lock().set_log(*id, None));
 
         let mut messages = vec![ToAuthority::Listening { address: self.address.clone() }];
         for assignment in &config.carried {
@@ -56,10 +57,14 @@ impl Participant for Service {
                     let problem = format!("cannot use the log of {name}: {error}");
                     tracing::error!("{problem}");
                     self.unusable.lock().insert(id, problem);
+                    if self.stream(id).is_none() {
+                        self.timer.schedule.lock().set_log(id, Some(LogReport::unusable(id)));
+                    }
                 }
             }
         }
         self.streams.lock().retain(|_, (stream, _)| !stream.machine.lock().is_spent());
+        self.timer.publish(|schedule| schedule.renew(snapshot));
         self.set_policies(snapshot, now);
         messages
     }
@@ -75,22 +80,19 @@ impl Service {
         if let Some(stream) = self.stream(id) {
             return Ok(stream);
         }
-        let stream = Arc::new(CarriedStream::open(self.agent.home().log_disk(id), id)?);
-        stream.machine.lock().note_set_back(self.agent.clock().set_back());
+        let disk = self.agent.home().log_disk(id);
+        let stream = Arc::new(CarriedStream::open(disk, id, self.agent.clock(), self.timer.clone())?);
         let (own, clock, failures) = (stream.clone(), self.agent.clock().clone(), self.failures.clone());
         #[cfg(feature = "full")]
         let repairing = sealbus_net::in_background(Repairer::new(self.this.clone(), stream.clone()).run());
         #[cfg(not(feature = "full"))]
         let repairing = async {};
+        // The tasks may ask for a tick, which must find the stream.
+        let mut streams = self.streams.lock();
         let tasks = OwnedTask::spawn(async move {
-            tokio::join!(
-                own.keep_written(&clock, &failures),
-                own.keep_ticking(&clock),
-                own.keep_checked(&clock),
-                repairing
-            );
+            tokio::join!(own.keep_written(&clock, &failures), own.keep_checked(&clock), repairing);
         });
-        self.streams.lock().insert(id, (stream.clone(), tasks));
+        streams.insert(id, (stream.clone(), tasks));
         Ok(stream)
     }
 

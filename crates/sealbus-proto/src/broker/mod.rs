@@ -7,8 +7,8 @@
 //!
 //! The inputs of [`Broker`] are the log, provisioning bundles (which an [`Enclave`] opens), and subscribers' messages.
 //! All its output goes into each subscription's [`Outbox`]. A driver passes messages to the `handle_*` methods, calls
-//! [`Broker::step`] until it finds nothing to do, calls [`Broker::handle_tick`] on a timer, and sends what
-//! [`Outbox::take`] returns.
+//! [`Broker::step`] until it finds nothing to do, calls [`Broker::handle_tick`] on a timer while it
+//! [`Broker::wants_ticks`], and sends what [`Outbox::take`] returns.
 //!
 //! [`BrokerSubscriber`] is the subscriber's end, and [`TransitSubscription`] serves a subscription to another domain's
 //! stream.
@@ -53,6 +53,8 @@ pub use transit::TransitSubscription;
 /// How often subscribers are told how far they have come. Cells are scarce, so in them it is less often.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 const SHAPED_PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+/// How long a stream with no subscriber is ticked after its last batch. By then its open runs have been found silent.
+const SETTLING_TIME: Duration = Duration::from_secs(30);
 /// How many batches one scan reads before another has a turn.
 const BATCHES_PER_TURN: usize = 16;
 
@@ -70,6 +72,8 @@ pub struct Broker {
     /// The subscription in `behind` that had the last turn.
     last_served: SubscriptionId,
     reported_at: Time,
+    /// When the shared scan last read a batch.
+    read_at: Time,
 }
 
 impl Broker {
@@ -91,6 +95,7 @@ impl Broker {
             behind: BTreeMap::new(),
             last_served: 0,
             reported_at: now,
+            read_at: Time::MIN,
         })
     }
 
@@ -150,7 +155,7 @@ impl Broker {
     /// Reads and delivers a few batches, and returns whether there was anything to do. After an error, `close` the
     /// broker.
     pub fn step(&mut self, log: &impl LogHandle, now: Time) -> Result<bool, RelayError> {
-        let mut has_worked = false;
+        let (mut has_worked, read_to) = (false, self.shared.read_to);
         for _ in 0..BATCHES_PER_TURN {
             if !self.shared.fetch(log, now)? {
                 break;
@@ -159,6 +164,9 @@ impl Broker {
             let output = self.shared.advance(now);
             self.serve_live(&output, log, now);
             has_worked = true;
+        }
+        if self.shared.read_to != read_to {
+            self.read_at = now;
         }
         let later = self.behind.range((Bound::Excluded(self.last_served), Bound::Unbounded));
         for id in later.chain(self.behind.range(..=self.last_served)).map(|(id, _)| *id).collect::<Vec<_>>() {
@@ -173,7 +181,13 @@ impl Broker {
         Ok(has_worked)
     }
 
-    /// Notices silence and expiry, and reports progress to subscribers. Call this a few times a second.
+    /// Whether to call [`Self::handle_tick`] a few times a second. Otherwise, call it before the next `step`.
+    pub fn wants_ticks(&self, now: Time) -> bool {
+        let has_subscribers = !self.live.is_empty() || !self.behind.is_empty();
+        has_subscribers || self.shared.is_held_up() || now.distance(self.read_at) < SETTLING_TIME
+    }
+
+    /// Notices silence and expiry, and reports progress to subscribers.
     pub fn handle_tick(&mut self, log: &impl LogHandle, now: Time) {
         let is_shaped = self.table.shape().is_some();
         self.scans().for_each(|scan| scan.handle_tick(log, now));

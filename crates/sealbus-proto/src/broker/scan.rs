@@ -40,7 +40,7 @@ pub(super) struct Scan {
     cursor: Cursor,
     frames: VecDeque<RelayFrame>,
     /// All of the log before this has been dealt with.
-    read_to: u64,
+    pub(super) read_to: u64,
     is_caught_up: bool,
     /// Whether it goes on past the end of the log.
     follows: bool,
@@ -184,6 +184,11 @@ impl Scan {
 
     pub(super) fn needs_new_snapshot(&mut self) -> bool {
         self.machine.needs_new_snapshot()
+    }
+
+    /// Whether a batch holds it up.
+    pub(super) fn is_held_up(&self) -> bool {
+        !self.machine.accepts(ROUTE)
     }
 
     /// Reads more frames if they are needed, perhaps from disk. Returns whether `advance` has anything to do.

@@ -182,18 +182,29 @@ impl<D: Disk> Log<D> {
     /// Takes the finished segments that retention no longer covers out of the list, oldest first.
     pub(crate) fn expire(&mut self, retention: &Retention, now: Time) -> Vec<Segment> {
         let (mut bytes, mut expired) = (self.bytes(), Vec::new());
-        loop {
-            // Received segments go in their order, so that what is left of them has no hole.
-            let may_go = |(at, segment): &(usize, &Segment)| *at == 0 || segment.base >= COPIES_START;
-            let oldest = self.finished.iter().enumerate().filter(may_go).min_by_key(|(_, one)| one.last_stored_at);
-            match oldest.filter(|(_, one)| now.since(one.last_stored_at) >= retention.time || bytes > retention.bytes) {
-                Some((at, segment)) => {
-                    bytes -= segment.bytes();
-                    expired.push(Arc::make_mut(&mut self.finished).remove(at));
-                }
-                None => return expired,
-            }
+        while let Some((at, oldest)) = self.next_to_expire()
+            && (now.since(oldest.last_stored_at) >= retention.time || bytes > retention.bytes)
+        {
+            bytes -= oldest.bytes();
+            expired.push(Arc::make_mut(&mut self.finished).remove(at));
         }
+        expired
+    }
+
+    /// When [`Self::expire`] will first take a segment.
+    pub(crate) fn next_expiry(&self, retention: &Retention) -> Time {
+        match self.next_to_expire() {
+            None => Time::MAX,
+            Some(_) if self.bytes() > retention.bytes => Time::MIN,
+            Some((_, oldest)) => oldest.last_stored_at + retention.time,
+        }
+    }
+
+    /// The finished segment that goes first, with its index. Received segments go in their order, so that what is left
+    /// of them has no hole.
+    fn next_to_expire(&self) -> Option<(usize, Segment)> {
+        let may_go = |(at, segment): &(usize, Segment)| *at == 0 || segment.base >= COPIES_START;
+        self.finished.iter().copied().enumerate().filter(may_go).min_by_key(|(_, one)| one.last_stored_at)
     }
 
     fn reader_of(&self, segment: Segment) -> SegmentReader<D> {

@@ -8,7 +8,7 @@ use sealbus_model::{Bandwidth, NodeId, Rate, Time};
 
 use crate::wire::data::{RelayError, SubscribeRequest};
 use crate::wire::demand::Demand;
-use crate::wire::snapshot::{CarriedReader, RelayAssignment};
+use crate::wire::snapshot::{CarriedReader, RelayAssignment, StreamInfo};
 
 /// A relay's assignment for one stream, arranged for checking requests.
 #[derive(Debug)]
@@ -16,8 +16,8 @@ pub(super) struct AccessTable {
     pub(super) policy: u64,
     pub(super) bandwidth: Option<Bandwidth>,
     pub(super) late_arrival_window: Duration,
-    /// When the lease ends. `Time::MIN` once the stream is no longer carried.
-    pub(super) lease_end: Time,
+    /// The stream's settings, and when its lease ends. `None` while it is not carried.
+    lease: Option<(StreamInfo, Time)>,
     /// A count of updates, by which a requester's demand is known to be stale.
     version: u64,
     publishers: BTreeMap<NodeId, Option<Time>>,
@@ -73,8 +73,9 @@ impl AccessTable {
     /// The table of a stream that is not carried.
     pub(super) fn empty() -> Self {
         let (policy, bandwidth, late_arrival_window, version, publishers, readers, feeds) = Default::default();
-        Self { policy, bandwidth, late_arrival_window, lease_end: Time::MIN, version, publishers, readers, feeds }
+        Self { policy, bandwidth, late_arrival_window, lease: None, version, publishers, readers, feeds }
     }
+
     pub(super) fn new(assignment: &RelayAssignment, issued_at: Time, earlier: &Self) -> Self {
         let feeds =
             assignment.feeds.iter().map(|feed| (feed.upstream.clone(), feed.downstream.iter().copied().collect()));
@@ -82,12 +83,20 @@ impl AccessTable {
             policy: assignment.stream.policy,
             bandwidth: assignment.stream.bandwidth,
             late_arrival_window: assignment.stream.late_arrival_window(),
-            lease_end: assignment.stream.lease_end(issued_at),
+            lease: Some((assignment.stream.clone(), assignment.stream.lease_end(issued_at))),
             version: earlier.version + 1,
             publishers: assignment.publishers.iter().copied().collect(),
             readers: assignment.readers.iter().map(|reader| (reader.id, reader.clone())).collect(),
             feeds: feeds.collect(),
         }
+    }
+
+    pub(super) fn renew(&mut self, issued_at: Time) {
+        self.lease.iter_mut().for_each(|(stream, end)| *end = stream.lease_end(issued_at));
+    }
+
+    pub(super) fn withdraw(&mut self) {
+        self.lease = None;
     }
 
     pub(super) fn check_publisher(&self, publisher: NodeId, now: Time) -> Result<(), RelayError> {
@@ -132,11 +141,8 @@ impl AccessTable {
     }
 
     pub(super) fn check_lease(&self, now: Time) -> Result<(), RelayError> {
-        match self.lease_end {
-            Time::MIN => Err(RelayError::NotCarried),
-            end if now >= end => Err(RelayError::LeaseEnded),
-            _ => Ok(()),
-        }
+        let (_, end) = self.lease.as_ref().ok_or(RelayError::NotCarried)?;
+        (now < *end).then_some(()).ok_or(RelayError::LeaseEnded)
     }
 
     /// Checks a member's right. `right` is `None` if it has none, and otherwise says when it expires, if it does.

@@ -54,7 +54,7 @@ impl<D: Disk> StreamRelay<D> {
 
     /// Takes note of any damage that a job has met.
     pub fn finish_copy(&mut self, job: &CopyJob<D>, now: Time) {
-        job.suspect.into_iter().for_each(|segment| self.scrub.suspect(segment, now));
+        job.suspect.into_iter().for_each(|segment| self.suspect(segment, now));
     }
 
     /// Closes a log that is being moved, once it has no publisher and all of it has been copied.
@@ -114,6 +114,7 @@ impl<D: Disk> StreamRelay<D> {
             return Appended::NoRoom(batch.into());
         }
         self.store.append(batch, stored_at, true);
+        self.tick_soon();
         Appended::Taken
     }
 

@@ -13,12 +13,14 @@
 //! - Steps a [`Repair`], and answers other relays' with [`StreamRelay::serve_copy`].
 //! - For each subscriber, gets a [`Cursor`] from [`StreamRelay::accept_subscriber`], and sends the frames that
 //!   [`Cursor::advance`] makes of each [`StreamRelay::poll_read`].
-//! - Calls [`StreamRelay::update`] with each snapshot, and [`StreamRelay::handle_tick`] every second.
+//! - Calls [`StreamRelay::update`] when the assignment changes, [`StreamRelay::handle_status`] when the relay's status
+//!   has, and [`StreamRelay::handle_tick`] at [`StreamRelay::deadline`].
 //!
 //! That is the work of an *origin*, a relay at which publishers attach. A relay further along a route keeps a
 //! [`Mirror`], and a [`Forwarding`] for each connection that reads it.
 //!
-//! All of a relay's streams share its [`Allowances`] and its [`FairQueue`]s, which say whose work is done next.
+//! All of a relay's streams share its [`Schedule`], which says when each is ticked, and its [`Allowances`] and
+//! [`FairQueue`]s, which say whose work is done next.
 
 mod access;
 mod bucket;
@@ -26,6 +28,7 @@ mod checkpoint;
 mod copying;
 mod cursor;
 mod cutoff;
+mod deadline;
 mod fair_queue;
 #[cfg(feature = "full")]
 mod forwarding;
@@ -39,10 +42,12 @@ mod reading;
 mod repair;
 mod retention;
 mod runs;
+mod schedule;
 mod scrub;
 mod sharing;
 mod source;
 mod staged;
+mod status;
 mod store;
 mod tail;
 mod upkeep;
@@ -87,9 +92,11 @@ pub use mirror::{Mirror, MirroredBatch};
 #[cfg(feature = "full")]
 pub use repair::{Repair, RepairStep};
 pub use runs::MAX_RUNS_PER_PUBLISHER;
+pub use schedule::Schedule;
 pub use scrub::{CheckJob, Checked};
 pub use sharing::{Allowances, INGEST_WEIGHT, SMALL_BYTES, TURN_BYTES, turn_capacity, turn_cost, turn_slice};
 pub use source::CopyJob;
+pub use status::RelayStatus;
 pub use write::{WriteError, WriteJob, Written};
 
 /// After how many rounds, of a second or more each, a log that cannot be moved here stops keeping runs from being shown.
@@ -102,13 +109,20 @@ const MAX_SHOWN: usize = 1024;
 pub struct StreamRelay<D> {
     stream: StreamId,
     access: AccessTable,
+    /// Whether the relay has been told that it does not carry the stream.
+    is_withdrawn: bool,
     /// The bandwidth limiter of each publisher, which all its runs share.
     buckets: BTreeMap<NodeId, TokenBucket>,
     cutoff_requests: Vec<CutoffRequest>,
     /// Each publisher's policy, encrypted to it, and the head under which those were made.
     policies: BTreeMap<NodeId, Bytes>,
     head: Option<PolicyHead>,
-    ticked_at: Option<Time>,
+    /// The relay's status, as the stream last took it in.
+    status: RelayStatus,
+    ticked_at: Time,
+    deadline: Time,
+    /// When the stream, or else its relay, last read the clock.
+    clock_read_at: Option<Time>,
     /// After the clock has jumped forward: by how much, and until when retention ignores that.
     clock_jump: Option<(Duration, Time)>,
     /// When the first snapshot was issued, and how far ahead of that the clock was. Retention ignores that much until
@@ -116,7 +130,7 @@ pub struct StreamRelay<D> {
     first_lead: Option<(Time, Duration)>,
     /// The end of the log when the clock was last set back, and by how much.
     set_back: (u64, Duration),
-    /// When the authority issued the assignment.
+    /// When the authority last vouched for the assignment.
     issued_at: Time,
     store: StreamStore<D>,
     /// For each open cursor, its reader and the offset that it has reached.
@@ -174,11 +188,15 @@ impl<D: Disk> StreamRelay<D> {
         Ok(Self {
             stream,
             access: AccessTable::empty(),
+            is_withdrawn: false,
             buckets: BTreeMap::new(),
             cutoff_requests: Vec::new(),
             policies: BTreeMap::new(),
             head: None,
-            ticked_at: None,
+            status: RelayStatus::default(),
+            ticked_at: Time::MIN,
+            deadline: Time::MAX,
+            clock_read_at: None,
             clock_jump: None,
             first_lead: None,
             set_back: (0, Duration::ZERO),
@@ -217,7 +235,7 @@ impl<D: Disk> StreamRelay<D> {
         });
         // A copier that had only some publishers' batches may now have to have all.
         self.kept_by.retain(|id, _| copying.copiers.contains(id) && copying.moving_since == self.copying.moving_since);
-        (self.access, self.copying) = (access, copying.clone());
+        (self.access, self.copying, self.is_withdrawn) = (access, copying.clone(), false);
         self.progress.retain(|id, _| copying.sources.iter().any(|source| source.id == *id && !source.is_paused));
 
         // A revoked subscriber that has stopped reading must not hold up a stream that blocks.
@@ -230,12 +248,15 @@ impl<D: Disk> StreamRelay<D> {
         // A relay that only passes the stream on keeps nothing on disk, unless it still has a log that was not moved.
         let keeps_log = is_origin || (store.is_logged && store.closed_for.is_none() && !store.is_empty());
         store.set_logged(keeps_log && !stream.retention.time.is_zero());
+        self.tick_soon();
     }
 
     /// Ends every right, for a stream that this relay does not carry. Its log goes on expiring. The next write deletes
     /// it if it is empty, if it has been moved, or if the stream has been removed.
     pub fn withdraw(&mut self, snapshot: &Snapshot) {
-        (self.access.lease_end, self.copying, self.issued_at) = (Time::MIN, Copying::default(), snapshot.issued_at);
+        (self.copying, self.issued_at, self.is_withdrawn) = (Copying::default(), snapshot.issued_at, true);
+        self.access.withdraw();
+        self.tick_soon();
         if snapshot.config.removed.contains(&self.stream) || self.store.closed_for.is_some() || self.store.is_empty() {
             self.store.set_logged(false);
         }
@@ -243,7 +264,7 @@ impl<D: Disk> StreamRelay<D> {
 
     /// Whether it is not carried and has nothing on disk, so that it can be dropped.
     pub fn is_spent(&self) -> bool {
-        self.access.lease_end == Time::MIN && self.store.log.is_none() && self.writing.job_end.is_none()
+        self.is_withdrawn && self.store.log.is_none() && self.writing.job_end.is_none()
     }
 
     /// Notes that the clock was set back by `step` after all that the log holds was stored. Call this after `open`.
@@ -329,6 +350,7 @@ impl<D: Disk> StreamRelay<D> {
                 self.buckets.entry(header.signer).or_default().charge(batch.encoded().len(), bandwidth, now);
             }
             self.store.append(batch, now, false);
+            self.tick_soon();
         }
         ingress.owe(self.store.end, header.number);
         Ok(Ingested::Taken)

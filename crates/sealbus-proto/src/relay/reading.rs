@@ -62,7 +62,7 @@ impl<D: Disk> StreamRelay<D> {
     /// What to send this subscriber next, if anything. Pass it to [`Cursor::advance`].
     pub fn poll_read(&mut self, cursor: &mut Cursor, now: Time) -> Result<Option<PendingRead<D>>, RelayError> {
         self.access.check_requester(&mut cursor.requester, now)?;
-        cursor.suspect.take().into_iter().for_each(|segment| self.scrub.suspect(segment, now));
+        cursor.suspect.take().into_iter().for_each(|segment| self.suspect(segment, now));
         if cursor.revision != self.store.layout.revision() {
             return Err(RelayError::Repaired);
         }

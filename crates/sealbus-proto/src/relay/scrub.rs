@@ -60,6 +60,12 @@ impl Scrub {
         self.suspects.contains(&base)
     }
 
+    /// When `poll` may next have a job.
+    pub(super) fn next_check(&self, now: Time) -> Time {
+        let is_between_passes = self.suspects.is_empty() && self.reached.is_none();
+        self.stepped_at.filter(|_| is_between_passes).map_or(now, |at| at.min(now) + PASS_INTERVAL)
+    }
+
     pub(super) fn poll<D: Disk>(&mut self, log: &Log<D>, now: Time) -> Option<CheckJob<D>> {
         (!self.is_busy).then_some(())?;
         // The open segment is checked once it has been finished.

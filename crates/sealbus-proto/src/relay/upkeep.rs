@@ -10,40 +10,17 @@ use sealbus_model::{NodeId, Time};
 
 use super::StreamRelay;
 use super::scrub::{CheckJob, Checked};
-use super::tail::LINGER;
 use super::write::{WriteError, WriteJob, Written};
 use crate::log::{COPIES_START, Disk, Log, MAX_SEGMENT_BYTES, SEGMENTS_PER_RETENTION, Segment};
 use crate::wire::management::{DiskSpace, LogReport};
 use crate::wire::snapshot::Retention;
 
-/// How long a run is remembered once its stream's retention has passed.
-const RUN_MEMORY: Duration = Duration::from_secs(30 * 86_400);
-/// How often the disk's free space is measured, and a failed write is tried again.
-const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
-/// How long after its last write a log gets a checkpoint. Without that, damage to the write would look like a power cut.
-const IDLE_TIME: Duration = Duration::from_secs(10);
 /// The time over which a log's rate is taken: about the first, and never less than the second.
 const RATE_WINDOW: [Duration; 2] = [Duration::from_secs(3600), Duration::from_secs(60)];
 /// The part of a segment's size by which one publisher, and all together, may overfill it.
 const OVERFILL_DIVISORS: [u64; 2] = [128, 16];
 
 impl<D: Disk> StreamRelay<D> {
-    /// Frees memory, and lets upkeep fall due. Call this at least once a second, and then [`Self::poll_write`].
-    pub fn handle_tick(&mut self, now: Time) {
-        let passed = self.evictable_to(self.slowest_cursor());
-        self.store.tail.evict_while(|record, _| record.offset < passed && now.distance(record.stored_at) >= LINGER);
-        self.buckets.retain(|_, bucket| !bucket.wait(now - LINGER).is_zero());
-        let horizon = now - self.retention_at(now).time - RUN_MEMORY;
-        self.writing.is_upkeep_due |= now.distance(self.writing.upkeep_at) >= UPKEEP_INTERVAL;
-        if self.writing.is_upkeep_due {
-            self.store.runs.forget_before(horizon);
-            self.store.copied_runs.forget_before(horizon);
-            self.writing.upkeep_at = now;
-        }
-        self.store.is_checkpoint_due |= self.writing.appended_at.take_if(|at| now.distance(*at) >= IDLE_TIME).is_some();
-        self.close_if_moved(now);
-    }
-
     /// Returns the next job for the disk, if there is work and no job is under way.
     pub fn poll_write(&mut self, now: Time) -> Option<WriteJob<D>> {
         let (store, writing) = (&self.store, &self.writing);
@@ -101,7 +78,7 @@ impl<D: Disk> StreamRelay<D> {
         (writing.job_end, writing.is_rolling, writing.has_failed) = (None, false, error.is_some());
         writing.is_refusing = store.is_logged && secured.is_none() && error.is_some();
         writing.is_upkeep_due |= checkpoint.is_some() && error.is_none();
-        (store.log, writing.space) = (log, space.or(writing.space).filter(|_| store.is_logged));
+        store.log = log;
         store.secured = store.secured.max(secured.unwrap_or(0));
         store.unwritten.retain(|record| record.end() > store.secured);
         store.is_checkpoint_due |= has_checkpoint_failed;
@@ -109,9 +86,16 @@ impl<D: Disk> StreamRelay<D> {
             (checkpoint.layout.revision() > store.layout.revision()).then(|| store.layout.publish());
             writing.saved_closed_for = checkpoint.closed_for;
         }
+        self.note_space(space);
+        self.tick_soon();
+        error.map_or(Ok(()), Err)
+    }
+
+    /// Takes a measurement of the disk, or keeps the last if there is none.
+    pub(super) fn note_space(&mut self, space: Option<DiskSpace>) {
+        self.writing.space = space.or(self.writing.space).filter(|_| self.store.is_logged);
         self.writing.usage =
             if self.writing.space.is_some_and(DiskSpace::is_low) { self.usage() } else { BTreeMap::new() };
-        error.map_or(Ok(()), Err)
     }
 
     /// Returns a job that checks one segment for damage, if one is due and none is under way.
@@ -121,14 +105,28 @@ impl<D: Disk> StreamRelay<D> {
 
     pub fn handle_checked(&mut self, checked: Checked) -> io::Result<()> {
         let is_kept = self.store.keeps(checked.base);
+        self.tick_soon();
         self.scrub.finish(checked).map(|damaged| self.store.damaged_bytes += if is_kept { damaged } else { 0 })
+    }
+
+    /// Notes that a reader could not read part of a segment.
+    pub(super) fn suspect(&mut self, segment: u64, now: Time) {
+        self.scrub.suspect(segment, now);
+        self.tick_soon();
+    }
+
+    /// When a segment is next to be finished or removed, if nothing is appended.
+    pub(super) fn next_cut(&self, retention: &Retention, now: Time) -> Time {
+        let Some(log) = self.store.readable_log() else { return Time::MAX };
+        let rolls_at = log.open_segment().map_or(Time::MAX, |open| old_at(open, retention));
+        if self.wants_roll(retention, now) { now } else { rolls_at.min(log.next_expiry(retention)) }
     }
 
     /// Whether the next job should finish the open segment.
     pub(super) fn wants_roll(&self, retention: &Retention, now: Time) -> bool {
         let Some(open) = self.store.readable_log().and_then(Log::open_segment) else { return false };
         let (base, size_limit) = (self.filling_since(open), segment_bytes(retention));
-        let is_old = open.bytes() > 0 && now.since(open.first_stored_at) >= retention.time / SEGMENTS_PER_RETENTION;
+        let is_old = now >= old_at(open, retention);
         self.store.end - base >= size_limit.max(1) || (base == open.base && (is_old || self.scrub.suspects(open.base)))
     }
 
@@ -153,7 +151,7 @@ impl<D: Disk> StreamRelay<D> {
     pub(super) fn lacks_space_for(&self, publisher: NodeId) -> bool {
         let Some(space) = self.writing.space.filter(|_| self.store.is_logged) else { return false };
         let spare = space.free.saturating_sub(self.store.end - self.store.secured).saturating_sub(space.reserve());
-        let largest = self.largest_publisher_bytes().max(self.writing.largest_at_relay);
+        let largest = self.largest_publisher_bytes().max(self.status.largest_publisher_bytes);
         let own = self.writing.usage.get(&publisher).copied().unwrap_or(0);
         let is_large =
             own > 0 && u128::from(own) * u128::from(space.reserve()) >= u128::from(largest) * u128::from(spare);
@@ -161,13 +159,8 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// How much the stream's largest publisher has stored. It is zero unless the disk is low.
-    pub fn largest_publisher_bytes(&self) -> u64 {
+    pub(super) fn largest_publisher_bytes(&self) -> u64 {
         self.writing.usage.values().copied().max().unwrap_or(0)
-    }
-
-    /// Takes the most that [`Self::largest_publisher_bytes`] gives for any stream on the disk.
-    pub fn set_largest_publisher_bytes(&mut self, bytes: u64) {
-        self.writing.largest_at_relay = bytes;
     }
 
     fn usage(&self) -> BTreeMap<NodeId, u64> {
@@ -178,19 +171,21 @@ impl<D: Disk> StreamRelay<D> {
         usage
     }
 
-    pub fn disk_space(&self) -> Option<DiskSpace> {
-        self.writing.space
+    /// The rate at which the log has lately grown.
+    pub(super) fn bytes_per_second(&self, now: Time) -> u64 {
+        let is_recent = |one: &Segment| {
+            one.bytes() > 0 && one.base < COPIES_START && now.since(one.last_stored_at) < RATE_WINDOW[0]
+        };
+        let recent = || self.store.log.iter().flat_map(Log::segments).filter(is_recent);
+        let elapsed = recent().map(|segment| now.since(segment.first_stored_at)).fold(RATE_WINDOW[1], Duration::max);
+        recent().map(|segment| segment.bytes()).sum::<u64>() / elapsed.as_secs()
     }
 
     /// The state of the log. `None` if there is to be none.
     pub fn report(&self, now: Time) -> Option<LogReport> {
         self.store.is_logged.then_some(())?;
         let segments = || self.store.log.iter().flat_map(Log::segments).filter(|segment| segment.bytes() > 0);
-        let recent =
-            || segments().filter(|one| one.base < COPIES_START && now.since(one.last_stored_at) < RATE_WINDOW[0]);
-        let elapsed = recent().map(|segment| now.since(segment.first_stored_at)).fold(RATE_WINDOW[1], Duration::max);
-        let bytes_per_second = recent().map(|segment| segment.bytes()).sum::<u64>() / elapsed.as_secs();
-        let retention = self.retention();
+        let (bytes_per_second, retention) = (self.bytes_per_second(now), self.retention());
         let is_moved = self.store.closed_for.is_some() && self.store.closed_for == self.writing.saved_closed_for;
         Some(LogReport {
             stream: self.stream,
@@ -209,6 +204,11 @@ impl<D: Disk> StreamRelay<D> {
             },
         })
     }
+}
+
+/// When an open segment is finished for its age. An empty one never is.
+fn old_at(open: Segment, retention: &Retention) -> Time {
+    if open.bytes() > 0 { open.first_stored_at + retention.time / SEGMENTS_PER_RETENTION } else { Time::MAX }
 }
 
 /// The size at which a segment is finished.

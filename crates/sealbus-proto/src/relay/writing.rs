@@ -22,9 +22,8 @@ pub(super) struct Writing {
     /// When records were last written. `None` once the log has been idle since.
     pub(super) appended_at: Option<Time>,
     pub(super) space: Option<DiskSpace>,
-    /// While the disk is low: how much each publisher has stored, and the most that any has on any stream.
+    /// While the disk is low, how much each publisher has stored.
     pub(super) usage: BTreeMap<NodeId, u64>,
-    pub(super) largest_at_relay: u64,
     /// The bytes that the size cap has removed before their time.
     pub(super) evicted_bytes: u64,
     /// The move for which the checkpoint on disk says that the log is closed.
@@ -43,7 +42,6 @@ impl Writing {
             appended_at: None,
             space: None,
             usage: BTreeMap::new(),
-            largest_at_relay: 0,
             evicted_bytes: 0,
             saved_closed_for,
         }

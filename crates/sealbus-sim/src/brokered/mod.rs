@@ -239,8 +239,12 @@ impl BrokerWorld {
             let batches = self.seal();
             self.serve(batches);
             let Some((core, store)) = &mut self.running else { continue };
-            store.lock().handle_tick(self.env.now);
-            core.handle_tick(store, self.env.now);
+            if store.lock().deadline() <= self.env.now {
+                store.lock().handle_tick(self.env.now);
+            }
+            if core.wants_ticks(self.env.now) {
+                core.handle_tick(store, self.env.now);
+            }
             for (index, connection) in self.connections.iter_mut().enumerate() {
                 let id = (self.ticks << 20) + index as u64;
                 let seen = connection.tick(id, core, store, self.env.now);

@@ -5,9 +5,9 @@ mod connection;
 mod repair;
 mod transit;
 mod turns;
+mod upkeep;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::Entropy;
@@ -16,19 +16,19 @@ use sealbus_model::{FixedBytes, NodeId, StreamId, Time};
 
 use sealbus_proto::relay::{CutoffJob, StreamRelay, WriteError, WriteJob};
 use sealbus_proto::wire::data::RelayFrame;
-use sealbus_proto::wire::management::{LinkReport, Report, StorageReport, ToAuthority};
+use sealbus_proto::wire::management::{LinkReport, Report, ToAuthority};
+use sealbus_proto::wire::snapshot::RelayAssignment;
 
 use self::connection::Connection;
 use self::repair::Repairer;
 use self::transit::Mirrors;
 use self::turns::Turns;
+use self::upkeep::Upkeep;
 use crate::adversary::Adversary;
 use crate::agent::Agent;
 use crate::authority::Authority;
 use crate::disk::MemoryDisk;
 use crate::network::{ConnectionId, Environment};
-
-const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A node that runs the real relay for the world's one stream.
 pub(crate) struct Relay {
@@ -45,8 +45,9 @@ pub(crate) struct Relay {
     /// The write that is under way, and when it completes.
     writing: Option<(Time, WriteJob<MemoryDisk>)>,
     repairer: Repairer,
-    /// The last report of its log, and when that was made.
-    storage: Option<(Time, StorageReport)>,
+    upkeep: Upkeep,
+    /// The assignment that `machine` has. `None` if it has none.
+    assignment: Option<RelayAssignment>,
     connections: BTreeMap<ConnectionId, Connection>,
     connections_made: ConnectionId,
     mirrors: Mirrors,
@@ -59,7 +60,7 @@ pub(crate) struct Relay {
 
 impl Relay {
     pub(crate) fn new(agent: Agent, stream: StreamId) -> Self {
-        let (disk, is_down, adversary, seen, machine, writing, repairer, storage) = Default::default();
+        let (disk, is_down, adversary, seen, machine, writing, repairer, upkeep) = Default::default();
         let (connections, connections_made, mirrors, reports) = Default::default();
         Self {
             agent,
@@ -71,7 +72,8 @@ impl Relay {
             machine,
             writing,
             repairer,
-            storage,
+            upkeep,
+            assignment: None,
             connections,
             connections_made,
             mirrors,
@@ -86,8 +88,8 @@ impl Relay {
     }
 
     pub(crate) fn crash(&mut self, authority: &mut Authority, env: &mut Environment) {
-        (self.is_down, self.machine, self.writing, self.storage) = (true, None, None, None);
-        (self.connections, self.mirrors, self.reports, self.repairer) = Default::default();
+        (self.is_down, self.machine, self.writing, self.assignment) = (true, None, None, None);
+        (self.connections, self.mirrors, self.reports, self.repairer, self.upkeep) = Default::default();
         self.turns = Turns::default();
         env.listeners.remove(&self.id());
         self.agent.disconnect(authority);
@@ -119,15 +121,14 @@ impl Relay {
             round_trip: None,
             bytes_sent: 0,
         };
-        let (links, storage) =
-            (Some(neighbours.into_iter().map(link).collect()), self.storage.as_ref().map(|(_, report)| report.clone()));
+        let (links, storage) = (Some(neighbours.into_iter().map(link).collect()), self.upkeep.storage.clone());
         let report = Report { links, storage, ..Report::default() };
         let update = self.agent.step(report, std::mem::take(&mut self.reports), authority, env);
         if update.is_some() || self.machine.is_none() {
             self.apply_snapshot(env);
         }
         let (now, Some(machine)) = (self.agent.now(env), &mut self.machine) else { return };
-        machine.handle_tick(now);
+        self.upkeep.step(self.stream, machine, &self.disk, now);
         if let Some((_, job)) = self.writing.take_if(|(done_at, _)| *done_at <= env.now) {
             // Other errors come from a full disk, and the work is tried again.
             assert!(
@@ -139,12 +140,7 @@ impl Relay {
             job.append();
             self.writing = Some((env.soon().max(self.disk_stalled_until), job));
         }
-        machine.poll_check(now).into_iter().for_each(|job| drop(machine.handle_checked(job.run())));
         self.repairer.step(id, machine, now, env);
-        if self.storage.as_ref().is_none_or(|(at, _)| env.now.since(*at) >= REPORT_INTERVAL) {
-            let report = StorageReport { disk: machine.disk_space(), logs: machine.report(now).into_iter().collect() };
-            self.storage = Some((env.now, report));
-        }
         for (intent, socket) in std::mem::take(env.listeners.entry(id).or_default()) {
             self.connections_made += 1;
             self.connections.insert(self.connections_made, Connection::new(intent, socket));
@@ -181,10 +177,17 @@ impl Relay {
             self.machine.iter_mut().for_each(|machine| machine.note_set_back(self.agent.clock_set_back(env)));
         }
         let Some(machine) = &mut self.machine else { return };
+        // As in a real relay, only a change or a request reaches the stream itself.
         match snapshot.config.carried.first() {
-            Some(assignment) => machine.update(assignment, snapshot),
+            Some(same) if self.assignment.as_ref() == Some(same) && same.cutoff_requests.is_empty() => {}
+            Some(assignment) => {
+                machine.update(assignment, snapshot);
+                self.reports.extend(machine.poll_cutoffs(now).into_iter().flat_map(CutoffJob::run));
+                self.repairer.wake();
+            }
             None => machine.withdraw(snapshot),
         }
-        self.reports.extend(machine.poll_cutoffs(now).into_iter().flat_map(CutoffJob::run));
+        self.assignment = snapshot.config.carried.first().cloned();
+        self.upkeep.renew(machine, snapshot);
     }
 }

@@ -19,6 +19,8 @@ pub(super) struct Repairer {
     machine: Repair<MemoryDisk>,
     sockets: BTreeMap<NodeId, Socket>,
     wake_at: Option<Time>,
+    /// Whether it waits for a new assignment.
+    is_dormant: bool,
 }
 
 /// A borrowed state machine, as a repair wants it.
@@ -33,10 +35,18 @@ impl LogHandle for Borrowed<'_> {
 }
 
 impl Repairer {
+    pub(super) fn wake(&mut self) {
+        self.is_dormant = false;
+    }
+
     /// Does what the repair of the relay `own` can do now.
     pub(super) fn step(&mut self, own: NodeId, relay: &mut StreamRelay<MemoryDisk>, now: Time, env: &mut Environment) {
         let log = Borrowed(RefCell::new(relay));
-        if self.wake_at.is_none_or(|at| at <= env.now) && self.try_step(own, &log, now, env).is_err() {
+        self.is_dormant = self.is_dormant || self.machine.is_dormant(&log);
+        if !self.is_dormant
+            && self.wake_at.is_none_or(|at| at <= env.now)
+            && self.try_step(own, &log, now, env).is_err()
+        {
             self.machine.source().and_then(|source| self.sockets.remove(&source.id));
             self.machine.handle_failure(&log);
         }

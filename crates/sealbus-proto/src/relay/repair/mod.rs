@@ -123,6 +123,11 @@ impl<D: Disk> Repair<D> {
         self.round.front()
     }
 
+    /// Whether it has no source, so that it need not be polled until the stream's assignment changes.
+    pub fn is_dormant(&self, log: &impl LogHandle<Disk = D>) -> bool {
+        self.round.is_empty() && self.sources.is_empty() && log.lock().copying.sources.is_empty()
+    }
+
     /// How long there is nothing to do, if that is so. Unlike the other methods, this never uses the disk.
     pub fn poll_idle(&mut self, log: &impl LogHandle<Disk = D>, now: Time) -> Option<Duration> {
         if self.round.is_empty() && now.distance(self.round_at) >= ROUND_INTERVAL {
