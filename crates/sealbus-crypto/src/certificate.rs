@@ -17,12 +17,13 @@ use zeroize::Zeroizing;
 
 use crate::audit::AuditKey;
 use crate::bundle::BundleKey;
+use crate::head::HeadKey;
 use crate::{Digest, Entropy, Secret, digest};
 
 const NAME_SUFFIX: &str = ".node.sealbus.invalid";
 
 /// A signature algorithm for certificates. A root signs with one, and certifies each node's key for the same one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Algorithm {
     Ed25519,
     MlDsa65,
@@ -154,6 +155,10 @@ impl Root {
 
     pub fn audit_key(&self) -> AuditKey {
         AuditKey(self.key.0.derive("sealbus/v1/audit-key", &[]))
+    }
+
+    pub fn head_key(&self) -> HeadKey {
+        HeadKey(self.key.0.derive("sealbus/v1/head-key", &[]), self.certificate.algorithm)
     }
 
     /// The key of what nodes keep for a recovery: heads and recovery copies.

@@ -12,6 +12,7 @@ pub mod certificate;
 mod digest;
 mod error;
 pub mod exchange;
+pub mod head;
 mod keys;
 #[cfg(feature = "full")]
 pub mod mesh;

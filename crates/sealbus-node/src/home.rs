@@ -144,10 +144,21 @@ impl Home {
         self.recovery_copy_files().iter().filter_map(|name| fs::read(self.0.join(name)).ok()).map(Bytes::from).collect()
     }
 
-    /// Saves the recovery copy of one epoch. Those of the latest earlier ones stay, since a restore that went wrong can
-    /// be made again.
-    pub(crate) fn save_recovery_copy(&self, epoch: Time, recovery_copy: &[u8]) -> Result<(), HomeError> {
+    /// Saves the recovery copy of one epoch, or more of it. Those of the latest earlier ones stay, since a restore that
+    /// went wrong can be made again.
+    pub(crate) fn save_recovery_copy(
+        &self,
+        epoch: Time,
+        recovery_copy: &[u8],
+        is_appended: bool,
+    ) -> Result<(), HomeError> {
         let name = format!("{RECOVERY_COPIES}/{}", epoch.unix_nanos());
+        if is_appended {
+            return self.with_file(&name, |path| {
+                let mut file = files::private().create(true).append(true).open(path)?;
+                std::io::Write::write_all(&mut file, recovery_copy).and_then(|()| file.sync_data())
+            });
+        }
         self.with_file(&name, |path| files::replace(path, recovery_copy))?;
         let mut surplus =
             self.recovery_copy_files().into_iter().filter(|other| *other != name).skip(MAX_RECOVERY_COPIES - 1);

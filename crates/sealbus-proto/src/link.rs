@@ -13,6 +13,8 @@ use sealbus_model::Time;
 use serde::{Deserialize, Serialize};
 
 use crate::wire::management::ToAuthority;
+#[cfg(feature = "full")]
+use crate::wire::snapshot::{Delta, UnknownBase};
 use crate::wire::snapshot::{Expiry, PolicyHead, Snapshot};
 use crate::wire::stored::Stored;
 
@@ -113,6 +115,8 @@ impl Reprieve {
 pub struct Uplink {
     /// The latest head that the node holds.
     head: Option<PolicyHead>,
+    /// The last snapshot as the authority has it, to which the next delta applies.
+    base: Option<Arc<Snapshot>>,
     clock_offset: i64,
     interval: Duration,
     /// How many `Refresh` requests have been sent, which is also the number of the latest.
@@ -128,6 +132,7 @@ impl Uplink {
     pub fn open(clock_offset: i64, head: Option<PolicyHead>) -> (Self, ToAuthority) {
         let uplink = Self {
             head: head.clone(),
+            base: None,
             clock_offset,
             interval: REFRESH_INTERVAL,
             requests: 0,
@@ -163,6 +168,18 @@ impl Uplink {
     /// Takes the answer of an authority that is in recovery.
     pub fn handle_recovering(&mut self) {
         self.unanswered = false;
+    }
+
+    /// Keeps a snapshot, as it came, for the next delta.
+    pub fn set_base(&mut self, snapshot: &Arc<Snapshot>) {
+        self.base = Some(snapshot.clone());
+    }
+
+    /// The snapshot that a delta stands for. After an error, connect again.
+    #[cfg(feature = "full")]
+    pub fn expand(&mut self, delta: Delta) -> Result<Arc<Snapshot>, UnknownBase> {
+        let snapshot = delta.apply(&*self.base.take().ok_or(UnknownBase)?)?;
+        Ok(self.base.insert(snapshot.into()).clone())
     }
 
     /// Takes a snapshot, and returns the lease to save. `answers` is the request that the snapshot answers, if any.

@@ -196,14 +196,19 @@ impl Agent {
         }
         loop {
             match wire::decode(&down.receive(env.now)?).expect("the authority is honest") {
+                FromAuthority::Delta { delta, answers } => {
+                    let snapshot = link.uplink.expand(*delta).expect("a link loses nothing");
+                    return self.handle_snapshot(snapshot, answers, authority, env);
+                }
                 FromAuthority::Snapshot { snapshot, answers } => {
+                    link.uplink.set_base(&snapshot);
                     if let Some(snapshot) = self.outdated.take_if(|_| std::mem::take(&mut self.gets_outdated_snapshot))
                     {
                         down.send(wire::encode(&FromAuthority::Snapshot { snapshot, answers: None }), env);
                     }
                     return self.handle_snapshot(snapshot, answers, authority, env);
                 }
-                FromAuthority::Keep { epoch, recovery_copy } => {
+                FromAuthority::Keep { epoch, recovery_copy, .. } => {
                     _ = self.home.recovery_copies.insert(epoch, recovery_copy)
                 }
                 FromAuthority::Recall => {

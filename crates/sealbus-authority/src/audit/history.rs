@@ -40,7 +40,8 @@ pub(crate) fn extend_history(draft: &mut Draft<'_>, has_entries: bool, rows: &mu
     let (pages, page) = (state.history.edit(OWNER), rank.number / HEADS_PER_PAGE);
     Arc::make_mut(pages.entry(page).or_default()).0.insert(rank.number, nonce);
     pages.retain(|kept, _| kept + MAX_PAGES > page);
-    state.set_head(PolicyHead { rank, sealed }, before, rows, OWNER);
+    let head = PolicyHead::sign(rank, sealed, &state.settings.root.head_key());
+    state.set_head(head, before, rows, OWNER);
 }
 
 /// Decrypts a head. `None` unless it was made by an authority that had this recovery key.

@@ -9,7 +9,7 @@ use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{Digest, PseudonymKeys, PublicKeys, Secret, digest};
 use sealbus_model::{NodeId, NodeName, StreamId, View, ViewId};
 use sealbus_proto::wire::mesh::Entitlement;
-use sealbus_proto::wire::policy::PublishPolicy;
+use sealbus_proto::wire::policy::{HeadRange, PublishPolicy};
 use sealbus_proto::wire::snapshot::{
     Checks, Cutoff, FormerRight, HeldKey, KnownPublisher, PublishRights, ReadRights, RunEnd, SealingView,
 };
@@ -35,11 +35,14 @@ impl State {
     /// The policies of a stream's publishers for which `is_wanted` is true, each encrypted to its publisher. Past a
     /// total size, the rest are left out.
     pub fn sealed_policies(&self, stream: &Stream, is_wanted: impl Fn(NodeId) -> bool) -> BTreeMap<NodeId, Bytes> {
-        let (facts, head, mut room) =
-            (stream.facts(), PublishPolicy::hash_of(self.head()), MAX_POLICY_BYTES / self.streams.len().max(1));
+        let (facts, head, mut room) = (
+            stream.facts(),
+            self.head().as_ref().map(|head| HeadRange { signer: head.signature.signer(), earliest: head.rank }),
+            MAX_POLICY_BYTES / self.streams.len().max(1),
+        );
         let seal = |(id, publisher): (&NodeId, &PublisherRecord)| {
             let rights = sealing_rights(self, stream, *id, publisher)?;
-            Some((*id, PublishPolicy::seal(&facts, &rights, self.node(*id).map(|_| head))?))
+            Some((*id, PublishPolicy::seal(&facts, &rights, self.node(*id).and(head))?))
         };
         let sealed = stream.publishers.iter().filter(|(id, _)| is_wanted(**id)).filter_map(seal);
         sealed.take_while(|(_, policy)| room.checked_sub(policy.len()).map(|left| room = left).is_some()).collect()

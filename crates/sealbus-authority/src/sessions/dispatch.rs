@@ -124,6 +124,7 @@ impl Dispatch {
             }
             // Traffic is the driver's to add up, since it is never stored.
             ToAuthority::RecoveryCopy(_) | ToAuthority::Traffic(_) => {}
+            ToAuthority::Confirm { revision } => (session.confirmed, session.is_presence_stored) = (revision, false),
             ToAuthority::Report(mut report) => {
                 self.registry.note(id, node, &mut report.peers);
                 report.publishing.truncate(MAX_REPORTED);

@@ -78,7 +78,11 @@ impl CopyHolders {
             if earlier.get(&id) != Some(&newest.revision) {
                 outbox.messages.push((
                     id,
-                    FromAuthority::Keep { epoch: state.backups.epoch(), recovery_copy: newest.sealed.clone() },
+                    FromAuthority::Keep {
+                        epoch: state.backups.epoch(),
+                        recovery_copy: newest.sealed.clone(),
+                        is_appended: false,
+                    },
                 ));
             }
         }

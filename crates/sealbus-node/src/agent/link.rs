@@ -156,15 +156,23 @@ impl Connection {
             let wake_at = self.apply_by.into_iter().fold(Instant::now() + wait, Instant::min);
             tokio::select! {
                 message = self.reader.read(MAX_MESSAGE_BYTES) => match message? {
-                    FromAuthority::Snapshot { snapshot, answers } => self.handle_snapshot(snapshot, answers).await?,
+                    FromAuthority::Snapshot { snapshot, answers } => {
+                        self.uplink.set_base(&snapshot);
+                        self.handle_snapshot(snapshot, answers).await?;
+                    }
+                    #[cfg(feature = "full")]
+                    FromAuthority::Delta { delta, answers } => {
+                        let snapshot = self.uplink.expand(*delta).map_err(io::Error::other)?;
+                        self.handle_snapshot(snapshot, answers).await?;
+                    }
                     FromAuthority::Recovering { is_behind } => self.handle_recovering(is_behind).await,
                     FromAuthority::ModulePiece { hash, offset, piece, is_last } => {
                         self.handle_module_piece(hash, offset, piece, is_last).await?;
                     }
                     #[cfg(feature = "full")]
                     FromAuthority::Mesh(answer) => self.state.handle_answer(&answer),
-                    FromAuthority::Keep { epoch, recovery_copy } => {
-                        self.save_recovery_copy(epoch, recovery_copy).await;
+                    FromAuthority::Keep { epoch, recovery_copy, is_appended } => {
+                        self.save_recovery_copy(epoch, recovery_copy, is_appended).await;
                     }
                     FromAuthority::Recall => {
                         self.send(self.state.home.recovery_copies().into_iter().map(ToAuthority::RecoveryCopy)).await?;
@@ -198,7 +206,12 @@ impl Connection {
             self.waiters.entry(self.uplink.want_refresh()).or_default().extend(refreshes);
         }
         let report = self.state.report();
-        if self.reported.as_ref() != Some(&report) {
+        if let Some(earlier) = &mut self.reported
+            && std::mem::replace(&mut earlier.revision, report.revision) != report.revision
+            && *earlier == report
+        {
+            self.writer.send(&ToAuthority::Confirm { revision: report.revision }).await?;
+        } else if self.reported.as_ref() != Some(&report) {
             self.writer.send(&ToAuthority::Report(self.reported.insert(report).clone())).await?;
         }
         // A process that is about to exit asks for a refresh. Otherwise traffic waits for `ReportTraffic`, so that
@@ -216,9 +229,9 @@ impl Connection {
         Ok(())
     }
 
-    async fn save_recovery_copy(&mut self, epoch: Time, recovery_copy: Bytes) {
+    async fn save_recovery_copy(&mut self, epoch: Time, recovery_copy: Bytes, is_appended: bool) {
         let home = self.state.home.clone();
-        if let Err(error) = blocking(move || home.save_recovery_copy(epoch, &recovery_copy)).await {
+        if let Err(error) = blocking(move || home.save_recovery_copy(epoch, &recovery_copy, is_appended)).await {
             tracing::warn!("{error}; so this node could not help its authority after a restore");
         }
     }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::exchange::Envelope;
-use sealbus_crypto::{Digest, Secret, digest};
+use sealbus_crypto::{Digest, Secret};
 use serde::{Deserialize, Serialize};
 
 use super::data::PolicyOffer;
-use crate::wire::snapshot::{PolicyHead, PublishRights, Snapshot, StreamAccess, StreamInfo};
+use crate::wire::snapshot::{HeadRank, PolicyHead, PublishRights, Snapshot, StreamAccess, StreamInfo};
 use crate::wire::stored::Stored;
 
 /// How long after a change a connected publisher is offered it. By then subscribers have their keys, and a publisher
@@ -32,22 +32,34 @@ impl Stored for PublishPolicy {
     const KIND: [u8; 4] = *b"plcy";
 }
 
-impl PublishPolicy {
-    /// Encrypts rights under their own `policy_key`. Only the head's hash goes in, since all publishers share the head.
-    pub fn seal(stream: &StreamInfo, rights: &PublishRights, head: Option<Digest>) -> Option<Bytes> {
-        Some(Envelope::new(rights.policy_key.as_ref()?).seal(super::encode(&(stream, rights, head)), CONTEXT))
-    }
+/// The heads with which a policy may be handed over. It names no one head, so that a change to another stream leaves
+/// the policy as it is.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct HeadRange {
+    pub signer: Digest,
+    /// The head that brought the policy. Any later one of its epoch will do too.
+    pub earliest: HeadRank,
+}
 
-    pub fn hash_of(head: &Option<PolicyHead>) -> Digest {
-        digest(&[&super::encode(head)])
+impl HeadRange {
+    fn contains(&self, head: &PolicyHead) -> bool {
+        head.rank.epoch == self.earliest.epoch && head.rank >= self.earliest && head.is_signed_by(self.signer)
+    }
+}
+
+impl PublishPolicy {
+    /// Encrypts rights under their own `policy_key`.
+    pub fn seal(stream: &StreamInfo, rights: &PublishRights, heads: Option<HeadRange>) -> Option<Bytes> {
+        Some(Envelope::new(rights.policy_key.as_ref()?).seal(super::encode(&(stream, rights, heads)), CONTEXT))
     }
 
     /// Decrypts an offer. `None` unless the authority made it for the holder of `key`.
     pub(crate) fn open(offer: &PolicyOffer, key: &Secret) -> Option<Self> {
         let opened = Envelope::new(key).open(offer.sealed.as_ref()?, CONTEXT).ok()?;
-        let (stream, rights, head): (_, PublishRights, Option<Digest>) = super::decode(&opened).ok()?;
-        let is_whole = head.is_none_or(|hash| hash == Self::hash_of(&offer.head)) && rights.is_usable();
-        is_whole.then(|| Self { stream, rights, head: head.and(offer.head.clone()) })
+        let (stream, rights, heads): (_, PublishRights, Option<HeadRange>) = super::decode(&opened).ok()?;
+        let is_whole =
+            heads.is_none_or(|heads| offer.head.iter().any(|head| heads.contains(head))) && rights.is_usable();
+        is_whole.then(|| Self { stream, rights, head: heads.and(offer.head.clone()) })
     }
 
     /// Whether this is later than what the snapshot says, or has a narrowing that its authority has lost. A confirmed

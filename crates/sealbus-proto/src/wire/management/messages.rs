@@ -14,6 +14,8 @@ use crate::wire::enrol::KeyChange;
 #[cfg(feature = "full")]
 use crate::wire::mesh::{KeyServerReply, KeyServerRequest};
 use crate::wire::partner::FederationUpdate;
+#[cfg(feature = "full")]
+use crate::wire::snapshot::Delta;
 use crate::wire::snapshot::{ListedRun, PolicyHead, RunEnd, Snapshot};
 
 /// The least time between two alarms about one fault. A repeat sooner than this is neither sent nor recorded.
@@ -30,11 +32,15 @@ pub const MODULE_PIECE_BYTES: usize = 32 << 10;
 pub enum ToAuthority {
     /// The latest head that the node holds. It is the first message of each connection.
     Head(Option<PolicyHead>),
-    /// Asks for a snapshot, which renews the lease. The answer repeats `request`.
+    /// Asks for a snapshot or a delta, which renews the lease. The answer repeats `request`.
     Refresh {
         request: u64,
     },
     Report(Report),
+    /// The last report with only its revision changed.
+    Confirm {
+        revision: u64,
+    },
     /// From a relay: where it can be reached, if it has a port.
     Listening {
         address: Option<String>,
@@ -101,14 +107,17 @@ pub enum ToAuthority {
 pub enum FromAuthority {
     /// The node's rights, keys and routes. `answers` is the number of the `Refresh` that asked for them, if one did.
     Snapshot { snapshot: Arc<Snapshot>, answers: Option<u64> },
+    /// What has changed since the last snapshot or delta on this connection. A broker is sent only snapshots.
+    #[cfg(feature = "full")]
+    Delta { delta: Box<Delta>, answers: Option<u64> },
     /// Part of the module parcel that `Fetch` asked for.
     ModulePiece { hash: Digest, offset: u64, piece: Bytes, is_last: bool },
     /// Tells the node to begin a pad exchange. It is the last message under this generation's key.
     Switch,
     #[cfg(feature = "full")]
     Mesh(KeyServerReply),
-    /// A recovery copy for the node to save, in place of any earlier one of the same epoch.
-    Keep { epoch: Time, recovery_copy: Bytes },
+    /// A recovery copy for the node to save, in place of any earlier one of the same epoch or else at its end.
+    Keep { epoch: Time, recovery_copy: Bytes, is_appended: bool },
     /// From an authority in recovery: asks for the recovery copies that the node holds.
     Recall,
     /// The answer to a `Refresh` while the authority is in recovery. A snapshot follows when that ends.

@@ -4,6 +4,8 @@
 //! batch names the version under which it was sealed, and rights are ranges of those versions.
 
 mod config;
+#[cfg(feature = "full")]
+mod delta;
 mod head;
 mod interval;
 mod lineage;
@@ -16,6 +18,8 @@ mod stream;
 mod validity;
 
 pub use config::{NodeConfig, Snapshot, StreamAccess};
+#[cfg(feature = "full")]
+pub use delta::{AccessChange, AssignmentChange, Delta, Edits, ReadEdits, UnknownBase};
 pub use head::{HeadRank, PolicyHead};
 pub use interval::{AccessInterval, Withdrawal, WithdrawnInterval};
 pub use lineage::Lineage;
