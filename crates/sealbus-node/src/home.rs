@@ -20,13 +20,19 @@ use sealbus_proto::spool::Spool;
 use sealbus_proto::wire::enrol::{Identity, LinkPad, Location};
 use sealbus_proto::wire::management::{DiskSpace, MAX_RECOVERY_COPIES};
 use sealbus_proto::wire::policy::PublishPolicy;
+#[cfg(feature = "full")]
+use sealbus_proto::wire::snapshot::Delta;
 use sealbus_proto::wire::snapshot::PolicyHead;
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use zeroize::Zeroizing;
 
+#[cfg(feature = "full")]
+use crate::journal::{self, Journal};
+
 const IDENTITY: &str = "identity";
 const PAD: &str = "pad";
 const LEASE: &str = "lease";
+const JOURNAL: &str = "lease-journal";
 const APPROVER: &str = "approver";
 const LOCATION: &str = "location";
 const LEDGERS: &str = "runs";
@@ -71,6 +77,20 @@ impl Home {
     }
 
     /// Reads the last saved lease. `None` until the node has once heard from its authority.
+    #[cfg(feature = "full")]
+    pub fn lease(&self) -> Result<Option<Lease>, HomeError> {
+        // The journal is read first. If the lease is rewritten meanwhile, it has all that the journal had.
+        let path = self.0.join(JOURNAL);
+        let records = match fs::read(&path) {
+            Err(source) if source.kind() != io::ErrorKind::NotFound => return Err(HomeError::Io { path, source }),
+            records => records.unwrap_or_default(),
+        };
+        let lease = self.read(LEASE)?.map(|lease| journal::replay(lease, &records));
+        lease.transpose().map_err(|source| HomeError::Unreadable { path, source })
+    }
+
+    /// Reads the lease that a broker got when it joined. It saves no other.
+    #[cfg(not(feature = "full"))]
     pub fn lease(&self) -> Result<Option<Lease>, HomeError> {
         self.read(LEASE)
     }
@@ -126,18 +146,45 @@ impl Home {
     /// Saves a lease unless the stored one is newer, since another process may have heard from the authority later.
     pub fn save_lease(&self, lease: &Lease) -> Result<(), HomeError> {
         let _lock = self.lock(LEASE)?;
-        match self.lease() {
-            Ok(Some(stored)) if !lease.supersedes(&stored) => Ok(()),
-            Err(newer @ HomeError::Unreadable { source: StoredError::Newer(_), .. }) => Err(newer),
-            _ => self.write(LEASE, lease),
+        self.write_newer_lease(lease).map(drop)
+    }
+
+    /// Like `save_lease`, for a lease that `deltas` made from the last that was saved with this `journal`.
+    #[cfg(feature = "full")]
+    pub(crate) fn save_changed_lease(
+        &self,
+        lease: &Lease,
+        deltas: Vec<Delta>,
+        journal: &mut Option<Journal>,
+    ) -> Result<(), HomeError> {
+        let (earlier, [base, path]) = (journal.take(), [LEASE, JOURNAL].map(|name| self.0.join(name)));
+        let _lock = self.lock(LEASE)?;
+        *journal = earlier.and_then(|journal| journal.append(lease, deltas, [&base, &path]));
+        if journal.is_none() && self.write_newer_lease(lease)? {
+            *journal = Journal::begin(lease, &base).ok();
         }
+        Ok(())
+    }
+
+    /// Returns whether the lease was written. The caller holds its lock.
+    fn write_newer_lease(&self, lease: &Lease) -> Result<bool, HomeError> {
+        match self.lease() {
+            Ok(Some(stored)) if !lease.supersedes(&stored) => Ok(false),
+            Err(newer @ HomeError::Unreadable { source: StoredError::Newer(_), .. }) => Err(newer),
+            _ => self.write_lease(lease).map(|()| true),
+        }
+    }
+
+    fn write_lease(&self, lease: &Lease) -> Result<(), HomeError> {
+        self.write(LEASE, lease)?;
+        self.with_file(JOURNAL, |path| if path.exists() { fs::remove_file(path) } else { Ok(()) })
     }
 
     /// Marks the stored lease as lacking a revocation, until a newer one replaces it.
     pub(crate) fn mark_lease_behind(&self) -> Result<(), HomeError> {
         let _lock = self.lock(LEASE)?;
         let unmarked = self.lease()?.filter(|lease| !lease.is_behind);
-        unmarked.map_or(Ok(()), |lease| self.write(LEASE, &Lease { is_behind: true, ..lease }))
+        unmarked.map_or(Ok(()), |lease| self.write_lease(&Lease { is_behind: true, ..lease }))
     }
 
     /// Reads the recovery copies, newest first. One that cannot be read is left out, since other nodes hold copies too.

@@ -9,6 +9,10 @@ mod dial;
 mod home;
 #[cfg(feature = "full")]
 mod join;
+#[cfg(feature = "full")]
+mod journal;
+#[cfg(all(test, feature = "full"))]
+mod journal_tests;
 mod modules;
 
 pub use agent::{Agent, AgentError, Attachment, DEFAULT_TIMEOUT, IN_RECOVERY, KEYS_LOST, Meter, Participant, Totals};

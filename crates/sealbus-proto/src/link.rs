@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::wire::management::ToAuthority;
 #[cfg(feature = "full")]
 use crate::wire::snapshot::{Delta, UnknownBase};
-use crate::wire::snapshot::{Expiry, PolicyHead, Snapshot};
+use crate::wire::snapshot::{Expiry, PolicyHead, RelayAssignment, Snapshot, SortedList};
 use crate::wire::stored::Stored;
 
 /// A node renews its lease this often, or four times a lease if that is sooner.
@@ -119,6 +119,8 @@ pub struct Uplink {
     base: Option<Arc<Snapshot>>,
     clock_offset: i64,
     interval: Duration,
+    /// The streams that the node last carried, and the shortest of their leases.
+    carried: (SortedList<RelayAssignment>, Option<Duration>),
     /// How many `Refresh` requests have been sent, which is also the number of the latest.
     requests: u64,
     last_request_at: Option<Time>,
@@ -135,6 +137,7 @@ impl Uplink {
             base: None,
             clock_offset,
             interval: REFRESH_INTERVAL,
+            carried: Default::default(),
             requests: 0,
             last_request_at: None,
             unanswered: false,
@@ -197,8 +200,22 @@ impl Uplink {
             let own_time = Time::from_unix_nanos(now.unix_nanos().saturating_add(self.clock_offset));
             self.wanted |= snapshot.issued_at.distance(own_time) > ANSWER_TIMEOUT;
         }
-        self.interval = snapshot.shortest_lease().map_or(REFRESH_INTERVAL, |lease| REFRESH_INTERVAL.min(lease / 4));
+        self.interval =
+            self.shortest_lease(&snapshot).map_or(REFRESH_INTERVAL, |lease| REFRESH_INTERVAL.min(lease / 4));
         Ok(Lease { snapshot, clock_offset: self.clock_offset, booted_at: None, is_behind: false })
+    }
+
+    /// The shortest lease in a snapshot. A relay's streams are gone through only if some lease has changed.
+    fn shortest_lease(&mut self, snapshot: &Snapshot) -> Option<Duration> {
+        let (config, (earlier, shortest)) = (&snapshot.config, &mut self.carried);
+        let lease = |assignment: &RelayAssignment| assignment.stream.lease;
+        let is_kept = |new: &RelayAssignment| earlier.get(new.stream.id).map(lease) == Some(lease(new));
+        if config.carried.len() != earlier.len() || !config.carried.not_shared_with(earlier).all(is_kept) {
+            *shortest = config.carried.iter().map(lease).min();
+        }
+        *earlier = config.carried.clone();
+        let federation = config.federation.as_ref().and_then(|federation| federation.shortest_lease);
+        config.streams.iter().map(|access| access.stream.lease).chain(*shortest).chain(federation).min()
     }
 
     /// Updates the clock offset. The authority read its clock between the request and the answer, which bounds the

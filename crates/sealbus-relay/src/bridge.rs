@@ -18,7 +18,7 @@ impl Service {
     /// The carrier and the view that a route comes from, if this relay is its bridge.
     pub(super) fn bridged(&self, stream: StreamId, upstream: &[NodeId]) -> Option<(CarrierSession, ViewId)> {
         let snapshot = self.agent.snapshot();
-        let bridge = snapshot.config.carried.iter().find(|one| one.stream.id == stream)?.bridge.as_ref()?;
+        let bridge = snapshot.config.carried.get(stream)?.bridge.as_ref()?;
         let (_, view) = bridge.views.iter().find(|(head, _)| upstream == [*head])?;
         let state = Arc::new(SessionState::new(self.agent.clock().clone()));
         Some((CarrierSession::new(stream, bridge.via.clone(), state), *view))

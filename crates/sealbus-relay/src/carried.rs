@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use sealbus_crypto::{Entropy, SystemEntropy};
-use sealbus_model::{FixedBytes, StreamId, Time};
+use sealbus_model::{FixedBytes, StreamId};
 use sealbus_net::{Clock, FileDisk, blocking, in_background};
 use sealbus_proto::relay::{CutoffJob, LogHandle, StreamRelay, WriteError};
 use sealbus_proto::wire::management::ToAuthority;
@@ -85,19 +85,19 @@ impl CarriedStream {
     /// Applies a new assignment. Returns the reports of revoked publishers' run ends, for the authority.
     pub(super) fn update(
         &self,
-        name: String,
+        name: &str,
         assignment: &RelayAssignment,
         snapshot: &Snapshot,
-        now: Time,
+        clock: &Clock,
     ) -> io::Result<Vec<ToAuthority>> {
-        if self.name.set(name.clone()).is_ok() {
+        if self.name.set(name.into()).is_ok() {
             tracing::info!(event = "carrying", stream = name, "carrying {name}");
         }
         let mut machine = self.machine.lock();
         machine.update(assignment, snapshot);
         self.blocks.store(machine.blocks(), Relaxed);
         self.wake_all();
-        let cutoffs = machine.poll_cutoffs(now);
+        let cutoffs = machine.poll_cutoffs(clock.now());
         drop(machine);
         cutoffs.into_iter().map(CutoffJob::run).collect()
     }

@@ -150,20 +150,20 @@ impl Relay {
     }
 
     async fn attach(agent: Agent, _lock: Lock, address: Option<String>) -> Self {
-        let (streams, unusable, storage, brokers, links, acceptor, trust, overlap, failures) = Default::default();
+        let (streams, unusable, applied, reported, brokers, links, acceptor, trust, failures) = Default::default();
         let service = Arc::new_cyclic(|this| Service {
             this: this.clone(),
             agent: agent.clone(),
             address,
             streams,
             unusable,
-            storage,
+            applied,
+            reported,
             timer: Arc::default(),
             brokers,
             links,
             acceptor,
             trust,
-            overlap,
             failures,
             scheduler: Arc::default(),
             labels: RandomState::new(),

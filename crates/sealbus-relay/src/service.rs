@@ -1,13 +1,13 @@
 //! The state that all of a relay's connections and tasks share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::RandomState;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use sealbus_model::{NodeId, StreamId};
+use sealbus_model::{NodeId, StreamId, Time};
 use sealbus_net::OwnedTask;
 use sealbus_net::data::{self, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
@@ -15,7 +15,9 @@ use sealbus_net::tls::Acceptor;
 use sealbus_node::Agent;
 use sealbus_proto::wire::broker::BrokerPolicy;
 use sealbus_proto::wire::data::{RelayError, Request, Signal};
+use sealbus_proto::wire::enrol::Identity;
 use sealbus_proto::wire::management::{LinkReport, StorageReport};
+use sealbus_proto::wire::snapshot::{NodeConfig, RelayAssignment, SortedList};
 use tokio::sync::watch;
 
 use super::broker_context::BrokerContexts;
@@ -34,8 +36,8 @@ pub struct Service {
     pub(super) streams: Mutex<BTreeMap<StreamId, (Arc<CarriedStream>, OwnedTask)>>,
     /// The streams whose logs cannot be opened.
     pub(super) unusable: Mutex<BTreeMap<StreamId, String>>,
-    /// What the authority was last told of the logs.
-    pub(super) storage: Mutex<StorageReport>,
+    pub(super) applied: Mutex<Applied>,
+    pub(super) reported: Mutex<Reported>,
     pub(super) timer: Arc<Timer>,
     pub(super) brokers: BrokerContexts,
     pub(super) links: Mutex<BTreeMap<NodeId, (Arc<Link>, OwnedTask)>>,
@@ -43,19 +45,45 @@ pub struct Service {
     pub(super) acceptor: Mutex<Option<Acceptor>>,
     /// The roots that `acceptor` trusts. It is updated after `acceptor`.
     pub(super) trust: watch::Sender<Arc<TrustedRoots>>,
-    /// The task that drops an old root when its overlap ends.
-    pub(super) overlap: Mutex<Option<OwnedTask>>,
     pub(super) failures: SyncFailures,
     pub(super) scheduler: Arc<Scheduler>,
     /// The keyed hash that makes a member's label for relays upstream.
     pub(super) labels: RandomState,
 }
 
-impl Service {
-    pub(super) fn report_soon(&self) {
-        self.agent.report_soon();
-    }
+/// What the last snapshot left behind, by which the next is known to have changed something.
+#[derive(Default)]
+pub(super) struct Applied {
+    pub(super) config: Option<NodeConfig>,
+    /// The keys with which the acceptor was made, and the end of the first overlap of roots that had yet to end.
+    pub(super) trusted_with: Option<(Arc<Identity>, Option<Time>)>,
+    /// The task that drops an old root at that time.
+    pub(super) overlap: Option<OwnedTask>,
+    /// The count of whole snapshots, and the authority's epoch, when it was last told the relay's address.
+    pub(super) told: Option<(u64, Time)>,
+    /// The streams that every snapshot is applied to: their logs could not be used, or a cutoff is awaited.
+    pub(super) unsettled: BTreeSet<StreamId>,
+    /// The streams that are open, and not carried.
+    pub(super) withdrawn: BTreeSet<StreamId>,
+}
 
+/// The relay's part of the report to its authority.
+#[derive(Default)]
+pub(super) struct Reported {
+    /// The links as they were last described. `None` until then.
+    pub(super) links: Option<Vec<LinkReport>>,
+    pub(super) storage: StorageReport,
+    /// Whether `storage` has been replaced since.
+    pub(super) has_new_storage: bool,
+}
+
+impl Applied {
+    pub(super) fn carried(&self) -> SortedList<RelayAssignment> {
+        self.config.as_ref().map(|config| config.carried.clone()).unwrap_or_default()
+    }
+}
+
+impl Service {
     pub(super) fn stream(&self, id: StreamId) -> Option<Arc<CarriedStream>> {
         self.streams.lock().get(&id).map(|(carried, _)| carried.clone())
     }

@@ -34,14 +34,16 @@ impl Service {
         let due = timer.schedule.lock().poll_due(now);
         due.into_iter().for_each(|id| self.tick(id, self.agent.clock().now()));
         let Some(report) = timer.publish(|schedule| schedule.end_round(now)) else { return };
-        let (disk, earlier) = (report.disk, std::mem::replace(&mut *self.storage.lock(), report).disk);
+        let mut reported = self.reported.lock();
+        let (disk, earlier) = (report.disk, std::mem::replace(&mut reported.storage, report).disk);
+        reported.has_new_storage = true;
         if let Some(disk) = disk.filter(|disk| disk.is_low() && !earlier.is_some_and(DiskSpace::is_low)) {
             let (free, reserve) = (disk.free, disk.reserve());
             tracing::warn!(
                 "the disk has only {free} bytes free, so events are being refused to keep {reserve} of them"
             );
         }
-        self.report_soon();
+        self.agent.report_soon();
     }
 
     fn tick(&self, id: StreamId, now: Time) {

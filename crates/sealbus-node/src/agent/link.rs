@@ -16,6 +16,8 @@ use sealbus_net::{Backoff, blocking, steady_time};
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire::enrol::KeyStatus;
 use sealbus_proto::wire::management::{FromAuthority, HandshakeError, MAX_MESSAGE_BYTES, Purpose, Report, ToAuthority};
+#[cfg(feature = "full")]
+use sealbus_proto::wire::snapshot::Delta;
 use sealbus_proto::wire::snapshot::Snapshot;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -156,15 +158,9 @@ impl Connection {
             let wake_at = self.apply_by.into_iter().fold(Instant::now() + wait, Instant::min);
             tokio::select! {
                 message = self.reader.read(MAX_MESSAGE_BYTES) => match message? {
-                    FromAuthority::Snapshot { snapshot, answers } => {
-                        self.uplink.set_base(&snapshot);
-                        self.handle_snapshot(snapshot, answers).await?;
-                    }
+                    FromAuthority::Snapshot { snapshot, answers } => self.handle_whole(snapshot, answers).await?,
                     #[cfg(feature = "full")]
-                    FromAuthority::Delta { delta, answers } => {
-                        let snapshot = self.uplink.expand(*delta).map_err(io::Error::other)?;
-                        self.handle_snapshot(snapshot, answers).await?;
-                    }
+                    FromAuthority::Delta { delta, answers } => self.handle_delta(*delta, answers).await?,
                     FromAuthority::Recovering { is_behind } => self.handle_recovering(is_behind).await,
                     FromAuthority::ModulePiece { hash, offset, piece, is_last } => {
                         self.handle_module_piece(hash, offset, piece, is_last).await?;
@@ -205,15 +201,8 @@ impl Connection {
         if wants_refresh {
             self.waiters.entry(self.uplink.want_refresh()).or_default().extend(refreshes);
         }
-        let report = self.state.report();
-        if let Some(earlier) = &mut self.reported
-            && std::mem::replace(&mut earlier.revision, report.revision) != report.revision
-            && *earlier == report
-        {
-            self.writer.send(&ToAuthority::Confirm { revision: report.revision }).await?;
-        } else if self.reported.as_ref() != Some(&report) {
-            self.writer.send(&ToAuthority::Report(self.reported.insert(report).clone())).await?;
-        }
+        let report = self.state.report(&mut self.reported);
+        self.send(report).await?;
         // A process that is about to exit asks for a refresh. Otherwise traffic waits for `ReportTraffic`, so that
         // every node reports at the same intervals.
         let traffic = wants_refresh.then(|| self.state.meters.report()).flatten();
@@ -279,6 +268,28 @@ impl Connection {
         Ok(is_usable)
     }
 
+    async fn handle_whole(&mut self, snapshot: Arc<Snapshot>, answers: Option<u64>) -> io::Result<()> {
+        self.uplink.set_base(&snapshot);
+        self.state.whole_snapshots.fetch_add(1, Relaxed);
+        #[cfg(feature = "full")]
+        drop(std::mem::take(&mut *self.state.journal.lock()));
+        self.handle_snapshot(snapshot, answers).await
+    }
+
+    #[cfg(feature = "full")]
+    async fn handle_delta(&mut self, delta: Delta, answers: Option<u64>) -> io::Result<()> {
+        let snapshot = self.uplink.expand(delta.clone()).map_err(io::Error::other)?;
+        let at = (snapshot.revision, snapshot.issued_at);
+        let outcome = self.handle_snapshot(snapshot, answers).await;
+        let is_taken = self.newest.as_ref().is_some_and(|new| (new.snapshot.revision, new.snapshot.issued_at) == at);
+        match &mut *self.state.journal.lock() {
+            (deltas, Some(_)) if is_taken && outcome.is_ok() => deltas.push(delta),
+            // The next lease is then saved whole.
+            broken => *broken = Default::default(),
+        }
+        outcome
+    }
+
     async fn handle_snapshot(&mut self, mut snapshot: Arc<Snapshot>, answers: Option<u64>) -> io::Result<()> {
         if let Some(status) = snapshot.config.keys.filter(|_| self.state.enclave.is_none() && !snapshot.config.revoked)
             && !self.handle_key_status(status, answers).await?
@@ -286,7 +297,8 @@ impl Connection {
             // The lease in hand is of more use than one for keys that the node lacks.
             return self.uplink.handle(snapshot, answers, steady_time()).map(drop).map_err(io::Error::other);
         }
-        self.needs_earlier_keys = Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.state.keys());
+        self.needs_earlier_keys = !snapshot.config.imported.is_empty()
+            && Arc::make_mut(&mut snapshot).config.unwrap_imports(&self.state.keys());
         if let Some(mut enclave) = self.state.enclave.as_ref().map(|enclave| enclave.lock()) {
             snapshot = enclave.admit(&snapshot, self.state.clock.now()).into();
             self.state.clock.raise_floor(enclave.signed_time());

@@ -128,6 +128,9 @@ impl Agent {
                 modules,
                 meters,
                 reprieve: Mutex::default(),
+                whole_snapshots: 0.into(),
+                #[cfg(feature = "full")]
+                journal: Mutex::default(),
                 wake,
             });
             // Compiling the link's module must not count as waiting for the authority.
@@ -173,6 +176,11 @@ impl Agent {
     /// The snapshot that is in effect.
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.state.snapshot.borrow().clone().expect("`start` fails without one")
+    }
+
+    /// How many snapshots have come whole. Each connection begins with one.
+    pub fn whole_snapshots(&self) -> u64 {
+        self.state.whole_snapshots.load(Relaxed)
     }
 
     /// The added modules that snapshots call for. When one arrives late, the snapshot is put into effect again.

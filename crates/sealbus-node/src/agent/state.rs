@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -16,12 +16,16 @@ use sealbus_proto::wire::enrol::Identity;
 use sealbus_proto::wire::management::{Report, ToAuthority};
 #[cfg(feature = "full")]
 use sealbus_proto::wire::mesh::KeyServerReply;
+#[cfg(feature = "full")]
+use sealbus_proto::wire::snapshot::Delta;
 use sealbus_proto::wire::snapshot::{PolicyHead, Snapshot};
 use tokio::sync::{Notify, oneshot, watch};
 
 use super::meters::Meters;
-use crate::Home;
+#[cfg(feature = "full")]
+use crate::journal::Journal;
 use crate::modules::ModuleStore;
+use crate::{Home, HomeError};
 
 /// A part of the process that acts on snapshots: a publisher, a subscription or a relay.
 pub trait Participant: Send + Sync {
@@ -29,6 +33,11 @@ pub trait Participant: Send + Sync {
     fn apply(&self, snapshot: &Snapshot, now: Time) -> Vec<ToAuthority>;
     /// Adds this participant's state to the process's report to the authority.
     fn describe(&self, report: &mut Report);
+
+    /// Whether `describe` may say something new. It is worth answering for a participant whose part is large.
+    fn has_news(&self) -> bool {
+        true
+    }
 
     /// Handles the authority's answer about a mesh. Every participant gets it, whichever one asked.
     #[cfg(feature = "full")]
@@ -57,6 +66,10 @@ pub(super) struct AgentState {
     pub(super) modules: ModuleStore,
     pub(super) meters: Meters,
     pub(super) reprieve: Mutex<Reprieve>,
+    pub(super) whole_snapshots: AtomicU64,
+    /// The deltas that have come since the last save or whole snapshot, and the journal that may take them.
+    #[cfg(feature = "full")]
+    pub(super) journal: Mutex<(Vec<Delta>, Option<Journal>)>,
     /// Wakes the link's task when there may be something to send.
     pub(super) wake: Arc<Notify>,
 }
@@ -136,12 +149,23 @@ impl AgentState {
         drop(status);
         let (clock_offset, booted_at) = (self.clock.system_offset(), Some(self.clock.booted_at()));
         let stored = Lease { clock_offset, booted_at, ..lease.clone() };
-        let saved = if self.enclave.is_some() { Ok(()) } else { self.home.save_lease(&stored) };
+        let saved = if self.enclave.is_some() { Ok(()) } else { self.save_lease(&stored) };
         let is_saved = saved.is_ok();
         if let Err(error) = self.modules.approver(&lease.snapshot.config.successions).and(saved) {
             tracing::warn!("{error}; after a restart this node will need its authority");
         }
         is_saved
+    }
+
+    #[cfg(feature = "full")]
+    fn save_lease(&self, lease: &Lease) -> Result<(), HomeError> {
+        let (deltas, journal) = &mut *self.journal.lock();
+        self.home.save_changed_lease(lease, std::mem::take(deltas), journal)
+    }
+
+    #[cfg(not(feature = "full"))]
+    fn save_lease(&self, lease: &Lease) -> Result<(), HomeError> {
+        self.home.save_lease(lease)
     }
 
     pub(super) fn apply(&self, participants: &[Weak<dyn Participant>], snapshot: &Snapshot) -> Vec<ToAuthority> {
@@ -154,11 +178,19 @@ impl AgentState {
         self.participants.lock().iter().filter_map(Weak::upgrade).for_each(|one| one.handle_answer(answer));
     }
 
-    pub(super) fn report(&self) -> Report {
+    /// Brings the last report up to date. Returns the message that does the same for the authority, if one is needed.
+    pub(super) fn report(&self, last: &mut Option<Report>) -> Option<ToAuthority> {
         let participants = self.participants.lock();
         let revision = self.snapshot.borrow().as_ref().map_or(0, |snapshot| snapshot.revision);
-        let mut report = Report { revision, ..Report::default() };
-        participants.iter().filter_map(Weak::upgrade).for_each(|one| one.describe(&mut report));
-        report
+        let all = || participants.iter().filter_map(Weak::upgrade);
+        let has_moved = last.as_mut().is_some_and(|last| std::mem::replace(&mut last.revision, revision) != revision);
+        if last.is_none() || all().count() != 1 || all().any(|one| one.has_news()) {
+            let mut report = Report { revision, ..Report::default() };
+            all().for_each(|one| one.describe(&mut report));
+            if last.as_ref() != Some(&report) {
+                return Some(ToAuthority::Report(last.insert(report).clone()));
+            }
+        }
+        has_moved.then_some(ToAuthority::Confirm { revision })
     }
 }

@@ -8,7 +8,7 @@ use sealbus_model::{Bandwidth, NodeId, Rate, Time};
 
 use crate::wire::data::{RelayError, SubscribeRequest};
 use crate::wire::demand::Demand;
-use crate::wire::snapshot::{CarriedReader, RelayAssignment, StreamInfo};
+use crate::wire::snapshot::{CarriedReader, RelayAssignment, SortedList, StreamInfo};
 
 /// A relay's assignment for one stream, arranged for checking requests.
 #[derive(Debug)]
@@ -21,7 +21,7 @@ pub(super) struct AccessTable {
     /// A count of updates, by which a requester's demand is known to be stale.
     version: u64,
     publishers: BTreeMap<NodeId, Option<Time>>,
-    readers: BTreeMap<NodeId, CarriedReader>,
+    readers: SortedList<CarriedReader>,
     /// For each upstream route, the relays that may fetch it, and whether capacity is reserved for each.
     feeds: BTreeMap<Vec<NodeId>, BTreeMap<NodeId, bool>>,
 }
@@ -86,7 +86,7 @@ impl AccessTable {
             lease: Some((assignment.stream.clone(), assignment.stream.lease_end(issued_at))),
             version: earlier.version + 1,
             publishers: assignment.publishers.iter().copied().collect(),
-            readers: assignment.readers.iter().map(|reader| (reader.id, reader.clone())).collect(),
+            readers: assignment.readers.clone(),
             feeds: feeds.collect(),
         }
     }
@@ -111,7 +111,7 @@ impl AccessTable {
             requester.is_reserved = *downstream.and_then(|all| all.get(&requester.id)).ok_or(RelayError::NoRoute)?;
             return Ok(());
         }
-        let reader = self.readers.get(&requester.id);
+        let reader = self.readers.get(requester.id);
         self.check_right(reader.map(|reader| reader.until), now)?;
         downstream.ok_or(RelayError::NoRoute)?;
         if let Some(reader) = reader.filter(|_| requester.checked_version != self.version) {
@@ -137,7 +137,7 @@ impl AccessTable {
     }
 
     pub(super) fn may_read_log(&self, id: NodeId) -> bool {
-        self.readers.contains_key(&id) || self.feeds.get([].as_slice()).is_some_and(|all| all.contains_key(&id))
+        self.readers.get(id).is_some() || self.feeds.get([].as_slice()).is_some_and(|all| all.contains_key(&id))
     }
 
     pub(super) fn check_lease(&self, now: Time) -> Result<(), RelayError> {

@@ -75,7 +75,9 @@ impl Schedule {
     }
 
     pub fn wants_space(&self, now: Time) -> bool {
-        self.status.disk.is_none_or(|(at, _)| now.distance(at) >= SPACE_INTERVAL)
+        // A disk cannot be measured until it has the first log.
+        let is_awaited = self.status.disk_space().is_none() && !self.logs.is_empty();
+        is_awaited || self.status.disk.is_none_or(|(at, _)| now.distance(at) >= SPACE_INTERVAL)
     }
 
     /// Takes the room on the disk, or `None` if it could not be measured.

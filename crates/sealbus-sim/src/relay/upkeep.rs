@@ -67,3 +67,122 @@ impl Upkeep {
         assert_eq!(reported, actual, "a sleeping stream had something to report");
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sealbus_authority::StreamOptions;
+    use sealbus_model::{Action, Event, FixedBytes, NodeId, Scope};
+    use sealbus_proto::wire::data::RelayError;
+
+    use super::*;
+    use crate::World;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    /// A relay that keeps a stream for eight hours, has stored one event, and is then left alone.
+    struct Idle {
+        upkeep: Upkeep,
+        machine: StreamRelay<MemoryDisk>,
+        disk: MemoryDisk,
+        snapshot: Snapshot,
+        publisher: NodeId,
+        now: Time,
+    }
+
+    impl Idle {
+        fn new() -> Self {
+            let options = StreamOptions { retain: Some(8 * HOUR), lease: Some(HOUR), ..StreamOptions::default() };
+            let mut world = World::new(1, &options);
+            world.grant("meter", Action::Publish, Scope::default());
+            world.settle();
+            world.publish("meter", Event::opaque(vec![0; 100]).unwrap()).unwrap();
+            world.settle();
+            let (now, batch, disk) = (world.now(), world.relayed()[0].clone(), MemoryDisk::default());
+            let snapshot = world.state().snapshot(world.state().relays().next().unwrap().id, now).unwrap();
+            let (assignment, publisher) = (&snapshot.config.carried[0], batch.header().signer);
+            let mut machine = StreamRelay::open(disk.clone(), FixedBytes([1; 16]), assignment.stream.id).unwrap();
+            machine.update(assignment, &snapshot);
+            let mut ingress = machine.accept_publisher(publisher, now).unwrap();
+            machine.ingest(&mut ingress, batch, now).unwrap();
+            // An audit is a tick, and these tests count on there being no other.
+            let upkeep = Upkeep { audited_at: Some(now), ..Upkeep::default() };
+            let mut idle = Self { upkeep, machine, disk, snapshot, publisher, now };
+            idle.run_for(Duration::from_secs(60));
+            idle
+        }
+
+        /// Returns in how many of the seconds the stream was due a tick.
+        fn run_for(&mut self, duration: Duration) -> usize {
+            let mut ticks = 0;
+            for _ in 0..duration.as_secs() {
+                self.now = self.now + Duration::from_secs(1);
+                self.upkeep.audited_at = Some(self.now);
+                ticks += usize::from(self.machine.deadline() <= self.now);
+                self.upkeep.step(self.snapshot.config.carried[0].stream.id, &mut self.machine, &self.disk, self.now);
+                while let Some(job) = self.machine.poll_write(self.now) {
+                    self.machine.handle_written(job.run()).unwrap();
+                }
+            }
+            ticks
+        }
+
+        fn report(&self) -> &StorageReport {
+            self.upkeep.storage.as_ref().unwrap()
+        }
+
+        fn keeps_event(&self) -> bool {
+            self.report().logs[0].bytes > 0
+        }
+    }
+
+    #[test]
+    fn an_idle_stream_sleeps_and_its_log_still_expires_on_time() {
+        let mut idle = Idle::new();
+        let ticks = idle.run_for(8 * HOUR - Duration::from_secs(62));
+        assert!(idle.keeps_event() && ticks < 12, "{ticks}");
+        idle.run_for(Duration::from_secs(5));
+        assert!(!idle.keeps_event());
+        assert_eq!(idle.run_for(8 * HOUR), 0);
+    }
+
+    #[test]
+    fn a_clock_that_is_set_while_a_stream_sleeps_deletes_nothing_early_and_nothing_late() {
+        let mut idle = Idle::new();
+        idle.now = idle.now + 100 * HOUR;
+        idle.run_for(7 * HOUR);
+        assert!(idle.keeps_event());
+        idle.run_for(HOUR);
+        assert!(!idle.keeps_event());
+
+        let mut idle = Idle::new();
+        idle.now = idle.now + 100 * HOUR;
+        idle.run_for(HOUR);
+        idle.now = idle.now - 100 * HOUR;
+        idle.run_for(6 * HOUR);
+        assert!(idle.keeps_event());
+        idle.run_for(HOUR);
+        assert!(!idle.keeps_event());
+    }
+
+    #[test]
+    fn a_renewal_reaches_a_sleeping_stream_without_waking_it() {
+        let mut idle = Idle::new();
+        idle.run_for(2 * HOUR);
+        assert_eq!(idle.machine.check_publisher(idle.publisher, idle.now), Err(RelayError::LeaseEnded));
+        idle.upkeep.renew(&mut idle.machine, &Snapshot { issued_at: idle.now, ..idle.snapshot.clone() });
+        assert_eq!(idle.machine.check_publisher(idle.publisher, idle.now), Ok(()));
+        assert_eq!(idle.run_for(HOUR), 0);
+        assert_eq!(idle.machine.check_publisher(idle.publisher, idle.now), Err(RelayError::LeaseEnded));
+    }
+
+    #[test]
+    fn a_disk_that_another_program_fills_is_reported_within_a_second_while_every_stream_sleeps() {
+        let mut idle = Idle::new();
+        idle.disk.0.borrow_mut().size = Some(100_000);
+        for (other_bytes, is_low) in [(0, false), (92_000, true), (0, false)] {
+            idle.disk.replace("other", &vec![0; other_bytes]).unwrap();
+            idle.run_for(Duration::from_secs(1));
+            assert_eq!(idle.report().disk.unwrap().is_low(), is_low);
+        }
+    }
+}

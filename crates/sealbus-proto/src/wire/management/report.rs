@@ -13,6 +13,8 @@ use crate::wire::routing::{RouteRequirements, RouteRole};
 
 /// The most publishers, and the most subscriptions, that one process reports.
 pub const MAX_REPORTED: usize = 1024;
+/// A change in a link's round trip that is too small to report, however short that is.
+const MIN_JITTER: Duration = Duration::from_millis(2);
 
 /// The counts of one process's events on one stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +70,15 @@ pub struct LinkReport {
     pub round_trip: Option<Duration>,
     /// The bytes of stream data sent to that neighbour since the relay started.
     pub bytes_sent: u64,
+}
+
+impl LinkReport {
+    /// Whether it says the same as an earlier report, but for jitter in the round trip.
+    pub fn is_like(&self, earlier: &Self) -> bool {
+        let is_close = |(new, old): (Duration, Duration)| new.abs_diff(old) <= MIN_JITTER.max(old / 4);
+        let is_jitter = self.round_trip.zip(earlier.round_trip).is_some_and(is_close);
+        *earlier == Self { round_trip: if is_jitter { earlier.round_trip } else { self.round_trip }, ..*self }
+    }
 }
 
 /// The health of one route, as its subscriber measures it.

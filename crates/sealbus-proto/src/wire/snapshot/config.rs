@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
@@ -13,6 +12,7 @@ use sealbus_model::{Action, Domain, NodeId, RoleName, StreamId, StreamName, Time
 use serde::{Deserialize, Serialize};
 
 use super::head::PolicyHead;
+use super::list::SortedList;
 use super::path::Path;
 use super::relay::RelayAssignment;
 use super::rights::{PublishRights, ReadRights};
@@ -66,7 +66,7 @@ pub struct NodeConfig {
     /// it.
     pub imported: Vec<Export>,
     /// The streams that a relay carries. They hold no key, filter or field name.
-    pub carried: Vec<RelayAssignment>,
+    pub carried: SortedList<RelayAssignment>,
     /// The streams that have been removed, whose logs a relay or a broker deletes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub removed: Vec<StreamId>,
@@ -166,13 +166,6 @@ impl Snapshot {
         let used = self.config.streams.iter().map(|access| &access.stream);
         let all = used.chain(self.config.carried.iter().map(|assignment| &assignment.stream));
         all.map(|stream| (&stream.name, stream.lease_end(self.issued_at))).collect()
-    }
-
-    pub(crate) fn shortest_lease(&self) -> Option<Duration> {
-        let streams = self.config.streams.iter().map(|access| &access.stream);
-        let leases =
-            streams.chain(self.config.carried.iter().map(|assignment| &assignment.stream)).map(|stream| stream.lease);
-        leases.chain(self.config.federation.as_ref().and_then(|federation| federation.shortest_lease)).min()
     }
 }
 

@@ -6,9 +6,12 @@
 mod config;
 #[cfg(feature = "full")]
 mod delta;
+#[cfg(feature = "full")]
+mod edits;
 mod head;
 mod interval;
 mod lineage;
+mod list;
 mod path;
 mod relay;
 mod rights;
@@ -19,10 +22,13 @@ mod validity;
 
 pub use config::{NodeConfig, Snapshot, StreamAccess};
 #[cfg(feature = "full")]
-pub use delta::{AccessChange, AssignmentChange, Delta, Edits, ReadEdits, UnknownBase};
+pub use delta::{AccessChange, AssignmentChange, Delta, ReadEdits, UnknownBase};
+#[cfg(feature = "full")]
+pub use edits::Edits;
 pub use head::{HeadRank, PolicyHead};
 pub use interval::{AccessInterval, Withdrawal, WithdrawnInterval};
 pub use lineage::Lineage;
+pub use list::{Keyed, SortedList};
 pub use path::Path;
 pub use relay::{Bridge, CarriedReader, CopySource, Copying, RelayAssignment};
 pub use rights::{Checks, FormerKeys, FormerRight, HeldKey, KnownPublisher, PublishRights, ReadRights, SealingView};

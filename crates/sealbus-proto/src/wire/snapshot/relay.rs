@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sealbus_model::{NodeId, NodeName, Time, ViewId};
+use sealbus_model::{NodeId, NodeName, StreamId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::interval::{AccessInterval, WithdrawnInterval};
+use super::list::{Keyed, SortedList};
 use super::path::Path;
 use super::runs::CutoffRequest;
 use super::stream::StreamInfo;
@@ -23,7 +24,7 @@ pub struct RelayAssignment {
     /// Each publisher's policy, encrypted to it. A stream with very many publishers has it for only some.
     #[serde(default)]
     pub policies: BTreeMap<NodeId, Bytes>,
-    pub readers: Vec<CarriedReader>,
+    pub readers: SortedList<CarriedReader>,
     #[serde(rename = "awaited_ends")]
     pub cutoff_requests: Vec<CutoffRequest>,
     pub feeds: Vec<Feed>,
@@ -78,4 +79,20 @@ pub struct CarriedReader {
     pub withdrawn: Vec<WithdrawnInterval>,
     /// Whether it is the stream's owner, who may ask for batches unpruned.
     pub is_owner: bool,
+}
+
+impl Keyed for RelayAssignment {
+    type Key = StreamId;
+
+    fn key(&self) -> StreamId {
+        self.stream.id
+    }
+}
+
+impl Keyed for CarriedReader {
+    type Key = NodeId;
+
+    fn key(&self) -> NodeId {
+        self.id
+    }
 }
