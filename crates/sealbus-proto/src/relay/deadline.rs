@@ -1,10 +1,11 @@
-//! When a stream next needs a tick. One with nothing to do sleeps until its log is due to be cut or checked.
+//! A stream's part in its relay's schedule. One with nothing to do sleeps until its log is due to be cut or checked.
 
 use std::time::Duration;
 
 use sealbus_model::Time;
 
 use super::StreamRelay;
+use super::status::RelayStatus;
 use super::tail::LINGER;
 use crate::log::Disk;
 
@@ -25,6 +26,22 @@ impl<D: Disk> StreamRelay<D> {
     /// When [`Self::handle_tick`] is next due. Any call that changes the stream may bring it forward.
     pub fn deadline(&self) -> Time {
         self.deadline
+    }
+
+    /// Takes the relay's status. Call this before any other method if the status has changed. The parts of it that
+    /// have not are ignored, since the stream may know better.
+    pub fn handle_status(&mut self, status: &RelayStatus) {
+        let earlier = std::mem::replace(&mut self.status, status.clone());
+        if let Some((_, issued_at, head)) = status.lease.as_ref().filter(|_| status.lease != earlier.lease) {
+            (self.issued_at, self.head) = (*issued_at, head.clone());
+            self.access.renew(*issued_at);
+        }
+        if status.clock_read_at != earlier.clock_read_at {
+            self.clock_read_at = status.clock_read_at;
+        }
+        if status.disk != earlier.disk {
+            self.note_space(status.disk_space());
+        }
     }
 
     /// Frees memory, and lets upkeep fall due. Then call [`Self::poll_write`] and [`Self::poll_check`].

@@ -2,8 +2,6 @@
 
 use sealbus_model::Time;
 
-use super::StreamRelay;
-use crate::log::Disk;
 use crate::wire::management::DiskSpace;
 use crate::wire::snapshot::PolicyHead;
 
@@ -23,23 +21,5 @@ pub struct RelayStatus {
 impl RelayStatus {
     pub fn disk_space(&self) -> Option<DiskSpace> {
         self.disk?.1
-    }
-}
-
-impl<D: Disk> StreamRelay<D> {
-    /// Takes the relay's status. Call this before any other method if the status has changed. The parts of it that
-    /// have not are ignored, since the stream may know better.
-    pub fn handle_status(&mut self, status: &RelayStatus) {
-        let earlier = std::mem::replace(&mut self.status, status.clone());
-        if let Some((_, issued_at, head)) = status.lease.as_ref().filter(|_| status.lease != earlier.lease) {
-            (self.issued_at, self.head) = (*issued_at, head.clone());
-            self.access.renew(*issued_at);
-        }
-        if status.clock_read_at != earlier.clock_read_at {
-            self.clock_read_at = status.clock_read_at;
-        }
-        if status.disk != earlier.disk {
-            self.note_space(status.disk_space());
-        }
     }
 }
