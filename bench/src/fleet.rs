@@ -1,35 +1,20 @@
 //! One authority with many connected members, at two sizes.
-//!
-//! Members join as real ones do. They then speak the management protocol from this process, and keep their leases in
-//! memory: ten thousand real ones would measure this machine's disk.
 
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use futures_util::{StreamExt, TryStreamExt, stream};
-use sealbus_crypto::stack::Modules;
-use sealbus_net::{Backoff, noise, system_time};
-use sealbus_node::Home;
-use sealbus_proto::link::Uplink;
-use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad};
-use sealbus_proto::wire::management::{
-    FromAuthority, MAX_MESSAGE_BYTES, Purpose, Report, SubscriptionReport, ToAuthority,
-};
-use tokio::task::{JoinSet, block_in_place};
+use anyhow::{Context, Result, bail, ensure};
+use tokio::task::block_in_place;
 
-use crate::process::Server;
+use crate::devices::{self, Devices};
 use crate::sealed::Homes;
 
 const MEMORY_LIMIT_MIB: f64 = 1024.0;
 const REKEY_LIMIT: Duration = Duration::from_secs(5);
-const JOINS_AT_ONCE: usize = 200;
 const ROTATIONS: usize = 3;
-/// How long the idle authority is measured: one whole round of lease renewals.
-const IDLE_TIME: Duration = Duration::from_secs(30);
-const WAIT_LIMIT: Duration = Duration::from_secs(300);
+/// How long the idle authority is measured: two rounds of lease renewals, and one of upkeep.
+const IDLE_TIME: Duration = Duration::from_secs(60);
 /// How many times as much ten times the members may cost. The excess over ten allows for noise.
 const MAX_GROWTH: f64 = 12.0;
 
@@ -42,17 +27,23 @@ struct Costs {
     /// not change this figure or the next.
     return_cpu: f64,
     rekey_cpu: f64,
+    idle_cores: f64,
 }
 
-/// The newest key version that each member holds, or zero while it is not connected.
-type KeyVersions = Arc<[AtomicU32]>;
-
-pub async fn measure(binary: &Path, members: usize) -> Result<bool> {
+/// Prints the costs, and returns whether each target is met. `baseline` is a folder with the builds of release 0.1.0.
+pub async fn measure(binary: &Path, members: usize, baseline: Option<&Path>) -> Result<bool> {
     let (small, large) = (costs(binary, members / 10).await?, costs(binary, members).await?);
     let growth =
         [large.memory_mib / small.memory_mib, large.return_cpu / small.return_cpu, large.rekey_cpu / small.rekey_cpu];
     println!("growth for ten times the members, in memory, restart and re-keying: {growth:.1?} (target: linear)");
-    Ok(large.memory_mib < MEMORY_LIMIT_MIB && large.rekey < REKEY_LIMIT && growth.iter().all(|one| *one <= MAX_GROWTH))
+    let mut is_met = large.rekey < REKEY_LIMIT && growth.iter().all(|one| *one <= MAX_GROWTH);
+    if let Some(folder) = baseline {
+        let [memory, idle] = block_in_place(|| baseline_costs(folder, members))?;
+        let (memory, idle) = (large.memory_mib / memory, large.idle_cores / idle);
+        println!("shares of that: memory {memory:.2} (target: a third), renewals {idle:.2} (target: a fifth)");
+        is_met &= memory <= 1.0 / 3.0 && idle <= 1.0 / 5.0;
+    }
+    Ok(is_met && large.memory_mib < MEMORY_LIMIT_MIB)
 }
 
 async fn costs(binary: &Path, members: usize) -> Result<Costs> {
@@ -60,26 +51,29 @@ async fn costs(binary: &Path, members: usize) -> Result<Costs> {
     let (homes, authority) = Homes::serving(binary)?;
     homes.run("authority", "stream add s")?;
     homes.run("authority", "grant role:device subscribe s")?;
-    let nodes = enrol(&homes, &authority, members).await?;
-    let (keys, mut links): (KeyVersions, _) = ((0..members).map(|_| AtomicU32::new(0)).collect(), JoinSet::new());
-    nodes.into_iter().enumerate().for_each(|(index, node)| _ = links.spawn(stay_connected(node, keys.clone(), index)));
-    all_hold(&keys, |version| version > 0).await?;
+    let started = Instant::now();
+    devices::invite(&homes, members, "device")?;
+    let (invited, before, started) = (started.elapsed(), authority.cpu_seconds()?, Instant::now());
+    let nodes = devices::join(&homes, members).await?;
+    let (joined, used) = (started.elapsed(), authority.cpu_seconds()? - before);
+    println!("  invited in {invited:.2?}; joined in {joined:.2?}, for {used:.2} s of the authority's CPU");
+    let devices = Devices::connect(nodes).await?;
     let first_peak = authority.peak_memory_mib()?;
 
     drop(authority);
-    all_hold(&keys, |version| version == 0).await?;
+    devices.all_hold(|version| version == 0).await?;
     let started = Instant::now();
     let authority = block_in_place(|| homes.start("authority", "serve --no-relay"))?;
-    all_hold(&keys, |version| version > 0).await?;
+    devices.all_hold(|version| version > 0).await?;
     let (returned, return_cpu) = (started.elapsed(), authority.cpu_seconds()?);
     println!("  all back {returned:.2?} after a restart, for {return_cpu:.2} s of the authority's CPU");
 
     let (mut rekey, mut rekey_cpu) = (Duration::ZERO, 0.0);
     for _ in 0..ROTATIONS {
         tokio::time::sleep(Duration::from_secs(2)).await;
-        let (old, before, started) = (keys[0].load(Relaxed), authority.cpu_seconds()?, Instant::now());
-        let mut command = homes.command("authority", "rotate s").stderr(std::process::Stdio::null()).spawn()?;
-        all_hold(&keys, |version| version > old).await?;
+        let (old, before, started) = (devices.key_version(), authority.cpu_seconds()?, Instant::now());
+        let mut command = homes.command("authority", "rotate s").stderr(Stdio::null()).spawn()?;
+        devices.all_hold(|version| version > old).await?;
         rekey = rekey.max(started.elapsed());
         ensure!(block_in_place(|| command.wait())?.success(), "rotate failed");
         rekey_cpu += (authority.cpu_seconds()? - before) / ROTATIONS as f64;
@@ -96,74 +90,18 @@ async fn costs(binary: &Path, members: usize) -> Result<Costs> {
         homes.folder().join("authority/authority.db").metadata()?.len() >> 20,
     );
     println!("  {idle:.3} cores when idle; {stored} MiB stored; peak memory {memory_mib:.0} MiB (target: under 1024)");
-    Ok(Costs { memory_mib, rekey, return_cpu, rekey_cpu })
+    Ok(Costs { memory_mib, rekey, return_cpu, rekey_cpu, idle_cores: idle })
 }
 
-async fn enrol(homes: &Homes, authority: &Server, members: usize) -> Result<Vec<(Identity, LinkPad)>> {
-    let names: Vec<String> = (0..members).map(|number| format!("device-{number}")).collect();
-    std::fs::write(homes.folder().join("list"), names.join("\n"))?;
-    let started = Instant::now();
-    block_in_place(|| homes.run("authority", "invite --from list --out invites --role device"))?;
-    let (invited, before, started) = (started.elapsed(), authority.cpu_seconds()?, Instant::now());
-    let join = |name: &String| {
-        let (home, file) =
-            (Home::new(homes.folder().join(name)), homes.folder().join(format!("invites/{name}.invite")));
-        let runtime = tokio::runtime::Handle::current();
-        // Joining waits for the disk, so each has a thread.
-        tokio::task::spawn_blocking(move || {
-            let identity =
-                runtime.block_on(sealbus_node::join(&home, &Invite::from_text(&std::fs::read_to_string(file)?)?))?;
-            anyhow::Ok((identity, home.pad()?))
-        })
-    };
-    let nodes =
-        stream::iter(&names).map(join).buffer_unordered(JOINS_AT_ONCE).map(|joined| joined?).try_collect().await?;
-    let (joined, used) = (started.elapsed(), authority.cpu_seconds()? - before);
-    println!("  invited in {invited:.2?}; joined in {joined:.2?}, for {used:.2} s of the authority's CPU");
-    Ok(nodes)
-}
-
-async fn all_hold(keys: &KeyVersions, is_good: impl Fn(u32) -> bool) -> Result<()> {
-    let waiting = async {
-        while !keys.iter().all(|version| is_good(version.load(Relaxed))) {
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
-    };
-    tokio::time::timeout(WAIT_LIMIT, waiting).await.context("some members never got there")
-}
-
-async fn stay_connected(node: (Identity, LinkPad), keys: KeyVersions, index: usize) {
-    let mut backoff = Backoff::default();
-    loop {
-        let _ = run_connection(&node, &keys[index]).await;
-        if keys[index].swap(0, Relaxed) > 0 {
-            backoff.reset();
-        }
-        tokio::time::sleep(backoff.next_pause()).await;
-    }
-}
-
-/// Runs one management connection as a subscriber's process does: it renews its lease, and confirms each snapshot.
-async fn run_connection((identity, pad): &(Identity, LinkPad), key: &AtomicU32) -> Result<()> {
-    let module = Modules::default().transform(&pad.module)?;
-    let (mut reader, mut writer) = noise::dial(&identity.authority, Purpose::Link, identity.id, pad, &*module).await?;
-    let ((mut uplink, opening), mut confirmed) = (Uplink::open(0, None), 0);
-    writer.send(&opening).await?;
-    loop {
-        if let Some(request) = uplink.poll_send(system_time()) {
-            writer.send(&request).await?;
-        }
-        let wait = uplink.poll_wait(system_time()).context("no answer")?;
-        let Ok(message) = tokio::time::timeout(wait, reader.read(MAX_MESSAGE_BYTES)).await else { continue };
-        let FromAuthority::Snapshot { snapshot, answers } = message? else { continue };
-        let snapshot = uplink.handle(snapshot, answers, system_time())?.snapshot;
-        let access = snapshot.config.streams.first().context("no stream")?;
-        let newest = access.read.iter().flat_map(|read| &read.keys).map(|key| key.version).max();
-        key.store(newest.context("no key")?, Relaxed);
-        if std::mem::replace(&mut confirmed, snapshot.revision) != snapshot.revision {
-            let (stream, (stack, need, paths, foreign_messages)) = (access.stream.id, Default::default());
-            let subscribing = vec![SubscriptionReport { stream, stack, key: None, need, paths, foreign_messages }];
-            writer.send(&ToAuthority::Report(Report { revision: confirmed, subscribing, ..Report::default() })).await?;
-        }
-    }
+/// Runs the release's own benchmark, and returns its authority's peak MiB and idle cores with this many members.
+fn baseline_costs(folder: &Path, members: usize) -> Result<[f64; 2]> {
+    let mut command = Command::new(folder.join("sealbus-bench"));
+    command.args(["--only", "fleet", "--fleet", &members.to_string(), "--sealbus"]).arg(folder.join("sealbus"));
+    let printed = String::from_utf8(command.stderr(Stdio::inherit()).output()?.stdout)?;
+    let (_, large) = printed.split_once(&format!("\n{members} members:")).context("the baseline did not finish")?;
+    let line = large.lines().find(|line| line.contains("cores when idle")).context("the baseline did not finish")?;
+    println!("the baseline, with {members} members:\n{line}");
+    let numbers: Vec<f64> = line.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+    let [idle, _, memory] = numbers[..] else { bail!("the baseline printed other figures") };
+    Ok([memory, idle])
 }

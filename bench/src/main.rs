@@ -2,13 +2,16 @@
 
 mod broker;
 mod ceiling;
+mod changes;
 mod compare;
+mod devices;
 mod drive;
 mod failover;
 mod fairness;
 mod fleet;
 mod growth;
 mod hop;
+mod idle;
 mod load;
 mod logs;
 mod loss;
@@ -71,6 +74,9 @@ struct Arguments {
     /// Members of the larger fleet. The smaller has a tenth as many
     #[arg(long, default_value_t = 10_000)]
     fleet: usize,
+    /// A folder with sealbus and sealbus-bench of release 0.1.0, with which to compare the fleet
+    #[arg(long, value_name = "DIR")]
+    baseline: Option<PathBuf>,
     /// How many seconds the streams under packet loss run
     #[arg(long, default_value_t = 180, value_parser = clap::value_parser!(u32).range(1..=3600))]
     loss_seconds: u32,
@@ -118,6 +124,8 @@ enum Part {
     Delays,
     Mqtt,
     Phasors,
+    Changes,
+    Idle,
     Fleet,
     Revocation,
     Failover,
@@ -203,7 +211,9 @@ fn measure(part: Part, arguments: &Arguments, runtime: &tokio::runtime::Runtime)
         Part::Delays => mesh::delays::measure(arguments.plots.as_deref()).map(|()| true)?,
         Part::Mqtt => runtime.block_on(mqtt::measure(sealbus, *rounds))?,
         Part::Phasors => phasors::measure(sealbus)?,
-        Part::Fleet => runtime.block_on(fleet::measure(sealbus, arguments.fleet))?,
+        Part::Changes => runtime.block_on(changes::measure(sealbus))?,
+        Part::Idle => runtime.block_on(idle::measure(sealbus))?,
+        Part::Fleet => runtime.block_on(fleet::measure(sealbus, arguments.fleet, arguments.baseline.as_deref()))?,
         Part::Failover => failover::measure(sealbus, *rounds)?,
         Part::Revocation => {
             println!("time from `revoke` until every publisher has changed key (target: under 1000 ms):");

@@ -6,14 +6,11 @@ use std::path::Path;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
-
-/// USER_HZ, in which Linux reports times.
-const TICKS_PER_SECOND: f64 = 100.0;
 
 /// A child process, which is killed when this is dropped.
 pub struct Server(Child);
@@ -45,9 +42,7 @@ impl Server {
 
     /// The CPU time used so far, in user and kernel mode, over all its threads.
     pub fn cpu_seconds(&self) -> Result<f64> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;
-        let fields = stat.rsplit_once(") ").context("the kernel does not report CPU time")?.1.split(' ');
-        Ok(fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
+        cpu_seconds_of(self.0.id())
     }
 
     /// The bytes that it has read from files, whether or not they were cached.
@@ -75,6 +70,28 @@ impl Drop for Server {
     fn drop(&mut self) {
         let _ = self.stop();
     }
+}
+
+/// The CPU time that a process has used, to the nanosecond.
+pub fn cpu_seconds_of(id: u32) -> Result<f64> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // Safety: each call writes only through its pointer, which is to a local of the right type.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(id.cast_signed(), &mut clock) == 0 && libc::clock_gettime(clock, &mut time) == 0
+    };
+    ensure!(is_read, "process {id} has ended");
+    Ok(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
+}
+
+/// The CPU time of all child processes that have ended and been waited for.
+pub fn ended_children_cpu_seconds() -> f64 {
+    // Safety: all zeros are a valid `rusage`, and the call writes only to that.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed::<libc::rusage>();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
+        usage
+    };
+    [usage.ru_utime, usage.ru_stime].iter().map(|time| time.tv_sec as f64 + time.tv_usec as f64 / 1e6).sum()
 }
 
 /// Makes the command that runs `program` under `wrapper`, which is another command with its arguments, or empty.

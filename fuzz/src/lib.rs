@@ -12,6 +12,7 @@ use sealbus_proto::relay::{Requester, StreamRelay};
 use sealbus_proto::subscribe::{Delivery, PollResult, Position, RouteAction, Selection, SubscriberState};
 use sealbus_proto::wire::copy::{CopyFrame, CopyRequest};
 use sealbus_proto::wire::data::{RelayFrame, SubscribeRequest};
+use sealbus_proto::wire::enrol::LinkPad;
 use sealbus_proto::wire::snapshot::{CopySource, Copying, Snapshot};
 use sealbus_sim::{MemoryDisk, samples};
 
@@ -21,6 +22,7 @@ pub struct Fixture {
     pub now: Time,
     pub stream: StreamId,
     pub reader: Snapshot,
+    pub reader_pad: LinkPad,
     pub publisher_keys: SigningKeys,
     pub batches: Vec<Bytes>,
     relay: Snapshot,
@@ -37,6 +39,7 @@ pub static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     Fixture {
         relay,
         stream: reader.config.streams[0].stream.id,
+        reader_pad: world.pad_of("reader").unwrap(),
         publisher_keys: world.forger("reader", "meter").signing,
         batches: world.relayed().iter().map(|batch| batch.encoded().clone()).collect(),
         state,

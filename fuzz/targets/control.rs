@@ -33,6 +33,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         fixture.read(&snapshot, Position::from_start(), None, fixture.real_frames());
         publish(fixture, &snapshot, PolicyOffer::default());
     }
+    if let Ok(FromAuthority::Delta { delta, .. }) = wire::decode(input)
+        && let Ok(snapshot) = delta.apply(&fixture.reader)
+    {
+        fixture.read(&snapshot, Position::from_start(), None, fixture.real_frames());
+    }
     if let Ok(Request::Stream { intent: Intent::Subscribe(start), .. }) = wire::decode(input) {
         let mut relay = fixture.relay(Default::default()).unwrap();
         fixture.store(&mut relay, fixture.batches.iter());

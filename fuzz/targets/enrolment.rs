@@ -33,13 +33,14 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let _ = fixture.state.link_key(greeting, fixture.now);
     }
     let node = fixture.state.node(fixture.node("reader")).unwrap();
-    let (mut child, mut link) = (ChildExchange::new(node.id, FixedBytes([2; _])), node.link.clone());
+    let (mut child, mut link) =
+        (ChildExchange::new(node.id, FixedBytes([2; _])), ParentLink::new(fixture.reader_pad.clone()));
     let (parent, _) = ParentExchange::open(node.id, &link, FixedBytes([1; _]));
     let exchange_key = &Mailbox::generate(&mut CountingEntropy(0));
     let context = ParentContext { body_for: &|_, _| None, exchange_key, root_keys: &[] };
     for piece in pieces(input) {
-        let _ = wire::decode(piece).map(|message| child.handle(&node.link.current, message));
+        let _ = wire::decode(piece).map(|message| child.handle(&fixture.reader_pad, message));
         let _ = wire::decode(piece).map(|message| parent.handle(&mut link, &message, &context));
     }
-    assert!(link.current == node.link.current, "the pad moved without its holder");
+    assert!(link.current == fixture.reader_pad, "the pad moved without its holder");
 });

@@ -1,8 +1,13 @@
 //! The authority's decisions. Its only state is a set of records, and each change is a pure function of them.
 //!
 //! A driver loads a [`State`] from its store, takes steps on a [`Draft`], and stores the [`Commit`] that
-//! [`Draft::finish`] gives, if the store is still at the same revision. [`Dispatch`] then decides which snapshot each
+//! [`Draft::finish`] gives, if the store is still at the same revision. [`Dispatch`] then decides what each
 //! connected process is sent, and when.
+//!
+//! # Cost
+//!
+//! Tables are indexed, and share what has not changed. So two states are compared at the cost of their difference, and
+//! that difference says which streams to reconcile, which rows to write, and who is to be told.
 //!
 //! # Layers
 //!
@@ -42,17 +47,20 @@ mod steps;
 pub use audit::tables::{Alarm, AlarmCause};
 pub use federation::domain_of_invited;
 pub use federation::tables::{Exclusions, Partner, Relation};
-pub use identity::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, KeyHistory, Node, RetiringRoot};
+pub use identity::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, KeyHistory, LinkSummary, Node, Pads, RetiringRoot};
 pub use identity::{InviteRequest, LinkKey, MAX_OVERLAP, NewKeys};
 pub use modes::tables::{Allowance, Attestation, AttestationPass, BrokerSettings, Measured};
 pub use modes::{BrokerOptions, CarrierOptions, KeyOrder, MeshOptions, require_fit_scope};
-pub use policy::tables::{AddedModule, LogMove, MAX_VIEWS, NARROWING_GRACE, Stream, StreamSettings, is_subgrant};
-pub use policy::{GrantRequest, MAX_SCHEDULED_KEYS, StreamOptions, stream_id};
+pub use policy::tables::{
+    AddedModule, LogMove, MAX_SCHEDULED_KEYS, MAX_VIEWS, NARROWING_GRACE, Stream, StreamSettings, is_subgrant,
+};
+pub use policy::{GrantRequest, StreamOptions, stream_id};
 pub use recovery::{Backup, RecoveryStatus, StoredEntry, revision_after_restore};
 pub use routing::plan;
 pub use routing::tables::Routing;
 pub use sessions::{
-    Dispatch, DispatchOutput, Effect, Observation, PendingChange, Presence, SessionId, Straggler, Unaware, codec,
+    Dispatch, DispatchOutput, Effect, Observation, PendingChange, Presence, PresenceChange, SessionId, Straggler,
+    Unaware, codec,
 };
 pub use state::{Draft, Member, PolicyError, Row, Settings, State};
 pub use steps::{Commit, Discard, Discarded, NewDomain, discards};

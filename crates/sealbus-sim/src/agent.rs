@@ -29,8 +29,11 @@ pub(crate) struct Agent {
     pub(crate) is_cut_off: bool,
     /// Nanoseconds by which the machine's clock is ahead. A process notices a change only when it starts again.
     pub(crate) clock_error: i64,
-    /// Whether the next snapshot is to be followed by `outdated`, as from a standby that lags.
+    /// Whether the next delta is to be followed by `outdated`, as from a standby that lags.
     pub(crate) gets_outdated_snapshot: bool,
+    /// Whether the next delta is to be lost, and whether one has been.
+    pub(crate) misses_delta: bool,
+    has_missed_delta: bool,
     /// The last snapshot with an earlier head than the present one.
     outdated: Option<Arc<Snapshot>>,
     /// What `clock_error` was when the process started.
@@ -75,7 +78,7 @@ pub(crate) type SnapshotUpdate = (Arc<Snapshot>, bool);
 impl Home {
     /// The home of a node that has just joined.
     pub(crate) fn new(identity: &Identity, authority: &Authority) -> Self {
-        let pad = authority.state.node(identity.id).expect("it has joined").link.current.clone();
+        let pad = authority.pads(identity.id).expect("it has joined").link.current;
         Self { lease: None, pad, ledger: RunLedger::default(), heard: None, recovery_copies: BTreeMap::new() }
     }
 
@@ -100,6 +103,8 @@ impl Agent {
             is_cut_off: false,
             clock_error: 0,
             gets_outdated_snapshot: false,
+            misses_delta: false,
+            has_missed_delta: false,
             outdated: None,
             steady_error: 0,
             clock_offset: 0,
@@ -153,8 +158,7 @@ impl Agent {
 
     pub(crate) fn disconnect(&mut self, authority: &mut Authority) {
         if let Some(link) = self.link.take() {
-            authority.links.remove(&link.session);
-            authority.dispatch.iter_mut().for_each(|dispatch| dispatch.close(link.session));
+            authority.close(link.session);
         }
     }
 
@@ -187,8 +191,13 @@ impl Agent {
         report.revision = self.snapshot().map_or(0, |snapshot| snapshot.revision);
         let (now, link) = (self.steady_time(env), self.link.as_mut()?);
         let (up, down) = authority.links.get_mut(&link.session)?;
-        let has_changed = link.reported.as_ref() != Some(&report);
-        let report = has_changed.then(|| ToAuthority::Report(link.reported.insert(report).clone()));
+        let report = match link.reported.replace(report.clone()) {
+            Some(earlier) if earlier == report => None,
+            Some(earlier) if Report { revision: report.revision, ..earlier.clone() } == report => {
+                Some(ToAuthority::Confirm { revision: report.revision })
+            }
+            _ => Some(ToAuthority::Report(report)),
+        };
         for message in
             report.into_iter().chain(messages).chain(self.reports.drain(..)).chain(link.uplink.poll_send(now))
         {
@@ -196,20 +205,26 @@ impl Agent {
         }
         loop {
             match wire::decode(&down.receive(env.now)?).expect("the authority is honest") {
+                FromAuthority::Delta { .. } if std::mem::take(&mut self.misses_delta) => self.has_missed_delta = true,
                 FromAuthority::Delta { delta, answers } => {
-                    let snapshot = link.uplink.expand(*delta).expect("a link loses nothing");
-                    return self.handle_snapshot(snapshot, answers, authority, env);
-                }
-                FromAuthority::Snapshot { snapshot, answers } => {
-                    link.uplink.set_base(&snapshot);
+                    let Ok(snapshot) = link.uplink.expand(*delta) else {
+                        assert!(std::mem::take(&mut self.has_missed_delta), "a link loses nothing");
+                        self.disconnect(authority);
+                        return None;
+                    };
                     if let Some(snapshot) = self.outdated.take_if(|_| std::mem::take(&mut self.gets_outdated_snapshot))
                     {
                         down.send(wire::encode(&FromAuthority::Snapshot { snapshot, answers: None }), env);
                     }
                     return self.handle_snapshot(snapshot, answers, authority, env);
                 }
-                FromAuthority::Keep { epoch, recovery_copy, .. } => {
-                    _ = self.home.recovery_copies.insert(epoch, recovery_copy)
+                FromAuthority::Snapshot { snapshot, answers } => {
+                    link.uplink.set_base(&snapshot);
+                    return self.handle_snapshot(snapshot, answers, authority, env);
+                }
+                FromAuthority::Keep { epoch, recovery_copy, is_appended } => {
+                    let earlier = self.home.recovery_copies.remove(&epoch).filter(|_| is_appended).unwrap_or_default();
+                    self.home.recovery_copies.insert(epoch, [earlier, recovery_copy].concat().into());
                 }
                 FromAuthority::Recall => {
                     let copies = self.home.recovery_copies.values().rev().cloned().map(ToAuthority::RecoveryCopy);

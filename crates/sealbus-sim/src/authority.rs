@@ -1,9 +1,12 @@
 //! The simulated authority.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::time::Duration;
 
-use sealbus_authority::{Dispatch, Draft, InviteRequest, NewDomain, Row, SessionId, State, revision_after_restore};
+use sealbus_authority::{
+    Dispatch, Draft, InviteRequest, NewDomain, Pads, Row, SessionId, State, revision_after_restore,
+};
 use sealbus_crypto::backup::BackupKey;
 use sealbus_crypto::exchange::Initiator;
 use sealbus_crypto::module::Approver;
@@ -12,9 +15,14 @@ use sealbus_model::{FixedBytes, NodeId, NodeName, RoleName, Time};
 use sealbus_proto::pad::{ChildExchange, ChildStep, ParentExchange};
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad, NodeKind};
-use sealbus_proto::wire::management::{Greeting, JoinRequest, Purpose};
+use sealbus_proto::wire::management::{FromAuthority, Greeting, JoinRequest, Purpose};
+use sealbus_proto::wire::stored::Stored;
 
 use crate::network::{Environment, Pipe};
+use crate::oracle::{SentSnapshots, finish_checked};
+
+/// How often a server looks at its clock and its store when nothing wakes it.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A domain's real authority, with a database in memory and simulated links to its nodes.
 pub(crate) struct Authority {
@@ -26,6 +34,13 @@ pub(crate) struct Authority {
     /// Each link's two directions: up, then down.
     pub(crate) links: BTreeMap<SessionId, (Pipe, Pipe)>,
     links_made: SessionId,
+    sent: SentSnapshots,
+    /// How many snapshots and deltas each node has been sent that it had not asked for.
+    pub(crate) pushes: BTreeMap<NodeId, usize>,
+    /// The revision and the time of the last round. `None` if a link has opened or closed since.
+    last_round: Option<(u64, Time)>,
+    /// Whether each commit is compared with the full reconciliation. Studies of large meshes do without.
+    pub(crate) is_checked: bool,
     /// When periodic upkeep last ran.
     last_upkeep: Time,
     /// Nanoseconds by which its clock is ahead.
@@ -72,6 +87,10 @@ impl Authority {
             dispatch: Some(Dispatch::default()),
             links,
             links_made,
+            sent: SentSnapshots::default(),
+            pushes: BTreeMap::new(),
+            last_round: None,
+            is_checked: true,
             last_upkeep: env.now,
             clock_error,
             loses_pad_messages: false,
@@ -83,26 +102,42 @@ impl Authority {
         Time::from_unix_nanos(env.now.unix_nanos() + self.clock_error)
     }
 
+    /// A node's pads, which are read from the database whenever they are needed.
+    pub(crate) fn pads(&self, node: NodeId) -> Option<Pads> {
+        Some(Pads::from_stored(self.rows.get(&Pads::key(node))?.value.as_ref()?).expect("what was stored can be read"))
+    }
+
     /// Commits whatever `decide` does to a draft, even if it returns an error.
     pub(crate) fn change<T>(&mut self, env: &mut Environment, decide: impl FnOnce(&mut Draft<'_>) -> T) -> T {
-        let mut draft = Draft::new(&self.state, self.now(env), env);
-        let outcome = decide(&mut draft);
-        self.commit(draft);
+        self.change_with_pads(&[], env, decide)
+    }
+
+    /// The same, with the pads of these nodes.
+    pub(crate) fn change_with_pads<T>(
+        &mut self,
+        nodes: &[NodeId],
+        env: &mut Environment,
+        decide: impl FnOnce(&mut Draft<'_>) -> T,
+    ) -> T {
+        let Ok(outcome) = self.try_change(nodes, env, |draft| Ok::<T, Infallible>(decide(draft)));
         outcome
     }
 
-    /// Commits what `decide` does to a draft only if it succeeds.
+    /// Commits what `decide` does to a draft with the pads of these nodes, only if it succeeds.
     pub(crate) fn try_change<T, E>(
         &mut self,
+        nodes: &[NodeId],
         env: &mut Environment,
         decide: impl FnOnce(&mut Draft<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
+        let seed = u64::from_be_bytes(*env.id().first_chunk().expect("an id has 16 bytes"));
         let mut draft = Draft::new(&self.state, self.now(env), env);
-        decide(&mut draft).inspect(|_| self.commit(draft))
+        nodes.iter().for_each(|id| self.pads(*id).into_iter().for_each(|pads| draft.load_pads(*id, pads)));
+        decide(&mut draft).inspect(|_| self.commit(draft, seed))
     }
 
-    fn commit(&mut self, draft: Draft<'_>) {
-        if let Some(commit) = draft.finish() {
+    fn commit(&mut self, draft: Draft<'_>, seed: u64) {
+        if let Some(commit) = if self.is_checked { finish_checked(&draft, &self.state, seed) } else { draft.finish() } {
             self.rows.extend(commit.rows.into_iter().map(|row| (row.key.clone(), row)));
             self.state = commit.state;
             self.commits
@@ -147,9 +182,10 @@ impl Authority {
         };
         let request = JoinRequest { share: Initiator::generate().offer().clone(), keys: identity.public_keys() };
         let joining = key(&self.state, Purpose::Join, self.now(env));
-        self.change(env, |draft| draft.answer_join(&joining, &request)).expect("an open invite");
+        self.change_with_pads(&[invite.id], env, |draft| draft.answer_join(&joining, &request))
+            .expect("an open invite");
         let linking = key(&self.state, Purpose::Link, self.now(env));
-        self.change(env, |draft| draft.confirm_join(&linking)).expect("an answered join");
+        self.change_with_pads(&[invite.id], env, |draft| draft.confirm_join(&linking)).expect("an answered join");
         identity
     }
 
@@ -170,7 +206,8 @@ impl Authority {
         let revision = revision_after_restore(state.revision(), self.now(env));
         self.state = State::load(revision, &Vec::from_iter(rows.values().cloned())).expect("a backup can be read");
         self.rows = rows;
-        self.change(env, |draft| draft.restore((state.revision(), made_at), backup_key()));
+        let nodes = Vec::from_iter(state.nodes().map(|node| node.id));
+        self.change_with_pads(&nodes, env, |draft| draft.restore((state.revision(), made_at), backup_key()));
         self.restart(env);
     }
 
@@ -193,13 +230,13 @@ impl Authority {
             return self.accept(node, pad, env);
         }
         self.dispatch.as_mut()?.open(session, node, generation, now);
-        self.links_made += 1;
+        (self.links_made, self.last_round) = (session + 1, None);
         self.links.insert(session, Default::default());
         Some(session)
     }
 
     fn exchange_pads(&mut self, node: NodeId, pad: &mut LinkPad, env: &mut Environment) -> Option<()> {
-        let link = &self.state.node(node).filter(|node| node.has_joined())?.link;
+        let link = &self.pads(self.state.node(node).filter(|node| node.has_joined())?.id)?.link;
         let (parent, probe) = ParentExchange::open(node, link, FixedBytes(env.id()));
         let (mut child, mut next, revision) =
             (ChildExchange::new(node, FixedBytes(env.id())), Some(probe), self.state.revision());
@@ -216,7 +253,7 @@ impl Authority {
                 }
             };
             deliver(env)?;
-            next = self.try_change(env, |draft| draft.handle_pad_message(node, &parent, &reply)).ok()?;
+            next = self.try_change(&[node], env, |draft| draft.handle_pad_message(node, &parent, &reply)).ok()?;
         }
         (self.state.revision() > revision).then_some(())
     }
@@ -226,42 +263,69 @@ impl Authority {
     }
 
     pub(crate) fn crash(&mut self) {
-        self.dispatch = None;
-        self.links.clear();
+        (self.dispatch, self.links, self.sent, self.last_round) = Default::default();
+    }
+
+    pub(crate) fn close(&mut self, session: SessionId) {
+        self.links.remove(&session);
+        self.sent.forget(session);
+        self.dispatch.iter_mut().for_each(|dispatch| dispatch.close(session));
+        self.last_round = None;
     }
 
     pub(crate) fn restart(&mut self, env: &mut Environment) {
         self.crash();
         let rows: Vec<Row> = self.rows.values().cloned().collect();
-        self.state = State::load(self.state.revision(), &rows).expect("what was stored can be read");
+        let loaded = State::load(self.state.revision(), &rows).expect("what was stored can be read");
+        assert!(std::mem::replace(&mut self.state, loaded).rows_since(&self.state).is_empty(), "a row was not stored");
         self.change(env, |draft| draft.end_disconnected_runs(&Default::default()));
         self.dispatch = Some(Dispatch::default());
     }
 
-    /// Handles the messages that have arrived, runs any upkeep that is due, and sends the answers.
+    /// Handles the messages that have arrived. If anything would wake a server, it runs a round.
     pub(crate) fn step(&mut self, env: &mut Environment) {
         let Some(mut dispatch) = self.dispatch.take() else { return };
         for (session, (up, _)) in &mut self.links {
             while let Some(frame) = up.receive(env.now) {
                 dispatch.handle(*session, wire::decode(&frame).expect("nodes here are honest"));
+                self.last_round = None;
             }
         }
+        let is_idle = |(revision, at): (u64, Time)| revision == self.state.revision() && env.now < at + POLL_INTERVAL;
+        let due = dispatch.poll_at().unwrap_or(Time::MAX).min(self.state.next_deadline());
+        if !self.last_round.is_some_and(is_idle) || self.now(env) >= due {
+            self.run_round(&mut dispatch, env);
+        }
+        self.dispatch = Some(dispatch);
+    }
+
+    /// Commits what nodes have reported and what has fallen due, and sends them what they lack.
+    fn run_round(&mut self, dispatch: &mut Dispatch, env: &mut Environment) {
         let now = self.now(env);
         dispatch.handle_clocks(&self.state, now, env.now);
         let observations = dispatch.take_observations(&self.state, now);
         if !observations.is_empty() {
             self.change(env, |draft| observations.iter().for_each(|one| draft.observe(one)));
         }
-        if now >= self.state.next_deadline() || env.now >= self.last_upkeep + Duration::from_secs(60) {
+        if env.now >= self.last_upkeep + Duration::from_secs(60) {
             self.change(env, |draft| draft.upkeep());
             self.last_upkeep = env.now;
+        } else if now >= self.state.next_deadline() {
+            self.change(env, |draft| draft.meet_deadlines());
         }
         for (session, message) in dispatch.poll(&self.state, now).messages {
-            if let Some((_, down)) = self.links.get_mut(&session) {
-                down.send(wire::encode(&message), env);
+            let (Some((_, down)), Some(node)) = (self.links.get_mut(&session), dispatch.node_of(session)) else {
+                continue;
+            };
+            self.sent.note(session, node, &message);
+            if let FromAuthority::Snapshot { answers: None, .. } | FromAuthority::Delta { answers: None, .. } = message
+            {
+                *self.pushes.entry(node).or_default() += 1;
             }
+            down.send(wire::encode(&message), env);
         }
-        self.dispatch = Some(dispatch);
+        self.sent.check(&self.state, !self.state.is_recovering() && !dispatch.is_holding_back());
+        self.last_round = Some((self.state.revision(), env.now));
     }
 }
 

@@ -110,11 +110,10 @@ fn requests(world: &World) -> Vec<Bytes> {
     let (place, filters) =
         (BrokerPosition::new(Position::from_start()), filter.clone().map(|one| (0, one)).into_iter().collect());
     let node = world.state().node_named(&name("reader")).expect("a member");
-    let (_, probe) = ParentExchange::open(node.id, &ParentLink::new(node.link.current.clone()), FixedBytes([1; _]));
+    let pad = world.pad_of("reader").expect("a member");
+    let (_, probe) = ParentExchange::open(node.id, &ParentLink::new(pad.clone()), FixedBytes([1; _]));
     let probed = wire::encode(&probe);
-    let Ok(ChildStep::Reply(standing)) =
-        ChildExchange::new(node.id, FixedBytes([2; _])).handle(&node.link.current, probe)
-    else {
+    let Ok(ChildStep::Reply(standing)) = ChildExchange::new(node.id, FixedBytes([2; _])).handle(&pad, probe) else {
         unreachable!("a probe is always answered")
     };
     let encoded = [

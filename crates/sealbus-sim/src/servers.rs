@@ -54,12 +54,19 @@ impl Postgres {
 
     /// Sends a signal, such as `STOP`, to each of the server's processes.
     pub fn signal(&self, name: &str) {
+        // The first process gets it first, so that it starts no other meanwhile.
+        for count in [1, usize::MAX] {
+            let ids = Vec::from_iter(self.process_ids().iter().take(count).map(u32::to_string)).join(" ");
+            Command::new("sh").args(["-c", &format!("kill -s {name} {ids}")]).output().expect("`sh` is everywhere");
+        }
+    }
+
+    /// The ids of the server's processes, beginning with the one that starts the others.
+    pub fn process_ids(&self) -> Vec<u32> {
         let text = fs::read_to_string(self.folder.path().join("data/postmaster.pid")).unwrap_or_default();
-        let Some(first) = text.lines().next() else { return };
-        let send = |ids: &str| Command::new("sh").args(["-c", &format!("kill -s {name} {ids}")]).output();
-        send(first).expect("`sh` is everywhere");
+        let Some(first) = text.lines().next() else { return Vec::new() };
         let others = fs::read_to_string(format!("/proc/{first}/task/{first}/children")).unwrap_or_default();
-        send(&others).expect("`sh` is everywhere");
+        [first].into_iter().chain(others.split_whitespace()).filter_map(|id| id.parse().ok()).collect()
     }
 
     fn address(&self) -> String {

@@ -7,10 +7,12 @@ use bytes::Bytes;
 use sealbus_authority::{Draft, GrantRequest, NewKeys, Node, Observation, PolicyError, State, StreamOptions};
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::stack::Modules;
-use sealbus_model::{Action, Event, Filter, NodeId, NodeName, Principal, Scope, StreamId, StreamName, Time, View};
+use sealbus_model::{
+    Action, Event, Filter, NodeId, NodeName, Principal, RoleName, Scope, StreamId, StreamName, Time, View,
+};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Position, Selection};
-use sealbus_proto::wire::enrol::{Identity, NodeKind};
+use sealbus_proto::wire::enrol::{Identity, LinkPad, NodeKind};
 use sealbus_proto::wire::management::Report;
 use sealbus_proto::wire::snapshot::{Expiry, HeldKey, Snapshot};
 
@@ -145,13 +147,14 @@ impl World {
     }
 
     /// Has a node join its own domain.
-    fn enrol(&mut self, node: &str, kind: NodeKind) -> Agent {
+    fn enrol(&mut self, node: &str, kind: NodeKind, roles: &[&str]) -> Agent {
         if is_foreign(node) && self.peer_domain.is_none() {
             self.peer_domain = Some(PeerDomain::peer_with(&mut self.authority, &mut self.env));
             self.add_relay("relay@clinic");
         }
         let authority = authority_of(node, &mut self.authority, &mut self.peer_domain);
-        Agent::new(authority.enrol(name(node), kind, &mut self.env), authority)
+        let roles = roles.iter().map(|role| RoleName::parse_in(role, authority.state.domain()).expect("a valid name"));
+        Agent::new(authority.enrol_with(name(node), kind, roles.collect(), &mut self.env), authority)
     }
 }
 
@@ -175,7 +178,7 @@ impl World {
     }
 
     /// Like `change`, for one that may be refused. That then changes nothing.
-    pub(crate) fn try_change(&mut self, decide: impl Fn(&mut Draft<'_>, &StreamName) -> Result<(), PolicyError>) {
+    pub fn try_change(&mut self, decide: impl Fn(&mut Draft<'_>, &StreamName) -> Result<(), PolicyError>) {
         let (state, now) = (self.state().clone(), self.now());
         if decide(&mut Draft::new(&state, now, &mut self.env), &self.stream.1).is_ok() {
             self.change(decide);
@@ -184,10 +187,7 @@ impl World {
 
     /// Adds a grant, and enrols the member if it is new. `adjust` can add history, an end or replacement to it.
     pub fn grant_with(&mut self, member: &str, action: Action, scope: Scope, adjust: impl FnOnce(&mut GrantRequest)) {
-        if !self.members.contains_key(member) {
-            let agent = self.enrol(member, NodeKind::Member);
-            self.members.insert(member.to_owned(), Member::new(agent, self.stream.0));
-        }
+        self.add_member(member, &[]);
         let (who, stream) = (Principal::Member(name(member)), self.stream.1.clone());
         let mut request =
             GrantRequest { who, action, stream, scope, until: None, history: false, pin: None, replace: false };
@@ -199,8 +199,16 @@ impl World {
         self.grant_with(member, action, scope, |_| {});
     }
 
+    /// Enrols a member with these roles, unless that has been done.
+    pub fn add_member(&mut self, member: &str, roles: &[&str]) {
+        if !self.members.contains_key(member) {
+            let agent = self.enrol(member, NodeKind::Member, roles);
+            self.members.insert(member.to_owned(), Member::new(agent, self.stream.0));
+        }
+    }
+
     pub fn add_relay(&mut self, relay: &str) {
-        let agent = self.enrol(relay, NodeKind::Relay);
+        let agent = self.enrol(relay, NodeKind::Relay, &[]);
         self.relays.insert(relay.into(), Relay::new(agent, self.stream.0));
     }
 
@@ -218,7 +226,7 @@ impl World {
 
     /// Adds a relay that the authority takes to be up, but that does nothing.
     pub fn enrol_relay(&mut self, relay: &str) -> NodeId {
-        let agent = self.enrol(relay, NodeKind::Relay);
+        let agent = self.enrol(relay, NodeKind::Relay, &[]);
         let relay = agent.identity.id;
         self.idle_relays.push(agent);
         self.observe(&Observation::Listening { relay, address: Some("idle:1".into()) });
@@ -264,11 +272,24 @@ impl World {
         peer.map_or(&self.authority, |peer| &peer.authority).state.node_named(&name(node))
     }
 
+    /// A node's pad, as its own authority has it.
+    pub fn pad_of(&self, node: &str) -> Option<LinkPad> {
+        let peer = self.peer_domain.as_ref().filter(|_| is_foreign(node));
+        Some(peer.map_or(&self.authority, |peer| &peer.authority).pads(self.record_of(node)?.id)?.link.current)
+    }
+
+    /// How many snapshots and deltas a node of this domain has been sent that it had not asked for.
+    pub fn pushes_to(&self, node: &str) -> usize {
+        self.record_of(node).and_then(|record| self.authority.pushes.get(&record.id)).copied().unwrap_or(0)
+    }
+
     /// Gives an order about a node, unless that has been revoked or lost in a restore.
     fn order(&mut self, node: &str, step: fn(&mut Draft<'_>, &NodeName) -> Result<NodeId, PolicyError>) {
-        if self.record_of(node).is_some() {
+        if let Some(id) = self.record_of(node).map(|record| record.id) {
             let authority = authority_of(node, &mut self.authority, &mut self.peer_domain);
-            authority.change(&mut self.env, |draft| step(draft, &name(node))).expect("an order that is allowed");
+            authority
+                .change_with_pads(&[id], &mut self.env, |draft| step(draft, &name(node)))
+                .expect("an order that is allowed");
         }
     }
 }
@@ -372,6 +393,11 @@ impl World {
     /// Cuts a member, a relay or `clinic` off from its authority only, or reconnects it.
     pub fn set_cut_off(&mut self, node: &str, is_cut_off: bool) {
         self.agent(node).is_cut_off = is_cut_off;
+    }
+
+    /// Loses the next delta that is sent to a node.
+    pub fn lose_delta(&mut self, node: &str) {
+        self.agent(node).misses_delta = true;
     }
 
     /// Keeps a member or a relay from reaching a relay.

@@ -1,34 +1,26 @@
 //! What a change means for who holds which keys, as the audit log tells it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sealbus_model::{NodeId, View, ViewId};
 
 use super::facts::{fact_about, fact_on_stream};
 use super::log::{Fact, kind};
 use super::tables::Text;
-use crate::policy::tables::Stream;
+use crate::policy::tables::{Stream, changed_members};
 use crate::state::State;
 
 /// The facts about access, history and new keys, for each stream that differs between the two states.
 pub(super) fn access_changes(before: &State, after: &State) -> Vec<Fact> {
     let mut facts = Vec::new();
-    for stream in after.streams() {
-        let old = before.stream(stream.id);
-        if old.is_none_or(|old| !std::ptr::eq(old, stream) && old != stream) {
-            let name =
-                |id| after.member(id).or_else(|| before.member(id)).map_or(format!("{id}"), |one| one.name.to_string());
-            facts.extend(
-                present_access_facts(old, stream, &name)
-                    .chain(history_facts(old, stream, &name))
-                    .chain(key_facts(old, stream)),
-            );
-        }
+    let name = |id| after.member(id).or_else(|| before.member(id)).map_or(format!("{id}"), |one| one.name.to_string());
+    for (old, stream) in after.stream_changes(before).filter_map(|(old, new)| Some((old, new?))) {
+        facts.extend(present_access_facts(old, stream, &name).chain(history_facts(old, stream, &name)));
+        facts.extend(key_facts(old, stream));
     }
-    for removed in before.streams().filter(|old| after.stream(old.id).is_none()) {
+    for removed in after.stream_changes(before).filter_map(|(old, new)| old.filter(|_| new.is_none())) {
         let mut emptied = removed.clone();
         (emptied.readers, emptied.keyed_broker) = Default::default();
-        let name = |id| before.member(id).map_or(format!("{id}"), |one| one.name.to_string());
         facts.extend(present_access_facts(Some(removed), &emptied, &name));
     }
     facts
@@ -41,12 +33,13 @@ fn present_access_facts(
     stream: &Stream,
     name: &dyn Fn(NodeId) -> String,
 ) -> impl Iterator<Item = Fact> {
-    fn holders(stream: &Stream) -> BTreeMap<NodeId, &View> {
+    fn holders<'a>(stream: &'a Stream, among: &BTreeSet<NodeId>) -> BTreeMap<NodeId, &'a View> {
         let broker = stream.keyed_broker.and(stream.relay).zip(stream.live_views().next().map(|(_, full, _)| full));
-        stream.readings().map(|(id, _, view)| (id, view)).chain(broker).collect()
+        among.iter().filter_map(|id| Some((*id, stream.reading(*id)?.1))).chain(broker).collect()
     }
 
-    let (before, after) = (old.map(holders).unwrap_or_default(), holders(stream));
+    let changed = changed_members(old, Some(stream));
+    let (before, after) = (old.map(|old| holders(old, &changed)).unwrap_or_default(), holders(stream, &changed));
     let ended = before.keys().filter(|id| !after.contains_key(id)).map(|id| (*id, None));
     let begun = after.iter().filter(|(id, view)| before.get(id) != Some(view)).map(|(id, view)| (*id, Some(*view)));
     let tell = |(id, view): (NodeId, Option<&View>)| {
@@ -58,7 +51,8 @@ fn present_access_facts(
 
 /// A fact for each reader or broker that has been given earlier events.
 fn history_facts(old: Option<&Stream>, stream: &Stream, name: &dyn Fn(NodeId) -> String) -> impl Iterator<Item = Fact> {
-    let all = stream.readers.iter().flat_map(|(id, reader)| reader.intervals.iter().map(move |held| (*id, held)));
+    let changed = changed_members(old, Some(stream)).into_iter().filter_map(|id| Some((id, stream.readers.get(&id)?)));
+    let all = changed.flat_map(|(id, reader)| reader.intervals.iter().map(move |held| (id, held)));
     let new = all.filter(move |(id, held)| {
         held.is_history
             && !old.and_then(|old| old.readers.get(id)).is_some_and(|reader| reader.intervals.contains(held))
@@ -70,7 +64,7 @@ fn history_facts(old: Option<&Stream>, stream: &Stream, name: &dyn Fn(NodeId) ->
     new.map(|(id, held)| (id, held.interval.view, held.interval.from)).chain(broker).filter_map(
         move |(id, view, from)| {
             let record = stream.views.get(&view)?;
-            let first = record.keys.iter().find(|key| key.end.is_none_or(|end| from < end.policy))?;
+            let first = record.keys.values().find(|key| key.end.is_none_or(|end| from < end.policy))?;
             let text = format!("can read of {} since {}: {}", stream.name, first.made_at, record.view);
             let (stream, view, since) =
                 (Some(stream.name.clone()), Some(record.view.clone()), Some(Text(first.made_at)));

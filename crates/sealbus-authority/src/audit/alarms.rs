@@ -1,14 +1,12 @@
 //! Raising alarms, which are kept until an operator clears them. Those about disks and copies end with their cause.
 
-use std::sync::Arc;
-
 use sealbus_model::NodeId;
 use sealbus_proto::wire::management::ALARM_INTERVAL;
 
-use super::tables::{Alarm, AlarmCause, OWNER};
+use super::tables::{Alarm, AlarmCause, Alarms, OWNER};
 use crate::identity::tables::Node;
 use crate::policy::tables::Stream;
-use crate::state::{Change, Draft, State};
+use crate::state::{Change, Draft, State, Touched};
 
 /// How many alarms a node may have before further ones about modules are dropped. The node chooses what those say.
 const MAX_MODULE_ALARMS: usize = 16;
@@ -32,16 +30,17 @@ impl Draft<'_> {
         else {
             return;
         };
-        let alarms = &mut Arc::make_mut(self.state.alarms.edit(OWNER).entry(id).or_default()).0;
-        let is_full = matches!(cause, AlarmCause::Module { .. }) && alarms.len() >= MAX_MODULE_ALARMS;
-        match alarms.iter_mut().find(|alarm| alarm.cause == cause) {
-            Some(alarm) if self.now.distance(alarm.last_at) >= ALARM_INTERVAL => alarm.last_at = self.now,
-            None if !is_full => {
-                alarms.push(Alarm { cause: cause.clone(), first_at: self.now, last_at: self.now });
-                self.changes.push(Change::AlarmRaised { name, cause });
+        self.state.alarms.edit(OWNER).update_or_default(id, |Alarms(alarms)| {
+            let is_full = matches!(cause, AlarmCause::Module { .. }) && alarms.len() >= MAX_MODULE_ALARMS;
+            match alarms.iter_mut().find(|alarm| alarm.cause == cause) {
+                Some(alarm) if self.now.distance(alarm.last_at) >= ALARM_INTERVAL => alarm.last_at = self.now,
+                None if !is_full => {
+                    alarms.push(Alarm { cause: cause.clone(), first_at: self.now, last_at: self.now });
+                    self.changes.push(Change::AlarmRaised { name, cause });
+                }
+                _ => {}
             }
-            _ => {}
-        }
+        });
     }
 
     /// Ends an alarm whose cause has passed.
@@ -51,17 +50,17 @@ impl Draft<'_> {
             return;
         };
         let all = self.state.alarms.edit(OWNER);
-        all.get_mut(&id).into_iter().for_each(|alarms| Arc::make_mut(alarms).0.retain(|alarm| alarm.cause != cause));
+        all.update(&id, |alarms| alarms.0.retain(|alarm| alarm.cause != cause));
         all.retain(|_, alarms| !alarms.0.is_empty());
         self.changes.push(Change::AlarmEnded { name, cause });
     }
 
     /// Raises an alarm for each copy whose relay is away or missing, and ends those about copies that are no longer kept.
-    pub(crate) fn review_copy_alarms(&mut self) {
+    pub(crate) fn review_copy_alarms(&mut self, touched: &Touched) {
         let state = self.state.clone();
         let lacks_relays =
             |stream: &Stream| stream.settings.copies > 1 && stream.copy_relays.len() < stream.settings.copies.into();
-        for stream in state.streams() {
+        for stream in touched.streams().filter_map(|id| state.stream(id)) {
             let away = stream.copy_relays.iter().filter(|id| state.node(**id).is_some_and(|node| node.health.is_away));
             away.for_each(|relay| self.raise(*relay, AlarmCause::FewCopies { stream: stream.name.clone() }));
             lacks_relays(stream)
@@ -80,17 +79,20 @@ impl Draft<'_> {
 
     /// Raises an alarm about the authority itself, which `admin` stands for.
     pub(crate) fn raise_at_authority(&mut self, cause: AlarmCause) {
-        let admin = self.state.members().find(|node| node.is_admin()).expect("admin cannot be revoked").id;
+        let admin = self.state.admin().expect("admin cannot be revoked").id;
         self.raise(admin, cause);
     }
 
     /// Clears the alarms that the operator has `seen`. One that was raised since then stays.
     pub fn clear_alarms(&mut self, seen: &State) {
         let count = self.state.alarms().count();
-        for (id, alarms) in self.state.alarms.edit(OWNER) {
-            let is_seen = |alarm: &Alarm| seen.alarms.get(id).is_some_and(|seen| seen.0.contains(alarm));
-            Arc::make_mut(alarms).0.retain(|alarm| alarm.cause.ends_by_itself() || !is_seen(alarm));
-        }
+        self.state.alarms.edit(OWNER).update_where(
+            |_| true,
+            |id, alarms| {
+                let is_seen = |alarm: &Alarm| seen.alarms.get(id).is_some_and(|seen| seen.0.contains(alarm));
+                alarms.0.retain(|alarm| alarm.cause.ends_by_itself() || !is_seen(alarm));
+            },
+        );
         self.state.alarms.edit(OWNER).retain(|_, alarms| !alarms.0.is_empty());
         if self.state.alarms().count() < count {
             self.changes.push(Change::AlarmsCleared);

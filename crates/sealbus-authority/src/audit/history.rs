@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::Arc;
 
 use sealbus_crypto::certificate::{Algorithm, fingerprint};
 use sealbus_crypto::exchange::Envelope;
@@ -13,8 +12,9 @@ use sealbus_proto::wire::snapshot::{HeadRank, PolicyHead};
 use sealbus_proto::wire::stored::Stored;
 
 use super::tables::{HeadContent, Narrowings, OWNER};
-use crate::policy::tables::Stream;
-use crate::state::{Draft, Row, State};
+use crate::identity::tables::NodeTag;
+use crate::policy::tables::StreamTag;
+use crate::state::{Draft, State};
 
 const HEADS_PER_PAGE: u64 = 128;
 /// How many pages are kept. A head that is older than those is taken to be part of the history.
@@ -22,10 +22,13 @@ const MAX_PAGES: u64 = 256;
 /// The most revoked nodes, and the most ranges of ended grants, that a head names. It names the latest.
 const MAX_NAMED: usize = 2048;
 
-/// Makes a new head if the draft has audit entries or changes a policy, and appends its rows.
-pub(crate) fn extend_history(draft: &mut Draft<'_>, has_entries: bool, rows: &mut Vec<Row>) {
+/// Makes a new head if the draft has audit entries or changes a policy.
+pub(crate) fn extend_history(draft: &mut Draft<'_>, has_entries: bool) {
     let (before, state) = (&draft.before, &mut draft.state);
-    let has_new_policy = || state.streams().any(|new| before.stream(new.id).is_none_or(|old| old.policy != new.policy));
+    let has_new_policy = || {
+        let mut changes = state.stream_changes(before);
+        changes.any(|(old, new)| new.is_some_and(|new| old.is_none_or(|old| old.policy != new.policy)))
+    };
     if state.head().is_some() && !has_entries && !has_new_policy() {
         return;
     }
@@ -38,10 +41,10 @@ pub(crate) fn extend_history(draft: &mut Draft<'_>, has_entries: bool, rows: &mu
     let keys = [&present_key].into_iter().chain(&state.settings.former_recovery_keys);
     let sealed = keys.map(|key| Envelope::new(key).seal(content.to_vec(), &context(rank))).collect();
     let (pages, page) = (state.history.edit(OWNER), rank.number / HEADS_PER_PAGE);
-    Arc::make_mut(pages.entry(page).or_default()).0.insert(rank.number, nonce);
+    pages.update_or_default(page, |page| page.0.insert(rank.number, nonce));
     pages.retain(|kept, _| kept + MAX_PAGES > page);
     let head = PolicyHead::sign(rank, sealed, &state.settings.root.head_key());
-    state.set_head(head, before, rows, OWNER);
+    state.set_head(head, OWNER);
 }
 
 /// Decrypts a head. `None` unless it was made by an authority that had this recovery key.
@@ -65,12 +68,17 @@ fn context(rank: HeadRank) -> Vec<u8> {
 
 fn narrowings(state: &State) -> Narrowings {
     let (settings, lost) = (&state.settings, &state.backups.lost);
-    let nodes = state.nodes().filter_map(|node| Some((node.revoked_at?, node.id)));
+    let nodes = state.nodes.tagged_between(NodeTag::Revoked(Time::MIN), NodeTag::Revoked(Time::MAX)).rev();
+    let nodes = nodes.take(MAX_NAMED).filter_map(|(.., node)| Some((node.revoked_at?, node.id)));
     let links = state.all_partners().filter_map(|partner| Some((partner.ended_at?, partner.link)));
     let heard_of = lost.revoked.iter().map(|id| (state.backups.epoch(), *id));
     let revoked: BTreeSet<(Time, NodeId)> = nodes.chain(links).chain(heard_of).collect();
-    let not_ended = state.grants.keys().map(|id| *id..id + 1).chain(lost.skipped_grants.iter().cloned());
-    let own = ended_grants(not_ended, settings.grants_made);
+    // Skipped numbers can close a gap, so as many more ranges are looked at. All below those count as not ended.
+    let mut ranges = state.grant_ranges();
+    let latest: Vec<Range<u64>> = ranges.by_ref().take(MAX_NAMED + lost.skipped_grants.len()).collect();
+    let not_ended = latest.into_iter().chain(ranges.next().map(|rest| 0..rest.end)).chain(lost.skipped_grants.clone());
+    let own = ended_grants(not_ended, state.grants_made());
+    let highest = state.streams.tagged_between(StreamTag::Counter(0), StreamTag::Counter(u64::MAX)).next_back();
     let mut ended_grants = join_ranges(own.into_iter().chain(lost.ended_grants.iter().cloned()));
     ended_grants.drain(..ended_grants.len().saturating_sub(MAX_NAMED));
     Narrowings {
@@ -81,7 +89,7 @@ fn narrowings(state: &State) -> Narrowings {
         allowances: settings.allowances.clone(),
         successions: settings.successions.clone(),
         root: root_summary(state),
-        highest_counter: state.streams().map(Stream::highest_counter).fold(settings.grants_made, u64::max),
+        highest_counter: highest.map_or(0, |(.., stream)| stream.highest_counter()).max(state.grants_made()),
     }
 }
 

@@ -3,7 +3,7 @@
 
 use sealbus_model::{NodeName, Principal, StreamName};
 
-use crate::policy::require_room_for_access;
+use crate::policy::require_room_for_member;
 use crate::state::{Change, Draft, PolicyError};
 
 impl Draft<'_> {
@@ -14,7 +14,8 @@ impl Draft<'_> {
         partner.excluded.remove(name);
         self.state.partners.put(partner);
         self.changes.push(Change::Readmitted { name: name.clone() });
-        require_room_for_access(self)
+        let member = self.state.members_with(&Principal::Member(name.clone())).next().map(|member| member.id);
+        member.map_or(Ok(()), |id| require_room_for_member(self, id))
     }
 }
 
@@ -28,9 +29,11 @@ pub(crate) fn exclude_if_needed(
 ) -> bool {
     let (state, who) = (&draft.state, Principal::Member(name.clone()));
     let is_known = had_grants
-        || state.everyone().any(|member| member.name == name)
+        || state.members_with(&who).next().is_some()
         || state.federation_updates().flat_map(|update| &update.subgrants).any(|grant| grant.who == who);
-    let has_other_ways = state.grants(draft.now).any(|grant| {
+    let whole = state.partner(name.domain()).map(|partner| Principal::Member(partner.name.clone()));
+    let to_whole = whole.iter().flat_map(|whole| state.grants_to(whole, draft.now));
+    let has_other_ways = state.grants_across(draft.now).chain(to_whole).any(|grant| {
         let is_shared = matches!(grant.who, Principal::Role(_)) || grant.who.domain() == state.domain();
         is_shared
             && state.foreign_domain(&grant.who) == Some(name.domain())

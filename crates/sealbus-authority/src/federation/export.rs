@@ -15,7 +15,9 @@ use crate::identity::tables::Node;
 use crate::identity::trusted_roots;
 use crate::modes::shared_brokers;
 use crate::policy::streams_closed_to_filters;
-use crate::routing::{gateway_relays, is_open_to, relay_assignment, reservations_in_use, stream_access};
+use crate::routing::{
+    Lists, gateway_relays, is_open_to, relay_assignment, reservations_in_use, stream_access, streams_at,
+};
 use crate::state::State;
 
 /// The most successions in one update. Each takes 11 KB, and the rest follow once those have been taken.
@@ -31,11 +33,12 @@ impl State {
         let theirs: BTreeSet<NodeId> =
             partner.last_update.iter().flat_map(|update| &update.relays).map(|relay| relay.id).collect();
         let is_between_us = |end: &NodeId| self.nodes.contains_key(end) || theirs.contains(end);
-        let grants = || self.grants(now);
+        let grants = || self.grants_across(now);
         let subgrants: Vec<Grant> = grants().filter(|grant| grant.stream.domain() == domain).cloned().collect();
         let is_theirs = |stream| self.imported(stream).is_some_and(|facts| facts.name.domain() == domain);
         let carried = theirs.iter().flat_map(|relay| {
-            self.streams().filter_map(|stream| Some((*relay, relay_assignment(self, stream, *relay)?)))
+            streams_at(self, *relay)
+                .filter_map(|stream| Some((*relay, relay_assignment(self, stream, *relay, Lists::Whole)?)))
         });
         let held = self
             .modules()
@@ -54,7 +57,7 @@ impl State {
                 .filter(|grant| grant.who.domain() == domain)
                 .map(|grant| (grant.who.clone(), grant.stream.clone()))
                 .collect(),
-            delegated: grants().filter(|grant| grant.who == whole).cloned().collect(),
+            delegated: self.grants_to(&whole, now).cloned().collect(),
             closed_to_filters: streams_closed_to_filters(self, domain, now),
             exports: exported_rights(self, partner),
             carried: carried.collect(),
@@ -129,7 +132,8 @@ fn shared_members(state: &State, partner: &Partner, subgrants: &[Grant]) -> Vec<
             node.keys().filter(|_| !roles.is_empty() || named.contains(&Principal::Member(node.name.clone())))?;
         Some(SharedMember { id: node.id, name: node.name.clone(), roles, keys: keys.clone(), at: node.at.clone() })
     };
-    state.members().filter_map(share).collect()
+    let ids: BTreeSet<NodeId> = named.iter().flat_map(|who| state.members_with(who)).map(|member| member.id).collect();
+    ids.into_iter().filter_map(|id| state.node(id)).filter_map(share).collect()
 }
 
 /// For each of these members that has replaced its keys, the earlier ones from which successions lead.
@@ -155,10 +159,9 @@ fn wanted_successions(
 
 /// The names in the partner's grants that no joined member here has.
 fn vacant_names(state: &State, partner: &Partner) -> BTreeSet<NodeName> {
-    let joined: BTreeSet<&NodeName> = state.members().filter(|node| node.has_joined()).map(|node| &node.name).collect();
     let sought = partner.last_update.iter().flat_map(|update| &update.sought);
     let vacant = sought.filter_map(|(who, _)| match who {
-        Principal::Member(name) if !joined.contains(name) => Some(name.clone()),
+        Principal::Member(name) if state.members_with(who).all(|member| member.keys.is_none()) => Some(name.clone()),
         _ => None,
     });
     vacant.collect()
@@ -175,7 +178,9 @@ fn exported_rights(state: &State, partner: &Partner) -> Vec<Export> {
         .filter(|foreign| foreign.is_present && *foreign.shared.name.domain() == partner.domain)
     {
         let member = foreign.shared.id;
-        for access in state.streams().filter_map(|stream| stream_access(state, stream, member, &path_to)) {
+        for access in
+            state.streams_of(member).filter_map(|stream| stream_access(state, stream, member, &path_to, Lists::Whole))
+        {
             let context = Export::wrapping_context(member, &access.stream);
             let rights = foreign.wrapper.wrap(wire::encode(&(access.publish, access.read)), &context);
             exports.push(Export {

@@ -1,7 +1,6 @@
 //! Keeping the list of other domains' members in line with what their authorities say.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use sealbus_crypto::exchange::Wrapper;
 use sealbus_model::{Domain, NodeId, Principal};
@@ -53,13 +52,13 @@ pub(super) fn set_foreign_members(
             }),
         };
         if let Some(present) = record {
-            draft.state.foreign_members.edit(OWNER).insert(member.id, present.into());
+            draft.state.foreign_members.edit(OWNER).insert(member.id, present);
             absent.remove(&member.id);
         }
     }
     let table = draft.state.foreign_members.edit(OWNER);
     for id in absent {
-        table.entry(id).and_modify(|foreign| Arc::make_mut(foreign).is_present = false);
+        table.update(&id, |foreign| foreign.is_present = false);
     }
 }
 
@@ -107,15 +106,14 @@ pub(super) fn end_grants_of_departed(draft: &mut Draft<'_>, domain: &Domain, rec
         draft.state.foreign_members.values().filter(|foreign| foreign.is_present).map(|foreign| &foreign.shared);
     let departed = present.filter(|known| known.name.domain() == domain && has_left(known));
     let departed: BTreeSet<Principal> = departed.map(|known| Principal::Member(known.name.clone())).collect();
-    revoke_grants(draft, |grant| departed.contains(&grant.who));
+    let now = draft.now;
+    revoke_grants(draft, |state| departed.iter().flat_map(|who| state.grants_to(who, now)).map(|one| one.id).collect());
 }
 
 /// Forgets the foreign members that have left and that no stream names, with their reservations.
 pub(crate) fn forget_departed_members(draft: &mut Draft<'_>) {
-    let streams = &draft.state.streams;
-    let is_named = |id: &NodeId| {
-        streams.values().any(|stream| stream.publishers.contains_key(id) || stream.readers.contains_key(id))
-    };
+    let state = draft.state.clone();
+    let is_named = |id: &NodeId| state.streams_of(*id).next().is_some();
     draft.state.foreign_members.edit(OWNER).retain(|id, foreign| foreign.is_present || is_named(id));
     let (nodes, foreign_members) = (&draft.state.nodes, &draft.state.foreign_members);
     draft.state.reservations.retain_members(|id| nodes.contains_key(id) || foreign_members.contains_key(id));

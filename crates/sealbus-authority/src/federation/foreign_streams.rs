@@ -63,7 +63,7 @@ fn may_import(state: &State, node: &Node, stream: &StreamInfo, now: Time) -> boo
         .flat_map(|update| &update.sought);
     node.revoked_at.is_none()
         && (sought.any(|(who, name)| *name == stream.name && member.is(who))
-            || state.grants(now).any(|grant| grant.stream == stream.name && member.is(&grant.who)))
+            || member.principals().any(|who| state.grants_between(&who, &stream.name, now).next().is_some()))
 }
 
 /// The roots of the other domains that these neighbours are in.
@@ -79,7 +79,8 @@ fn with_lease(state: &State, stream: &StreamInfo) -> StreamInfo {
     StreamInfo { leased_at: Some(state.last_contact_with(stream.name.domain()).unwrap_or(Time::MIN)), ..stream.clone() }
 }
 
-/// As many of the items as fit in a snapshot. Whichever domain has taken the most loses its last ones first.
+/// As many of the items as fit in a snapshot, in the order of their streams. Whichever domain has taken the most loses its
+/// last ones first.
 fn fair_share<T: Serialize>(items: impl Iterator<Item = T>, stream: fn(&T) -> &StreamInfo) -> Vec<T> {
     let mut taken = BTreeMap::<Domain, usize>::new();
     let measure = |item: T| {
@@ -92,5 +93,6 @@ fn fair_share<T: Serialize>(items: impl Iterator<Item = T>, stream: fn(&T) -> &S
     measured.sort_by_key(|(so_far, ..)| *so_far);
     let mut room = MAX_FOREIGN_BYTES;
     measured.retain(|(_, bytes, _)| room.checked_sub(*bytes).map(|left| room = left).is_some());
-    measured.into_iter().map(|(.., item)| item).collect()
+    let kept: BTreeMap<_, _> = measured.into_iter().rev().map(|(.., item)| (stream(&item).id, item)).collect();
+    kept.into_values().collect()
 }

@@ -20,14 +20,13 @@ impl Draft<'_> {
     /// its last update stands.
     pub fn import_update(&mut self, link: NodeId, update: Option<&FederationUpdate>) -> Option<()> {
         let mut partner = self.state.partner_on(link).filter(|partner| partner.ended_at.is_none())?.clone();
-        self.state.last_contact.edit(OWNER).insert(partner.domain.clone(), LastContact(self.now).into());
+        self.state.last_contact.edit(OWNER).insert(partner.domain.clone(), LastContact(self.now));
         let (update, hash) =
             update.map(|new| (new, new.hash())).filter(|(_, hash)| partner.last_update_hash != Some(*hash))?;
         if update.has_ended {
             end_partnership(self, &partner);
             return None;
         }
-        self.needs_reconcile = true;
         let (domain, kept) = (partner.domain.clone(), entitled_part(&self.state, &partner, update, self.now));
         let relays: BTreeSet<NodeId> = kept.relays.iter().map(|relay| relay.id).collect();
         partner.unsent.retain(|(at, _)| Some(*at) > update.reports_received);

@@ -90,7 +90,7 @@ fn follow_ban(draft: &mut Draft<'_>, module: ModuleId, is_banned: bool) {
         }
     };
     let streams: Vec<_> = draft.state.streams_using(&module).map(|stream| (stream.id, stream.name.clone())).collect();
-    let admin = draft.state.members().find(|node| node.is_admin()).map(|node| node.id);
+    let admin = draft.state.admin().map(|node| node.id);
     for (id, stream) in streams {
         draft.streams_to_rotate.insert(id);
         admin.into_iter().filter(|_| is_banned).for_each(|admin| {

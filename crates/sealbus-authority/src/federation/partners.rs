@@ -1,7 +1,6 @@
 //! Beginning, limiting and ending partnerships.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use sealbus_crypto::Digest;
 use sealbus_model::{Domain, Grant, NodeId, NodeName, Principal};
@@ -10,7 +9,7 @@ use sealbus_proto::wire::partner::Limits;
 
 use super::foreign_members::set_foreign_members;
 use super::tables::{OWNER, Partner, Relation};
-use crate::policy::revoke_grants;
+use crate::policy::revoke_grants_where;
 use crate::routing::remove_links_to;
 use crate::state::{Change, Draft, PolicyError, State, require};
 
@@ -65,13 +64,10 @@ impl Draft<'_> {
         adjust(&mut child.limits);
         let limits = child.limits.clone();
         self.changes.push(Change::Limited { domain: child.domain.clone(), limits: limits.clone() });
-        let theirs = self
-            .state
-            .foreign_members
-            .edit(OWNER)
-            .values_mut()
-            .filter(|foreign| *foreign.shared.name.domain() == child.domain);
-        theirs.for_each(|foreign| Arc::make_mut(foreign).shared.roles.retain(|role| limits.allows_role(role)));
+        self.state.foreign_members.edit(OWNER).update_where(
+            |foreign| *foreign.shared.name.domain() == child.domain,
+            |_, foreign| foreign.shared.roles.retain(|role| limits.allows_role(role)),
+        );
         // Roles that are allowed again come back with the child's next federation update.
         self.state.partners.put(Partner { last_update_hash: None, ..child });
         Ok(limits)
@@ -90,8 +86,8 @@ pub(crate) fn expect_partner(draft: &mut Draft<'_>, invite: &Invite) -> Result<(
 /// Records the fingerprint of a node that has just joined, if that node is a partner's authority.
 pub(crate) fn note_partner_joined(draft: &mut Draft<'_>, link: NodeId) {
     let Some(partner) = draft.state.partner_on(link).cloned() else { return };
-    let node = &draft.state.nodes[&link];
-    let fingerprint = pad_fingerprint(&node.name, &node.link.current.pad);
+    let pads = draft.pads_of(link).expect("the join has just made them");
+    let fingerprint = pad_fingerprint(&draft.state.nodes[&link].name, &pads.link.current.pad);
     draft.changes.push(Change::Partnered { domain: partner.domain.clone(), relation: partner.relation, fingerprint });
     draft.state.partners.put(Partner { fingerprint: Some(fingerprint), ..partner });
 }
@@ -115,7 +111,9 @@ pub(crate) fn end_partnership(draft: &mut Draft<'_>, partner: &Partner) -> Vec<G
     });
     draft.changes.push(Change::PartnershipEnded { domain: domain.clone() });
     let whole = Principal::Member(partner.name.clone());
-    revoke_grants(draft, |grant| grant.who.domain() == domain || grant.stream.domain() == domain || grant.who == whole)
+    revoke_grants_where(draft, |grant| {
+        grant.who.domain() == domain || grant.stream.domain() == domain || grant.who == whole
+    })
 }
 
 /// Refuses a partner whose domain or name is taken, or for which there is no room. `node` is the partner's own node, if

@@ -27,8 +27,9 @@ pub(crate) fn restore_partners(
             set_foreign_members(draft, &domain, &[], &Default::default());
             (partner.last_update, partner.reports_received) = (later.last_update.clone(), later.reports_received);
             draft.state.partners.put(partner);
-            let contact = last_contact.get(&domain).map(|at| (domain.clone(), at.clone()));
-            draft.state.last_contact.edit(OWNER).extend(contact);
+            if let Some(at) = last_contact.get(&domain) {
+                draft.state.last_contact.edit(OWNER).insert(domain.clone(), at.clone());
+            }
         }
         for (id, foreign) in foreign_members.iter().filter(|(_, foreign)| *foreign.shared.name.domain() == domain) {
             if !has_sent_update || !draft.state.foreign_members.contains_key(id) {
@@ -36,14 +37,15 @@ pub(crate) fn restore_partners(
                     is_present: foreign.is_present && !has_sent_update,
                     ..ForeignMember::clone(foreign)
                 };
-                draft.state.foreign_members.edit(OWNER).insert(*id, restored.into());
-            } else if let Some(own) = draft.state.foreign_members.edit(OWNER).get_mut(id)
+                draft.state.foreign_members.edit(OWNER).insert(*id, restored);
+            } else if let Some(own) = draft.state.foreign_members.get(id)
                 && foreign.earlier_fingerprints.contains(&own.shared.keys.fingerprint())
             {
                 // The copy's streams are restored too, and they name the member's later keys.
                 let shared = SharedMember { keys: foreign.shared.keys.clone(), ..own.shared.clone() };
                 let (is_present, has_later_keys) = (own.is_present, own.has_later_keys);
-                *own = ForeignMember { shared, is_present, has_later_keys, ..ForeignMember::clone(foreign) }.into();
+                let merged = ForeignMember { shared, is_present, has_later_keys, ..ForeignMember::clone(foreign) };
+                draft.state.foreign_members.edit(OWNER).insert(*id, merged);
             }
         }
     }

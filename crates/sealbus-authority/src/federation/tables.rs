@@ -13,7 +13,7 @@ use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::tables::is_subgrant;
-use crate::state::Table;
+use crate::state::{Record, Table};
 
 /// The token that lets `federation/`, and no other folder, write its records.
 #[derive(Debug, Clone)]
@@ -33,19 +33,17 @@ pub(crate) type ForeignMemberTable = Table<NodeId, ForeignMember, FederationOwne
 impl PartnerTable {
     /// Adds or replaces the partner of this domain.
     pub(super) fn put(&mut self, partner: Partner) {
-        self.edit(OWNER).insert(partner.domain.clone(), partner.into());
+        self.edit(OWNER).insert(partner.domain.clone(), partner);
     }
 
     /// Sets the relays at which a partner's links may end.
     pub(crate) fn open_relays_to(&mut self, domain: &Domain, relays: BTreeSet<NodeId>) {
-        if let Some(partner) = self.edit(OWNER).get_mut(domain).map(Arc::make_mut) {
-            partner.open_relays = relays;
-        }
+        self.edit(OWNER).update(domain, |partner| partner.open_relays = relays);
     }
 
     /// Has each partner send its federation update again. Until it does, its `last_update_hash` is `None`.
     pub(crate) fn request_all_updates(&mut self) {
-        self.edit(OWNER).values_mut().for_each(|partner| Arc::make_mut(partner).last_update_hash = None);
+        self.edit(OWNER).update_where(|_| true, |_, partner| partner.last_update_hash = None);
     }
 }
 
@@ -102,6 +100,10 @@ pub struct Partner {
     pub(super) reports_received: Option<Time>,
 }
 
+impl Record for Partner {
+    type Tag = ();
+}
+
 impl Stored for Partner {
     const KIND: [u8; 4] = *b"part";
     const VERSION: u16 = 2;
@@ -133,6 +135,10 @@ impl Partner {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LastContact(pub(crate) Time);
 
+impl Record for LastContact {
+    type Tag = ();
+}
+
 impl Stored for LastContact {
     const KIND: [u8; 4] = *b"herd";
 }
@@ -154,6 +160,16 @@ pub(crate) struct ForeignMember {
     /// Whether its authority lists later keys, and has yet to show that they follow from these.
     #[serde(default)]
     pub(crate) has_later_keys: bool,
+}
+
+impl Record for ForeignMember {
+    /// Its name and its roles, while it is present.
+    type Tag = Principal;
+
+    fn tags(&self) -> BTreeSet<Principal> {
+        let roles = self.shared.roles.iter().cloned().map(Principal::Role);
+        roles.chain([Principal::Member(self.shared.name.clone())]).filter(|_| self.is_present).collect()
+    }
 }
 
 impl Stored for ForeignMember {

@@ -38,10 +38,10 @@ pub(super) fn entitled_part(
     let others =
         || state.partners().filter(|other| other.domain != *domain).filter_map(|other| other.last_update.as_deref());
     let mut taken: BTreeSet<NodeId> = others().flat_map(FederationUpdate::servers).collect();
-    taken.extend(state.nodes.keys().chain(state.foreign_members.keys()));
-    let relays = received.relays.iter().filter(|relay| relay.name.domain() == domain && taken.insert(relay.id));
+    let mut take = |id: NodeId| state.member(id).is_none() && taken.insert(id);
+    let relays = received.relays.iter().filter(|relay| relay.name.domain() == domain && take(relay.id));
     let mut relays: Vec<_> = relays.take(MAX_RELAYS).cloned().collect();
-    let brokers = received.brokers.iter().filter(|broker| broker.name.domain() == domain && taken.insert(broker.id));
+    let brokers = received.brokers.iter().filter(|broker| broker.name.domain() == domain && take(broker.id));
     let mut brokers: Vec<_> = brokers.take(MAX_SHARED_BROKERS).cloned().collect();
     // Only the side that joined dials, so a partner cannot have the other's relays call where it pleases.
     let addresses =
@@ -119,7 +119,7 @@ pub(super) fn entitled_part(
             .collect(),
         subgrants: subgrants.take(MAX_SUBGRANTS).cloned().collect(),
         wanted_successions: (received.wanted_successions.iter())
-            .filter(|(id, _)| state.nodes.contains_key(id))
+            .filter(|(id, _)| state.nodes.contains_key(*id))
             .map(|(id, keys)| (*id, *keys))
             .collect(),
         modules_held: received.modules_held.clone(),

@@ -1,6 +1,6 @@
 //! The domain's root, and keeping each node's certificate fresh.
 
-use std::ops::Range;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sealbus_crypto::certificate::{Algorithm, Certificate, Root, Subject, fingerprint};
@@ -8,8 +8,9 @@ use sealbus_model::{NodeId, Time};
 use sealbus_proto::wire::enrol::{NodeKeys, NodeKind};
 use sealbus_proto::wire::snapshot::Roots;
 
-use super::tables::{Enrolment, Node, OWNER, RetiringRoot};
+use super::tables::{Enrolment, Node, NodeTag, OWNER, RetiringRoot};
 use crate::modes::certify_brokers_again;
+use crate::policy::tables::StreamTag;
 use crate::state::{Change, Draft, State};
 
 pub(crate) const ROOT_LIFETIME: Duration = Duration::from_secs(40 * 365 * 86_400);
@@ -60,17 +61,23 @@ pub(crate) fn trusted_roots(state: &State) -> Roots {
     }
 }
 
-/// Each joined node that is not revoked, with its keys and when its certificate is to be renewed. One that was issued
-/// within `postdated` is due at once.
-pub(crate) fn renewal_times(state: &State, postdated: Range<Time>) -> impl Iterator<Item = (&Node, &NodeKeys, Time)> {
+/// When the next certificate is to be renewed. `None` if no node has one.
+pub(crate) fn next_renewal(state: &State) -> Option<Time> {
     let half_life = certificate_lifetime(state) / 2;
-    state.nodes().filter(|node| node.revoked_at.is_none()).filter_map(move |node| match &node.enrolment {
-        Enrolment::Joined { keys, certificate } if postdated.contains(&certificate.issued_at) => {
-            Some((node, keys, Time::MIN))
-        }
-        Enrolment::Joined { keys, certificate } => {
-            Some((node, keys, (certificate.expires_at - half_life).min(certificate.issued_at + half_life)))
-        }
+    let first = |tag: fn(Time) -> NodeTag| certified_between(state, tag, Time::MIN, Time::MAX).next();
+    let by_age = first(NodeTag::Issued).map(|(_, certificate)| certificate.issued_at + half_life);
+    by_age.into_iter().chain(first(NodeTag::Expires).map(|(_, certificate)| certificate.expires_at - half_life)).min()
+}
+
+/// The nodes whose certificates have a time of issue, or of expiry, from `first` up to and without `end`.
+fn certified_between(
+    state: &State,
+    tag: fn(Time) -> NodeTag,
+    first: Time,
+    end: Time,
+) -> impl Iterator<Item = (&Node, &Certificate)> {
+    state.nodes.tagged_between(tag(first), tag(end)).filter_map(|(.., node)| match &node.enrolment {
+        Enrolment::Joined { certificate, .. } => Some((node, certificate)),
         Enrolment::Invited { .. } => None,
     })
 }
@@ -85,25 +92,24 @@ pub(super) fn certify_node(state: &State, node: &Node, keys: &NodeKeys, now: Tim
 fn renew_certificates_due_by(draft: &mut Draft<'_>, time: Time) {
     // Peers refuse a certificate from a fast clock. One from a very fast clock is replaced only along with a change, since
     // a server with that clock would find the new one due at once.
-    let has_change = draft.needs_reconcile || !draft.changes.is_empty();
-    let latest = if has_change { Time::MAX } else { draft.now + certificate_lifetime(&draft.state) / 4 };
-    let due = renewal_times(&draft.state, draft.now + MAX_POSTDATING..latest).filter(|(.., due)| *due <= time);
-    let renewed: Vec<_> = due
-        .map(|(node, keys, _)| (node.clone(), keys.clone(), certify_node(&draft.state, node, keys, draft.now)))
-        .collect();
-    for (node, keys, certificate) in renewed {
+    let (state, now) = (draft.state.clone(), draft.now);
+    let (lifetime, end) = (certificate_lifetime(&state), time + Duration::from_nanos(1));
+    let latest = if draft.reviews_all || !draft.changes.is_empty() { Time::MAX } else { now + lifetime / 4 };
+    let due = certified_between(&state, NodeTag::Issued, now + MAX_POSTDATING, latest)
+        .chain(certified_between(&state, NodeTag::Issued, Time::MIN, end - lifetime / 2))
+        .chain(certified_between(&state, NodeTag::Expires, Time::MIN, end + lifetime / 2));
+    for (id, node) in due.map(|(node, _)| (node.id, node)).collect::<BTreeMap<_, _>>() {
+        let Some(keys) = node.keys().cloned() else { continue };
+        let certificate = certify_node(&state, node, &keys, now);
         draft.changes.push(Change::CertificateRenewed { name: node.name.clone(), expires_at: certificate.expires_at });
-        draft
-            .state
-            .nodes
-            .edit(OWNER)
-            .insert(node.id, Node { enrolment: Enrolment::Joined { keys, certificate }, ..node }.into());
+        draft.state.nodes.edit(OWNER).update(&id, |node| node.enrolment = Enrolment::Joined { keys, certificate });
     }
 }
 
 /// How long a node's certificate lasts. It is renewed at half-life, so by default one in hand outlasts any lease in
 /// hand.
 fn certificate_lifetime(state: &State) -> Duration {
-    let longest_lease = state.streams().map(|stream| stream.settings.lease).max().unwrap_or_default();
+    let mut leases = state.streams.tagged_between(StreamTag::Lease(Duration::ZERO), StreamTag::Lease(Duration::MAX));
+    let longest_lease = leases.next_back().map(|(.., stream)| stream.settings.lease).unwrap_or_default();
     state.settings.certificate_lifetime.unwrap_or(DEFAULT_CERTIFICATE_LIFETIME.max(longest_lease * 2))
 }

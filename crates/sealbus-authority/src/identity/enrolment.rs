@@ -3,17 +3,17 @@
 //! `steps/invite.rs` has the checks on an invite that concern other folders.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::{Pad, exchange};
 use sealbus_model::{NodeId, NodeName, RoleName, Time};
-use sealbus_proto::pad::{ChannelKeys, ParentLink};
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad, NodeKeys, NodeKind};
 use sealbus_proto::wire::management::{Greeting, HandshakeError, JoinReply, JoinRequest, Purpose};
+use sealbus_proto::wire::pad::ChannelKeys;
 
 use super::certificates::certify_node;
-use super::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, Node, OWNER};
+use super::pads::set_pads;
+use super::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, LinkSummary, Node, OWNER, Pads};
 use crate::state::{Change, Draft, PolicyError, State};
 
 /// What an operator asks for in inviting a node.
@@ -42,24 +42,24 @@ impl State {
     /// The keys with which to answer a node's greeting, or why it is turned away.
     pub fn link_key(&self, greeting: Greeting, now: Time) -> Result<LinkKey, HandshakeError> {
         let node = self.node(greeting.node).ok_or(HandshakeError::Unknown)?;
-        let pad = match (&node.enrolment, greeting.purpose) {
+        let keys = match (&node.enrolment, greeting.purpose) {
             (_, Purpose::Pad) => return Err(HandshakeError::Unknown),
             (Enrolment::Joined { .. }, Purpose::Link) if !node.link.admits(greeting.generation) => {
                 return Err(HandshakeError::Unsettled);
             }
-            (Enrolment::Joined { .. }, Purpose::Link) => &node.link.current,
+            (Enrolment::Joined { .. }, Purpose::Link) => &node.link.keys,
             (Enrolment::Joined { .. }, Purpose::Join) => return Err(HandshakeError::Spent),
             _ if node.revoked_at.is_some() => return Err(HandshakeError::Withdrawn),
             (Enrolment::Invited { expires_at, .. }, Purpose::Join) if now >= *expires_at => {
                 return Err(HandshakeError::Expired);
             }
-            (Enrolment::Invited { .. }, Purpose::Join) => &node.link.current,
+            (Enrolment::Invited { .. }, Purpose::Join) => &node.link.keys,
             (Enrolment::Invited { candidate, .. }, Purpose::Link) => {
                 &candidate.as_ref().ok_or(HandshakeError::Unknown)?.0
             }
         };
-        (pad.pad.generation() == greeting.generation)
-            .then(|| LinkKey { greeting, keys: pad.keys() })
+        (node.link.generation == greeting.generation)
+            .then(|| LinkKey { greeting, keys: keys.clone() })
             .ok_or(HandshakeError::Unknown)
     }
 }
@@ -88,13 +88,19 @@ impl Draft<'_> {
     }
 
     /// Answers a join. The invite stays good until the node shows, by `confirm_join`, that it has saved the new pad.
+    /// The node's pads must have been loaded.
     pub fn answer_join(&mut self, key: &LinkKey, request: &JoinRequest) -> Result<JoinReply, HandshakeError> {
         require_current_key(self, key)?;
         let (share, shared) = exchange::respond(&request.share).map_err(|_| HandshakeError::Version)?;
-        let node =
-            Arc::make_mut(self.state.nodes.edit(OWNER).get_mut(&key.greeting.node).ok_or(HandshakeError::Unknown)?);
-        let Enrolment::Invited { candidate, .. } = &mut node.enrolment else { return Err(HandshakeError::Spent) };
-        *candidate = Some((LinkPad::new(node.link.current.pad.mixed_with(&shared)), request.keys.clone()));
+        let id = key.greeting.node;
+        let Enrolment::Invited { expires_at, .. } = self.state.nodes[&id].enrolment else {
+            return Err(HandshakeError::Spent);
+        };
+        let link = self.pads_of(id).ok_or(HandshakeError::Unknown)?.link.clone();
+        let pad = LinkPad::new(link.current.pad.mixed_with(&shared));
+        let enrolment = Enrolment::Invited { expires_at, candidate: Some((pad.keys(), request.keys.clone())) };
+        self.state.nodes.edit(OWNER).update(&id, |node| node.enrolment = enrolment);
+        set_pads(self, id, Pads { link, candidate: Some(pad) });
         Ok(JoinReply { share })
     }
 }
@@ -106,7 +112,7 @@ pub(crate) fn add_node(draft: &mut Draft<'_>, id: Option<NodeId>, request: Invit
     let (pad, expires_at) = (Pad::generate(pad_bytes, draft.entropy), draft.now + lifetime);
     draft.changes.push(Change::Invited { name: name.clone(), kind, roles: roles.clone() });
     let enrolment = Enrolment::Invited { expires_at, candidate: None };
-    let (link, settings) = (ParentLink::new(LinkPad::new(pad.clone())), &draft.state.settings);
+    let pads = Pads::new(LinkPad::new(pad.clone()));
     let node = Node {
         id,
         name: name.clone(),
@@ -117,11 +123,13 @@ pub(crate) fn add_node(draft: &mut Draft<'_>, id: Option<NodeId>, request: Invit
         address: None,
         health: Default::default(),
         at: BTreeSet::new(),
-        link,
+        link: LinkSummary::of(&pads.link),
         switch_due: None,
         key_history: Default::default(),
     };
-    draft.state.nodes.edit(OWNER).insert(id, node.into());
+    draft.state.nodes.edit(OWNER).insert(id, node);
+    set_pads(draft, id, pads);
+    let settings = &draft.state.settings;
     Invite { id, name, kind, authority: settings.addresses_for(id), expires_at, approver: settings.approver, pad }
 }
 
@@ -130,8 +138,13 @@ pub(crate) fn complete_join(draft: &mut Draft<'_>, id: NodeId, pad: LinkPad, key
     let node = Node::clone(&draft.state.nodes[&id]);
     let enrolment = Enrolment::Joined { certificate: certify_node(&draft.state, &node, &keys, draft.now), keys };
     draft.changes.push(Change::Joined { name: node.name.clone() });
+    draft.state.nodes.edit(OWNER).insert(id, Node { enrolment, ..node });
+    set_pads(draft, id, Pads::new(pad));
+}
 
-    draft.state.nodes.edit(OWNER).insert(id, Node { enrolment, link: ParentLink::new(pad), ..node }.into());
+/// The pad of a join that has been answered. `None` if there is none, or the node's pads have not been loaded.
+pub(crate) fn candidate_pad(draft: &Draft<'_>, id: NodeId) -> Option<LinkPad> {
+    draft.pads_of(id)?.candidate.clone()
 }
 
 /// Revokes an invited member whose invite may have been used in the time that a restore lost, and returns whether it
@@ -140,7 +153,7 @@ pub(crate) fn retire_if_it_may_have_joined(draft: &mut Draft<'_>, id: NodeId) ->
     let member = draft.state.node(id).filter(|node| node.kind == NodeKind::Member);
     let Some(node) = member.filter(|node| may_have_joined_unseen(&draft.state, node)) else { return false };
     let retired = Node { revoked_at: Some(draft.now), ..node.clone() };
-    draft.state.nodes.edit(OWNER).insert(id, retired.into());
+    draft.state.nodes.edit(OWNER).insert(id, retired);
     true
 }
 
@@ -165,7 +178,7 @@ pub(crate) fn require_room_for_node<'a>(
     }
     let is_counted = |node: &&Node| node.revoked_at.is_none() && !node.is_admin() && !node.is_built_in_relay();
     match limits.nodes {
-        Some(most) if state.nodes().filter(is_counted).count() > most as usize => {
+        Some(most) if state.nodes.len() > most as usize && state.nodes().filter(is_counted).count() > most as usize => {
             Err(PolicyError::BeyondLimit(format!("to have more members, relays and authorities than {most}")))
         }
         _ => Ok(()),

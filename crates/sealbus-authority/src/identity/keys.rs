@@ -1,7 +1,6 @@
 //! The authority's side of replacing a node's private keys.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use sealbus_crypto::{Digest, KeyId};
 use sealbus_model::{FixedBytes, NodeId, NodeName, Time};
@@ -55,23 +54,21 @@ impl Draft<'_> {
 
 /// Records an order for new keys. It takes the place of any earlier one, whose keys may have been made before now.
 pub(crate) fn order_new_keys(draft: &mut Draft<'_>, id: NodeId, accepted: NewKeys) {
-    if let Some(Node { name, key_history: history, .. }) = draft.state.nodes.edit(OWNER).get_mut(&id).map(Arc::make_mut)
-    {
+    draft.state.nodes.edit(OWNER).update(&id, |Node { name, key_history: history, .. }| {
         (history.order, history.may_catch_up) = (Some(FixedBytes(draft.entropy.id())), true);
         history.admits_copy = accepted == NewKeys::FromAnyCopy;
         history.is_restored &= !history.admits_copy;
         draft.changes.push(Change::KeysOrdered { name: name.clone(), admits_copy: history.admits_copy });
-    }
+    });
 }
 
 /// Lets each node show, once, the keys that it made in history that is lost. An offer to admit a copy ends, since that
 /// history may have withdrawn it.
 pub(crate) fn expect_later_keys(draft: &mut Draft<'_>) {
-    let nodes = draft.state.nodes.edit(OWNER).values_mut();
-    for node in nodes.filter(|node| node.revoked_at.is_none() && node.has_joined() && node.has_lasting_keys()) {
-        let history = &mut Arc::make_mut(node).key_history;
-        (history.may_catch_up, history.admits_copy) = (true, false);
-    }
+    draft.state.nodes.edit(OWNER).update_where(
+        |node| node.revoked_at.is_none() && node.has_joined() && node.has_lasting_keys(),
+        |_, Node { key_history: history, .. }| (history.may_catch_up, history.admits_copy) = (true, false),
+    );
 }
 
 /// Takes a node's new keys if they were ordered, or bring the authority up to date. Its known keys must have signed
@@ -127,7 +124,7 @@ pub(crate) fn take_key_change(draft: &mut Draft<'_>, id: NodeId, change: &KeyCha
         is_signed,
     });
     let enrolment = Enrolment::Joined { keys: change.keys.clone(), certificate };
-    draft.state.nodes.edit(OWNER).insert(id, Node { enrolment, key_history: history, ..node }.into());
+    draft.state.nodes.edit(OWNER).insert(id, Node { enrolment, key_history: history, ..node });
     Some(())
 }
 
@@ -135,10 +132,10 @@ pub(crate) fn take_key_change(draft: &mut Draft<'_>, id: NodeId, change: &KeyCha
 /// would leave the node with none, if the authority then went down.
 pub(crate) fn note_keys_in_use(draft: &mut Draft<'_>, id: NodeId, keys: KeyId) -> Option<()> {
     draft.state.node(id).and_then(key_status).filter(|status| status.awaits_use && status.id == keys)?;
-    let node = Arc::make_mut(draft.state.nodes.edit(OWNER).get_mut(&id)?);
-    node.key_history.certified.iter_mut().for_each(|old| old.is_refused = true);
-    draft.changes.push(Change::OldKeysRefused { name: node.name.clone() });
-    Some(())
+    draft.state.nodes.edit(OWNER).update(&id, |node| {
+        node.key_history.certified.iter_mut().for_each(|old| old.is_refused = true);
+        draft.changes.push(Change::OldKeysRefused { name: node.name.clone() });
+    })
 }
 
 /// What a node is told of its own keys. `None` until it has joined.

@@ -15,14 +15,14 @@ pub(crate) fn note_address(draft: &mut Draft<'_>, relay: NodeId, address: Option
     let address = address.map(str::to_owned);
     draft.changes.push(Change::RelayListening { name: node.name.clone(), address: address.clone() });
     let node = Node { address, ..node.clone() };
-    draft.state.nodes.edit(OWNER).insert(relay, node.into());
+    draft.state.nodes.edit(OWNER).insert(relay, node);
     Some(())
 }
 
 /// Records whether a relay is away, and which of its links are down.
 pub(crate) fn note_health(draft: &mut Draft<'_>, relay: NodeId, health: &RelayHealth) -> Option<()> {
     let node = draft.state.node(relay).filter(|node| node.kind == NodeKind::Relay && node.health != *health)?;
-    draft.needs_reconcile = true;
     let node = Node { health: health.clone(), ..node.clone() };
-    draft.state.nodes.edit(OWNER).insert(relay, node.into()).map(drop)
+    draft.state.nodes.edit(OWNER).insert(relay, node);
+    Some(())
 }

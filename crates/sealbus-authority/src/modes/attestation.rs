@@ -47,7 +47,8 @@ pub(crate) fn issue_challenge(draft: &mut Draft<'_>, broker: NodeId, token: Fixe
     let mut nonce = FixedBytes([0; 32]);
     draft.entropy.fill(&mut nonce.0);
     let challenge = Challenge { token, nonce, issued_at: draft.now, verdict: None };
-    attestation_mut(draft, broker)?.challenge = Some(challenge);
+    let known = Attestation { challenge: Some(challenge), ..attestation_of(draft, broker)? };
+    draft.state.attestations.edit(OWNER).insert(broker, known);
     Some(())
 }
 
@@ -61,7 +62,8 @@ pub(crate) fn record_attestation(
     proof: &Result<Option<VerifiedEvidence>, String>,
 ) -> Option<()> {
     let (name, now, platform) = (draft.state.node(broker)?.name.clone(), draft.now, claim.configuration.platform);
-    let earlier = attestation_mut(draft, broker)?.process.clone().filter(|process| process.keys == claim.keys);
+    let mut known = attestation_of(draft, broker)?;
+    let earlier = known.process.clone().filter(|process| process.keys == claim.keys);
     let outcome = check_claim(&draft.state, broker, claim, proof, now).and_then(|measured| {
         let new = || {
             Wrapper::to(&claim.keys.mailbox).map(|wrapper| AttestedProcess {
@@ -76,7 +78,6 @@ pub(crate) fn record_attestation(
         let certificate = certify_broker(&draft.state, broker, &claim.keys, platform, valid);
         Ok((process, AttestationPass { measured, attested_at: now, certificate }))
     });
-    let known = attestation_mut(draft, broker)?;
     let answered = known.challenge.as_mut().filter(|challenge| challenge.nonce == claim.nonce);
     answered.map(|challenge| challenge.verdict.get_or_insert(outcome.as_ref().map(drop).map_err(String::clone)));
     let change = match outcome {
@@ -85,12 +86,13 @@ pub(crate) fn record_attestation(
             (known.platform, known.process, known.pass, known.failure) =
                 (Some(platform), Some(process), Some(pass), None);
             known.lacks_sandbox = claim.configuration.lacks_sandbox;
-            Change::Attested { name, platform, measurement }
+            Some(Change::Attested { name, platform, measurement })
         }
-        Err(reason) if known.failure.as_ref() == Some(&reason) => return None,
-        Err(reason) => Change::AttestationFailed { name, reason: known.failure.insert(reason).clone() },
+        Err(reason) if known.failure.as_ref() == Some(&reason) => None,
+        Err(reason) => Some(Change::AttestationFailed { name, reason: known.failure.insert(reason).clone() }),
     };
-    draft.changes.push(change);
+    draft.changes.extend(change);
+    draft.state.attestations.edit(OWNER).insert(broker, known);
     Some(())
 }
 
@@ -101,34 +103,38 @@ pub(crate) fn review_attestations(draft: &mut Draft<'_>) {
         draft.state.settings.edit_allowances(OWNER).retain(|one| one.until.is_none_or(|until| now < until));
     }
     draft.state.attestations.edit(OWNER).retain(|id, _| state.brokers().any(|node| node.id == *id));
-    for (id, known) in draft.state.attestations.edit(OWNER) {
-        let (Some(pass), Some(platform)) = (&known.pass, known.platform) else { continue };
-        let reason = match (&pass.measured, pass.certificate.expires_at) {
-            (_, end) if end <= now => {
-                Some(known.failure.clone().unwrap_or(format!("it did not attest again by {end}")))
+    draft.state.attestations.edit(OWNER).update_where(
+        |known| known.pass.is_some(),
+        |id, known| {
+            let (Some(pass), Some(platform)) = (&known.pass, known.platform) else { return };
+            let reason = match (&pass.measured, pass.certificate.expires_at) {
+                (_, end) if end <= now => {
+                    Some(known.failure.clone().unwrap_or(format!("it did not attest again by {end}")))
+                }
+                (measured, _) => measured.as_ref().and_then(|one| check_allowed(&state, one, platform, now).err()),
+            };
+            if let Some(reason) = reason {
+                draft
+                    .changes
+                    .push(Change::AttestationExpired { name: state.nodes[id].name.clone(), reason: reason.clone() });
+                (known.pass, known.failure) = (None, Some(reason));
             }
-            (measured, _) => measured.as_ref().and_then(|one| check_allowed(&state, one, platform, now).err()),
-        };
-        if let Some(reason) = reason {
-            draft
-                .changes
-                .push(Change::AttestationExpired { name: state.nodes[id].name.clone(), reason: reason.clone() });
-            *known = Attestation { pass: None, failure: Some(reason), ..Attestation::clone(known) }.into();
-        }
-    }
+        },
+    );
 }
 
 /// Certifies each attested broker under a new root. Each certificate expires when the old one would have.
 pub(crate) fn certify_brokers_again(draft: &mut Draft<'_>) {
     let state = draft.state.clone();
-    for (id, known) in draft.state.attestations.edit(OWNER) {
-        if let Attestation { pass: Some(pass), process: Some(process), platform: Some(platform), .. } =
-            Arc::make_mut(known)
-        {
-            pass.certificate =
-                certify_broker(&state, *id, &process.keys, *platform, draft.now..pass.certificate.expires_at);
-        }
-    }
+    draft.state.attestations.edit(OWNER).update_where(
+        |known| known.pass.is_some(),
+        |id, known| {
+            if let Attestation { pass: Some(pass), process: Some(process), platform: Some(platform), .. } = known {
+                pass.certificate =
+                    certify_broker(&state, *id, &process.keys, *platform, draft.now..pass.certificate.expires_at);
+            }
+        },
+    );
 }
 
 /// When each attestation and each allowance expires.
@@ -189,8 +195,8 @@ fn certify_broker(
     )
 }
 
-/// The broker's record, made if there is none. `None` unless the node is a broker that is not revoked.
-fn attestation_mut<'a>(draft: &'a mut Draft<'_>, broker: NodeId) -> Option<&'a mut Attestation> {
+/// A copy of the broker's record, or a new one. `None` unless the node is a broker that is not revoked.
+fn attestation_of(draft: &Draft<'_>, broker: NodeId) -> Option<Attestation> {
     draft.state.brokers().any(|node| node.id == broker).then_some(())?;
-    Some(Arc::make_mut(draft.state.attestations.edit(OWNER).entry(broker).or_default()))
+    Some(draft.state.attestation(broker).cloned().unwrap_or_default())
 }

@@ -74,7 +74,7 @@ pub(crate) fn apply_broker_options(
         stream.settings.stack.at(Stage::Events).next().is_none(),
         "a stream in broker mode can have no filter module, since what it dropped would depend on hidden fields",
     )?;
-    let mut grants = draft.state.grants(draft.now).filter(|grant| grant.stream == stream.name);
+    let mut grants = draft.state.foreign_grants_on(&stream.name, draft.now).into_iter();
     require(!grants.any(|grant| grant.pin.is_some() && grant.who.domain() != stream.name.domain()), PIN_NEEDS_RELAYS)?;
     if let Some(name) = &options.broker {
         let broker = draft.state.brokers().find(|node| node.name == *name);
@@ -131,8 +131,7 @@ impl State {
 
 /// Whether the stream has events under an added module, or is to have, and the broker could not open them.
 fn lacks_sandbox_for(state: &State, broker: NodeId, stream: &Stream) -> bool {
-    let mut stacks =
-        stream.views.values().flat_map(|view| &view.keys).map(|key| &key.stack).chain([&stream.settings.stack]);
+    let mut stacks = stream.keys().map(|key| &key.stack).chain([&stream.settings.stack]);
     state.attestation(broker).is_some_and(|known| known.lacks_sandbox) && stacks.any(|one| one.first_added().is_some())
 }
 
@@ -166,7 +165,7 @@ pub(crate) fn broker_proxies(state: &State, stream: &Stream) -> BTreeMap<NodeId,
         let home = state.member(*id).map(|member| member.name.domain()).filter(|home| *home != state.domain())?;
         Some((*id, state.serving_broker(stream, home)?.ok()?.0.process()))
     };
-    stream.readers.keys().chain(stream.publishers.keys()).filter_map(proxy).collect()
+    state.foreign_members.keys().filter(|id| stream.has_member(**id)).filter_map(proxy).collect()
 }
 
 /// The hash of what decides a broker's deliveries, beyond views and access intervals. A change must raise the stream's

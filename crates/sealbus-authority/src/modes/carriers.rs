@@ -54,7 +54,7 @@ impl CarrierOptions {
 impl State {
     /// The scans that are due: one for each lost right to publish whose end has to be looked for in a JetStream log.
     pub fn cutoff_scans(&self) -> impl Iterator<Item = (&Stream, CutoffScan)> {
-        self.streams().filter(|stream| stream.is_in_jetstream()).flat_map(move |stream| {
+        self.streams_on_carriers().filter(|stream| stream.is_in_jetstream()).flat_map(move |stream| {
             cutoff_requests(stream, CutoffScan::id(stream.id)).into_iter().filter_map(move |awaited| {
                 let publisher = stream.publishers.get(&awaited.publisher)?;
                 let keys = publisher.signing_keys(&self.member(awaited.publisher)?.keys?.signing).clone();

@@ -123,7 +123,7 @@ impl State {
 /// What the reader was granted in this term. A view's key version changes with every change in what one of its readers
 /// is granted, so there is one answer.
 fn granted_in<'a>(stream: &Stream, reader: &'a ReaderRecord, term: &KeyTerm) -> Option<&'a View> {
-    let key = stream.views.get(&term.view)?.keys.iter().find(|key| key.version == term.key_version)?;
+    let key = stream.views.get(&term.view)?.keys.get(&term.key_version)?;
     let covers = |held: &&IntervalRecord| {
         held.withdrawal.is_none() && held.interval.view == term.view && held.interval.covers(key.from_policy)
     };

@@ -94,7 +94,7 @@ pub(crate) fn apply_mesh_options(
     if before.as_ref() != Some(settings) {
         draft.streams_to_rotate.insert(stream.id);
     }
-    draft.state.grants(draft.now).filter(|grant| grant.stream == stream.name).try_for_each(|grant| {
+    draft.state.grants_on(&stream.name, draft.now).try_for_each(|grant| {
         let refused = require_fit_for_mesh(&draft.state, &settings.schema, grant).err();
         refused.map_or(Ok(()), |refused| Err(PolicyError::GrantWouldNotFit(grant.id, refused.into())))
     })

@@ -2,13 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use sealbus_model::{Action, Grant, Principal, Scope, Time, View};
+use sealbus_model::{Action, FixedBytes, Grant, Principal, Scope, StreamName, Time, View};
 
-use super::tables::Stream;
+use super::tables::GrantTag;
 use crate::state::{Member, State};
 
-/// One stream's grants for one action, by holder.
-pub(super) struct GrantsByHolder<'a>(BTreeMap<&'a Principal, Vec<&'a Grant>>);
+/// The grants for one action on one stream: this domain's, and any that partners have made.
+pub(super) struct StreamGrants<'a> {
+    state: &'a State,
+    stream: &'a StreamName,
+    action: Action,
+    now: Time,
+    subgrants: BTreeMap<&'a Principal, Vec<&'a Grant>>,
+}
 
 /// What one member's grants on a stream add up to.
 pub(super) struct EffectiveAccess<'a> {
@@ -18,20 +24,24 @@ pub(super) struct EffectiveAccess<'a> {
     pub(super) grants: Vec<&'a Grant>,
 }
 
-impl<'a> GrantsByHolder<'a> {
-    /// Collects this domain's grants on the stream, and those among `subgrants`, which partners have made.
-    pub(super) fn on(state: &'a State, subgrants: &'a [Grant], stream: &Stream, action: Action, now: Time) -> Self {
+impl<'a> StreamGrants<'a> {
+    /// `subgrants` has partners' grants on the stream.
+    pub(super) fn new(
+        state: &'a State,
+        subgrants: &'a [Grant],
+        stream: &'a StreamName,
+        action: Action,
+        now: Time,
+    ) -> Self {
         let mut by_holder = BTreeMap::<_, Vec<_>>::new();
-        for grant in
-            state.grants(now).chain(subgrants).filter(|grant| grant.action == action && grant.stream == stream.name)
-        {
+        for grant in subgrants.iter().filter(|grant| grant.action == action) {
             by_holder.entry(&grant.who).or_default().push(grant);
         }
-        Self(by_holder)
+        Self { state, stream, action, now, subgrants: by_holder }
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = &'a Grant> {
-        self.0.values().flatten().copied()
+    pub(super) fn subgrants(&self) -> impl Iterator<Item = &'a Grant> {
+        self.subgrants.values().flatten().copied()
     }
 
     /// What the member's grants add up to. `None` if it holds none.
@@ -39,12 +49,14 @@ impl<'a> GrantsByHolder<'a> {
         if node.is_admin {
             return Some(EffectiveAccess { view: View::full(), until: None, grants: Vec::new() });
         }
-        let holders = node.roles.iter().cloned().map(Principal::Role).chain([Principal::Member(node.name.clone())]);
-        let grants: Vec<&Grant> = holders
-            .filter_map(|holder| self.0.get(&holder))
-            .flatten()
-            .copied()
-            .filter(|grant| node.holds(grant))
+        let named = |holder: Principal| {
+            let own = self.state.grants_between(&holder, self.stream, self.now);
+            own.chain(self.subgrants.get(&holder).into_iter().flatten().copied())
+        };
+        let grants: Vec<&Grant> = node
+            .principals()
+            .flat_map(named)
+            .filter(|grant| grant.action == self.action && node.holds(grant))
             .collect();
         let view = View::new(grants.iter().map(|grant| grant.scope.clone()));
         // The view lasts until the first of its scopes has no grant left behind it.
@@ -56,7 +68,24 @@ impl<'a> GrantsByHolder<'a> {
     }
 }
 
-/// The view of this grant alone.
-pub(super) fn own_view(grant: &Grant) -> View {
-    View::new([grant.scope.clone()])
+/// This domain's grants to subscribe to a stream, but of those with the same view only the first.
+pub(super) fn distinct_grants<'a>(state: &'a State, stream: &StreamName) -> Vec<&'a Grant> {
+    let [first, last] = [0, u8::MAX].map(|byte| GrantTag::Shows((stream.clone(), FixedBytes([byte; 32])).into()));
+    let mut grants: Vec<&Grant> = state.grants.one_of_each(first..=last).into_iter().map(|(_, grant)| grant).collect();
+    grants.sort_by_key(|grant| grant.id);
+    grants
+}
+
+/// The members that these grants name, each once, with this domain's own first.
+pub(super) fn holders_of<'a, 'g>(state: &'a State, grants: impl Iterator<Item = &'g Grant>) -> Vec<Member<'a>> {
+    let named: std::collections::BTreeSet<&Principal> = grants.map(|grant| &grant.who).collect();
+    in_order(state, named.into_iter().flat_map(|who| state.members_with(who)))
+}
+
+/// The members in the order of [`State::everyone`], each once.
+pub(super) fn in_order<'a>(state: &State, members: impl Iterator<Item = Member<'a>>) -> Vec<Member<'a>> {
+    let mut members: Vec<Member<'_>> = members.collect();
+    members.sort_by_key(|member| (member.name.domain() != state.domain(), member.id));
+    members.dedup_by_key(|member| member.id);
+    members
 }

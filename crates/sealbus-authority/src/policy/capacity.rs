@@ -3,20 +3,36 @@
 use std::collections::BTreeSet;
 
 use sealbus_crypto::builtin::pairwise::MAX_READERS;
-use sealbus_model::{Action, Grant, Time};
+use sealbus_model::{Action, Grant, NodeId, Principal, StreamId, Time, View};
 
-use super::access::{GrantsByHolder, own_view};
-use super::tables::{MAX_VIEWS, Stream};
-use crate::state::{Draft, PolicyError, State, require};
+use super::access::{StreamGrants, distinct_grants, holders_of};
+use super::tables::{MAX_VIEWS, Stream, own_view};
+use crate::state::{Draft, Member, PolicyError, State, require};
 
-/// Refuses the steps so far if some stream could not serve all its readers. Only steps that give access check this:
-/// taking access away is never refused.
-pub(crate) fn require_room_for_access(draft: &Draft<'_>) -> Result<(), PolicyError> {
-    draft.state.streams().try_for_each(|stream| require_fit_for_pairwise(draft, stream))?;
-    match draft.state.streams().find(|stream| views_needed(&draft.state, stream, draft.now) > MAX_VIEWS) {
-        Some(stream) => Err(PolicyError::TooManyViews(stream.name.clone())),
-        None => Ok(()),
-    }
+/// Refuses a new grant if its stream could not serve all its readers. Only steps that give access check this: taking
+/// access away is never refused.
+pub(super) fn require_room_for_grant(draft: &mut Draft<'_>, grant: &Grant) -> Result<(), PolicyError> {
+    let state = draft.state.clone();
+    let Some(stream) = state.stream_named(&grant.stream).filter(|_| grant.action == Action::Subscribe) else {
+        return Ok(());
+    };
+    require_room(draft, stream, Some(own_view(grant)), state.members_with(&grant.who))
+}
+
+/// The same for each stream that a member may now read.
+pub(crate) fn require_room_for_member(draft: &mut Draft<'_>, member: NodeId) -> Result<(), PolicyError> {
+    let state = draft.state.clone();
+    let Some(member) = state.present_member(member) else { return Ok(()) };
+    let whole = state.partner(member.name.domain()).map(|partner| Principal::Member(partner.name.clone()));
+    let grants = member.principals().chain(whole).flat_map(|who| state.grants_to(&who, draft.now));
+    let streams: BTreeSet<_> = grants.filter(|one| one.action == Action::Subscribe).map(|one| &one.stream).collect();
+    let mut streams = streams.into_iter().filter_map(|name| state.stream_named(name));
+    streams.try_for_each(|stream| require_room(draft, stream, None, [member].into_iter()))
+}
+
+/// Notes a step that takes access away or changes a mode, after which a stream may need views that it did not before.
+pub(super) fn recount_views(draft: &mut Draft<'_>, stream: StreamId) {
+    draft.views_needed.insert(stream, None);
 }
 
 /// Refuses a mode, a grant or a number of readers that `pairwise-mac` cannot serve, if the stream's stack has it. Only
@@ -29,8 +45,7 @@ pub(super) fn require_fit_for_pairwise(draft: &Draft<'_>, stream: &Stream) -> Re
         stream.settings.is_relayed(),
         "pairwise-mac is for streams on relays: a broker, a mesh and a carrier each need a signature",
     )?;
-    let has_history = |grant: &Grant| grant.history && grant.stream == stream.name;
-    require(!draft.state.grants(draft.now).any(has_history), PolicyError::HistoryUnderPairwise)?;
+    require(!draft.state.grants_on(&stream.name, draft.now).any(|one| one.history), PolicyError::HistoryUnderPairwise)?;
     // Another domain can take the count past the limit. That must not stop steps which add no reader.
     let earlier = draft.before.stream(stream.id).filter(|earlier| earlier.settings.stack.is_pairwise());
     let limit = earlier.map_or(0, |earlier| readers_wanted(&draft.before, earlier, draft.now)).max(MAX_READERS);
@@ -40,22 +55,41 @@ pub(super) fn require_fit_for_pairwise(draft: &Draft<'_>, stream: &Stream) -> Re
     }
 }
 
-/// How many views this domain's own grants and members need.
-fn views_needed(state: &State, stream: &Stream, now: Time) -> usize {
-    let grants = GrantsByHolder::on(state, &[], stream, Action::Subscribe, now);
-    let of_members = state.members().filter_map(|node| grants.access(node.as_member())).map(|access| access.view);
-    grants
-        .all()
-        .map(own_view)
-        .chain(of_members)
-        .map(|view| stream.settings.sealed_view(&view).to_string())
-        .collect::<BTreeSet<_>>()
-        .len()
+/// Checks a stream after a step that may have given it the view `added`, and other views to these members.
+///
+/// The views that it had, with those that the steps have added, are at least the ones that it needs. So all its members
+/// are looked at only when those are too many.
+fn require_room<'a>(
+    draft: &mut Draft<'_>,
+    stream: &Stream,
+    added: Option<View>,
+    members: impl Iterator<Item = Member<'a>>,
+) -> Result<(), PolicyError> {
+    require_fit_for_pairwise(draft, stream)?;
+    let (state, now) = (&draft.state, draft.now);
+    let text = |view: View| stream.settings.sealed_view(&view).to_string();
+    let grants = StreamGrants::new(state, &[], &stream.name, Action::Subscribe, now);
+    let view_of =
+        |member: Member<'_>| Some(grants.access(member).filter(|_| member.name.domain() == state.domain())?.view);
+    let live =
+        || Some(stream.live().map(|(_, record, _)| record.view.to_string()).chain([text(View::full())]).collect());
+    let needed = draft.views_needed.entry(stream.id).or_insert_with(live);
+    needed.iter_mut().for_each(|needed| needed.extend(added.clone().map(text)));
+    if let Some(needed) = needed {
+        needed.extend(members.filter_map(view_of).map(text));
+    }
+    if needed.as_ref().is_none_or(|needed| needed.len() > MAX_VIEWS) {
+        let of_grants = distinct_grants(state, &stream.name).into_iter().map(own_view);
+        let of_members = holders_of(state, state.grants_on(&stream.name, now)).into_iter().filter_map(view_of);
+        *needed = Some(of_grants.chain(of_members).chain([View::full()]).map(text).collect());
+    }
+    require(needed.iter().all(|needed| needed.len() <= MAX_VIEWS), PolicyError::TooManyViews(stream.name.clone()))
 }
 
-/// How many members, of any domain, hold a grant to read the stream.
+/// How many members, of any domain, hold a grant to read the stream. `admin` is one.
 fn readers_wanted(state: &State, stream: &Stream, now: Time) -> usize {
-    let subgrants = state.subgrants(now);
-    let grants = GrantsByHolder::on(state, &subgrants, stream, Action::Subscribe, now);
-    state.everyone().filter(|member| grants.access(*member).is_some()).count()
+    let subgrants = state.subgrants_on(&stream.name, now);
+    let grants = StreamGrants::new(state, &subgrants, &stream.name, Action::Subscribe, now);
+    let named = holders_of(state, state.grants_on(&stream.name, now).chain(&subgrants));
+    1 + named.into_iter().filter(|member| !member.is_admin && grants.access(*member).is_some()).count()
 }

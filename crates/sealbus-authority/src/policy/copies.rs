@@ -8,7 +8,7 @@ use sealbus_model::{NodeId, StreamId};
 use super::tables::{LogMove, OWNER, Stream, cutoff_requests};
 use crate::audit::tables::AlarmCause;
 use crate::identity::tables::Node;
-use crate::state::{Change, Draft, PolicyError, State, require};
+use crate::state::{Change, Draft, PolicyError, State, Touched, require};
 
 /// The most copies of a stream. A publisher sends to each, and attaches at no more relays than this.
 const MAX_COPIES: u8 = 8;
@@ -29,9 +29,11 @@ pub(crate) fn require_room_for_copies(state: &State, stream: &Stream) -> Result<
 }
 
 /// Gives each stream as many copy relays as it is to have copies. The log of one that it loses is moved.
-pub(crate) fn assign_copy_relays(draft: &mut Draft<'_>) {
+pub(crate) fn assign_copy_relays(draft: &mut Draft<'_>, touched: &Touched) {
     let is_concerned = |stream: &&Stream| stream.settings.copies > 1 || !stream.copy_relays.is_empty();
-    for mut stream in draft.state.streams().filter(is_concerned).cloned().collect::<Vec<_>>() {
+    for mut stream in
+        touched.streams().filter_map(|id| draft.state.stream(id)).filter(is_concerned).cloned().collect::<Vec<_>>()
+    {
         let (chosen, earlier) = (choose_copy_relays(&draft.state, &stream), std::mem::take(&mut stream.copy_relays));
         stream.copy_relays = chosen.iter().copied().collect();
         if let Some(first) = chosen.first().filter(|_| stream.relay.is_none_or(|relay| !chosen.contains(&relay))) {
@@ -52,7 +54,7 @@ pub(crate) fn assign_copy_relays(draft: &mut Draft<'_>) {
             let relays = chosen.iter().filter_map(|id| draft.state.relay_name(*id).cloned()).collect();
             draft.changes.push(Change::CopiesPlaced { name: stream.name.clone(), relays });
         }
-        draft.state.streams.edit(OWNER).insert(stream.id, stream.into());
+        draft.state.streams.edit(OWNER).insert(stream.id, stream);
     }
 }
 
@@ -112,7 +114,7 @@ pub(super) fn finish_move(
     let LogMove { to, .. } = stream.moves.remove(&from)?;
     (kept_by.is_superset(&to) && cutoff_requests(&stream, from).is_empty()).then_some(())?;
     stream.former_relays.remove(&from);
-    stream.publishers.values_mut().for_each(|publisher| _ = publisher.origins.remove(&from));
+    stream.publishers.update_where(|one| one.origins.contains(&from), |_, one| _ = one.origins.remove(&from));
     // Such a relay now has runs of publishers that do not send to it, so it is read as an earlier log is.
     let current = || stream.publishers.values().filter(|publisher| publisher.current.is_some());
     let unlisted =
@@ -121,6 +123,6 @@ pub(super) fn finish_move(
     let names = |ids: &BTreeSet<NodeId>| ids.iter().filter_map(|id| draft.state.relay_name(*id).cloned()).collect();
     let (from, to) = (draft.state.relay_name(from)?.clone(), names(&to));
     draft.changes.push(Change::LogMoved { name: stream.name.clone(), from, to });
-    draft.state.streams.edit(OWNER).insert(stream.id, stream.into());
+    draft.state.streams.edit(OWNER).insert(stream.id, stream);
     Some(())
 }

@@ -15,10 +15,19 @@ const MAX_SCOPES: usize = 32;
 impl State {
     /// Partners' grants on this domain's streams, as far as they hold. The partner is not trusted to have checked.
     pub fn subgrants(&self, now: Time) -> Vec<Grant> {
+        self.subgrants_within(now, |whole| self.grants_to(whole, now).collect())
+    }
+
+    /// Those of them that are on one stream.
+    pub fn subgrants_on(&self, stream: &StreamName, now: Time) -> Vec<Grant> {
+        self.subgrants_within(now, |whole| self.grants_between(whole, stream, now).collect())
+    }
+
+    /// `outers` gives the grants to a partner as a whole that count.
+    fn subgrants_within<'a>(&'a self, now: Time, outers: impl Fn(&Principal) -> Vec<&'a Grant>) -> Vec<Grant> {
         let mut all = Vec::new();
         for (partner, update) in self.partners().filter_map(|partner| Some((partner, partner.last_update.as_ref()?))) {
-            let whole = Principal::Member(partner.name.clone());
-            for outer in self.grants(now).filter(|grant| grant.who == whole) {
+            for outer in outers(&Principal::Member(partner.name.clone())) {
                 let mut scopes = BTreeSet::new();
                 for grant in update.subgrants.iter().filter_map(|inner| narrowed(outer, inner)) {
                     let scope = grant.scope.to_string();
@@ -44,7 +53,7 @@ pub(super) fn require_delegated(state: &State, grant: &Grant, now: Time) -> Resu
     let delegated = update.delegated.iter();
     let outers: Vec<&Grant> =
         delegated.filter(|outer| (outer.action, &outer.stream) == (grant.action, &grant.stream)).collect();
-    let siblings = state.grants(now).filter(|other| (other.action, &other.stream) == (grant.action, &grant.stream));
+    let siblings = state.grants_on(&grant.stream, now).filter(|other| other.action == grant.action);
     if siblings.chain([grant]).map(|other| other.scope.to_string()).collect::<BTreeSet<_>>().len() > MAX_SCOPES {
         return Err(PolicyError::Invalid("grants on another domain's stream can have at most 32 different limits"));
     }
@@ -59,9 +68,10 @@ pub(super) fn require_delegated(state: &State, grant: &Grant, now: Time) -> Resu
 /// What `inner` allows, if that lies within `outer`.
 fn narrowed(outer: &Grant, inner: &Grant) -> Option<Grant> {
     let fits = (outer.action, &outer.stream) == (inner.action, &inner.stream) && (outer.history || !inner.history);
+    fits.then_some(())?;
     Some(Grant {
         id: SUBGRANT | outer.id << 32 | inner.id & u64::from(u32::MAX),
-        scope: outer.scope.narrowed_by(&inner.scope).filter(|_| fits)?,
+        scope: outer.scope.narrowed_by(&inner.scope)?,
         until: outer.until.into_iter().chain(inner.until).min(),
         ..inner.clone()
     })

@@ -23,7 +23,7 @@ pub(super) fn require_no_new_disclosure(draft: &Draft<'_>, name: &StreamName) ->
 pub(crate) fn streams_closed_to_filters(state: &State, partner: &Domain, now: Time) -> BTreeSet<StreamName> {
     let whole = state.partner(partner).map(|partner| Principal::Member(partner.name.clone()));
     let delegated =
-        state.grants(now).filter(|grant| grant.action == Action::Subscribe && Some(&grant.who) == whole.as_ref());
+        whole.iter().flat_map(|whole| state.grants_to(whole, now)).filter(|grant| grant.action == Action::Subscribe);
     let is_closed = |stream: &&Stream| untrusted_publishers(state, stream, now).keys().any(|domain| *domain != partner);
     delegated
         .filter_map(|grant| state.stream_named(&grant.stream))
@@ -37,7 +37,7 @@ pub(crate) fn streams_closed_to_filters(state: &State, partner: &Domain, now: Ti
 fn find_disclosures(state: &State, name: &StreamName, now: Time) -> BTreeMap<(u64, u64), PolicyError> {
     let publishers =
         state.stream_named(name).map(|stream| untrusted_publishers(state, stream, now)).unwrap_or_default();
-    let subgrants = if publishers.is_empty() { Vec::new() } else { state.subgrants(now) };
+    let subgrants = if publishers.is_empty() { Vec::new() } else { state.subgrants_on(name, now) };
     let mut found = BTreeMap::new();
     for (domain, grants) in publishers {
         // One member may hold all of its domain's grants.
@@ -47,7 +47,7 @@ fn find_disclosures(state: &State, name: &StreamName, now: Time) -> BTreeMap<(u6
                 && !(is_subgrant(reader) && reader.who.domain() == domain)
                 && View::new([reader.scope.clone()]).leaks_secrets_to(&allowed)
         };
-        for reader in state.grants(now).chain(&subgrants).filter(is_told) {
+        for reader in state.grants_on(name, now).chain(&subgrants).filter(is_told) {
             let refused = PolicyError::WouldDisclose {
                 stream: name.clone(),
                 reader: reader.who.seen_from(state.domain()),
@@ -65,7 +65,7 @@ fn untrusted_publishers<'a>(state: &'a State, stream: &Stream, now: Time) -> BTr
     let mut by_domain = BTreeMap::<_, Vec<_>>::new();
     let is_guarded = !stream.settings.trusts_foreign_publishers && stream.settings.broker.is_none();
     for grant in
-        state.grants(now).filter(|one| is_guarded && one.action == Action::Publish && one.stream == stream.name)
+        state.foreign_grants_on(&stream.name, now).into_iter().filter(|one| is_guarded && one.action == Action::Publish)
     {
         state
             .foreign_domain(&grant.who)

@@ -1,15 +1,15 @@
 //! Making and revoking grants.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use sealbus_crypto::Digest;
 use sealbus_model::{Action, Grant, Principal, Scope, StreamName, Time};
 
-use super::capacity::require_room_for_access;
+use super::capacity::{recount_views, require_room_for_grant};
 use super::delegation::{MAX_SUBGRANTS, require_delegated};
 use super::disclosure::require_no_new_disclosure;
 use super::streams::own_stream;
-use super::tables::OWNER;
+use super::tables::{GrantTag, OWNER};
 use crate::modes::{CARRIER_IS_FOR_ONE_DOMAIN, PIN_NEEDS_RELAYS, require_fit_for_mesh};
 use crate::state::{Change, Draft, PolicyError, State, require};
 
@@ -48,51 +48,59 @@ impl Draft<'_> {
         require(!history || action == Action::Subscribe, "only a grant to subscribe can include history")?;
         let asked = Grant { id: 0, who, action, stream, scope, until, history, pin };
         require_valid_grant(self, &asked)?;
-        let mut grant = numbered(&asked, self.state.settings.grants_made + 1);
-        if let Some(same) = self.state.grants.values().find(|old| ***old == numbered(&asked, old.id)) {
-            grant = Grant::clone(same);
+        let mut grant = numbered(&asked, self.state.grants_made() + 1);
+        let others: Vec<Grant> = self.state.grants_between(&asked.who, &asked.stream, self.now).cloned().collect();
+        if let Some(same) = others.iter().find(|old| **old == numbered(&asked, old.id)) {
+            grant = same.clone();
         } else {
-            *self.state.settings.edit_grants_made(OWNER) = grant.id;
-            self.state.grants.edit(OWNER).insert(grant.id, grant.clone().into());
+            self.state.grant_count.edit(OWNER).0 = grant.id;
+            self.state.grants.edit(OWNER).insert(grant.id, grant.clone());
             self.changes.push(Change::Granted(grant.clone()));
         }
         if replace {
-            revoke_grants(self, |old| {
-                old.id != grant.id && (&old.who, old.action, &old.stream) == (&grant.who, action, &grant.stream)
+            revoke_grants(self, |_| {
+                others.iter().filter(|old| old.id != grant.id && old.action == action).map(|old| old.id).collect()
             });
         }
         require_no_new_disclosure(self, &grant.stream)?;
-        require_room_for_access(self).map(|()| grant)
+        require_room_for_grant(self, &grant).map(|()| grant)
     }
 
     /// Revokes the grant with this number, and returns it.
     pub fn revoke_grant(&mut self, id: u64) -> Result<Grant, PolicyError> {
-        revoke_grants(self, |grant| grant.id == id).pop().ok_or(PolicyError::NoSuchGrant(id))
+        revoke_grants(self, |_| vec![id]).pop().ok_or(PolicyError::NoSuchGrant(id))
     }
 }
 
-/// Revokes the grants for which `should` holds, and returns them.
-pub(crate) fn revoke_grants(draft: &mut Draft<'_>, should: impl Fn(&Grant) -> bool) -> Vec<Grant> {
-    let ended = remove_grants(draft, should);
+/// Revokes the grants whose numbers `find` gives, and returns them.
+pub(crate) fn revoke_grants(draft: &mut Draft<'_>, find: impl FnOnce(&State) -> Vec<u64>) -> Vec<Grant> {
+    let ended = remove_grants(draft, find(&draft.state));
     draft.changes.extend(ended.iter().cloned().map(Change::GrantRevoked));
     ended
 }
 
+/// Revokes the grants for which `should` holds, and returns them. It looks at every grant.
+pub(crate) fn revoke_grants_where(draft: &mut Draft<'_>, should: impl Fn(&Grant) -> bool) -> Vec<Grant> {
+    revoke_grants(draft, |state| state.grants(Time::MIN).filter(|grant| should(grant)).map(|grant| grant.id).collect())
+}
+
 /// Removes the grants whose time is up.
 pub(crate) fn expire_grants(draft: &mut Draft<'_>) {
-    let now = draft.now;
-    let expired = remove_grants(draft, |grant| grant.until.is_some_and(|until| until <= now));
+    let [first, end] = [Time::MIN, draft.now + Duration::from_nanos(1)].map(GrantTag::Until);
+    let expired = draft.state.grants.tagged_between(first, end).map(|(_, id, _)| *id).collect();
+    let expired = remove_grants(draft, expired);
     draft.changes.extend(expired.into_iter().map(Change::GrantExpired));
 }
 
-fn remove_grants(draft: &mut Draft<'_>, should: impl Fn(&Grant) -> bool) -> Vec<Grant> {
-    draft
-        .state
-        .grants
-        .edit(OWNER)
-        .extract_if(.., |_, grant| should(grant))
-        .map(|(_, grant)| Arc::unwrap_or_clone(grant))
-        .collect()
+fn remove_grants(draft: &mut Draft<'_>, mut numbers: Vec<u64>) -> Vec<Grant> {
+    numbers.sort_unstable();
+    let remove = |id| {
+        let grant = Grant::clone(&*draft.state.grants.edit(OWNER).remove(&id)?);
+        let stream = draft.state.stream_named(&grant.stream).map(|stream| stream.id);
+        stream.into_iter().for_each(|stream| recount_views(draft, stream));
+        Some(grant)
+    };
+    numbers.into_iter().filter_map(remove).collect()
 }
 
 /// Refuses a holder that cannot be given grants. Of another domain's member or role only the domain is checked, since
@@ -130,7 +138,7 @@ fn require_valid_grant(draft: &Draft<'_>, grant: &Grant) -> Result<(), PolicyErr
             who.domain() == draft.state.domain() && !is_partner,
             "another domain's stream can be granted only to members of this one",
         )?;
-        let foreign = draft.state.grants.values().filter(|other| other.stream.domain() == stream.domain());
+        let foreign = draft.state.grants_across(draft.now).filter(|other| other.stream.domain() == stream.domain());
         require(foreign.count() < MAX_SUBGRANTS, "at most 4096 grants can be made on one other domain's streams")?;
         return require_delegated(&draft.state, grant, draft.now);
     }

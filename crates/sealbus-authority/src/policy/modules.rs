@@ -40,7 +40,7 @@ impl State {
 
     /// The nodes whose management link will have this module once any switch is done.
     pub fn links_using(&self, module: &ModuleId) -> impl Iterator<Item = &Node> {
-        self.nodes().filter(move |node| node.revoked_at.is_none() && node.link.intended_module().id() == *module)
+        self.nodes().filter(move |node| node.revoked_at.is_none() && node.link.intended_module.id() == *module)
     }
 }
 
@@ -134,17 +134,20 @@ impl Draft<'_> {
         successions.push(present.hand_over_to(*approver));
         let settings = &self.state.settings;
         self.changes.push(Change::ApproverReplaced(settings.approver));
-        for (hash, module) in self.state.modules.edit(OWNER) {
-            let old = wire::decode::<SignedPackage>(&module.signed_package)
-                .ok()
-                .and_then(|signed_package| signed_package.open(hash, present.approver()));
-            // Sign only what the old key had signed, or a tampered database would get the new key's signature.
-            if let Some(package) = old.filter(|_| !settings.banned.contains(&ModuleId::Added(*hash))) {
-                let module = Arc::make_mut(module);
-                module.approver = settings.approver;
-                module.signed_package = wire::encode(&SignedPackage { package, approval: next.approve(hash) }).into();
-            }
-        }
+        self.state.modules.edit(OWNER).update_where(
+            |_| true,
+            |hash, module| {
+                let old = wire::decode::<SignedPackage>(&module.signed_package)
+                    .ok()
+                    .and_then(|signed_package| signed_package.open(hash, present.approver()));
+                // Sign only what the old key had signed, or a tampered database would get the new key's signature.
+                if let Some(package) = old.filter(|_| !settings.banned.contains(&ModuleId::Added(*hash))) {
+                    module.approver = settings.approver;
+                    module.signed_package =
+                        wire::encode(&SignedPackage { package, approval: next.approve(hash) }).into();
+                }
+            },
+        );
         Ok(())
     }
 }
@@ -160,7 +163,7 @@ pub(crate) fn store_module(draft: &mut Draft<'_>, signed_package: &SignedPackage
         signed_package: wire::encode(signed_package).into(),
         added_at: draft.now,
     };
-    draft.state.modules.edit(OWNER).insert(hash, module.into());
+    draft.state.modules.edit(OWNER).insert(hash, module);
     draft.changes.push(Change::ModuleAdded { name: summary.name.clone(), version: summary.version, hash });
 }
 

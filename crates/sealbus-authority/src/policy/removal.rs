@@ -1,6 +1,6 @@
 //! Removing streams.
 
-use sealbus_model::{Grant, StreamName};
+use sealbus_model::{Grant, StreamName, Time};
 
 use super::grants::revoke_grants;
 use super::streams::own_stream;
@@ -32,7 +32,7 @@ pub(crate) fn forget_stream(draft: &mut Draft<'_>, removed: RemovedStream) -> Ve
         return Vec::new();
     }
     draft.state.runs.edit(OWNER).remove(&id);
-    let ended = revoke_grants(draft, |grant| grant.stream == name);
+    let ended = revoke_grants(draft, |state| state.grants_on(&name, Time::MIN).map(|grant| grant.id).collect());
     draft.changes.push(Change::StreamRemoved { name });
     ended
 }

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::Arc;
 
 use sealbus_model::{Grant, NodeId, Time};
 
-use super::tables::{OWNER, RecentRuns, Stream};
+use super::tables::{OWNER, RecentRuns, Stream, StreamRuns};
 use crate::state::{Change, Draft, State};
 
 /// Raises the counters of grants, policies, keys and views to at least `heard`, and then by `margin`, past any that
@@ -14,27 +13,28 @@ use crate::state::{Change, Draft, State};
 pub(crate) fn skip_all_numbers(state: &mut State, heard: u64, margin: u32) -> Range<u64> {
     let skip = |own: u64| own.max(heard) + u64::from(margin);
     let skip_small = |own: u32| u32::try_from(skip(own.into())).unwrap_or(u32::MAX).min(u32::MAX - (1 << 24)).max(own);
-    for stream in state.streams.edit(OWNER).values_mut().map(Arc::make_mut) {
-        stream.least_version = skip_small(stream.highest_key_version());
-        (stream.policy, stream.views_made) = (skip(stream.policy), skip_small(stream.views_made));
-    }
+    state.streams.edit(OWNER).update_where(
+        |_| true,
+        |_, stream| {
+            stream.least_version = skip_small(stream.highest_key_version());
+            (stream.policy, stream.views_made) = (skip(stream.policy), skip_small(stream.views_made));
+        },
+    );
     // A grant's number keys its pseudonyms.
-    let made = state.settings.edit_grants_made(OWNER);
-    let first = *made + 1;
-    *made = skip(*made);
-    first..*made + 1
+    let made = state.grants_made();
+    skip_grant_numbers_to(state, skip(made));
+    made + 1..skip(made) + 1
 }
 
 /// Makes sure that later grants are numbered above `made`.
 pub(crate) fn skip_grant_numbers_to(state: &mut State, made: u64) {
-    let own = state.settings.edit_grants_made(OWNER);
-    *own = made.max(*own);
+    state.grant_count.edit(OWNER).0 = made.max(state.grants_made());
 }
 
 /// Puts back a grant under its own number, unless that is in use.
 pub(crate) fn restore_grant(draft: &mut Draft<'_>, grant: &Grant) {
     if !draft.state.grants.contains_key(&grant.id) {
-        draft.state.grants.edit(OWNER).insert(grant.id, grant.clone().into());
+        draft.state.grants.edit(OWNER).insert(grant.id, grant.clone());
         draft.changes.push(Change::Granted(grant.clone()));
     }
 }
@@ -48,21 +48,30 @@ pub(crate) fn restore_stream(draft: &mut Draft<'_>, stream: &Stream, mut runs: R
     }
     let mut stream = stream.clone();
     stream.publishers.retain(|id, _| state.member(*id).is_some_and(|member| member.keys.is_some()));
-    let reported = state.runs.get(&stream.id).map(|runs| runs.listed.clone()).unwrap_or_default();
+    let reported = state.runs.get(&stream.id).map(|runs| Vec::from_iter(runs.listed().cloned())).unwrap_or_default();
     runs.listed.retain(|run| run.end_sealed_at.is_some() || reported.iter().all(|own| own.run != run.run));
     runs.listed.iter_mut().for_each(|run| _ = run.ended_at.get_or_insert(made_at));
     let later: Vec<_> = reported.into_iter().filter(|own| runs.listed.iter().all(|run| own.run != run.run)).collect();
     runs.listed.extend(later);
-    state.runs.edit(OWNER).insert(stream.id, runs.into());
-    state.streams.edit(OWNER).insert(stream.id, stream.into());
+    match StreamRuns::from(runs) {
+        runs if runs.0.is_empty() => _ = state.runs.edit(OWNER).remove(&stream.id),
+        runs => state.runs.edit(OWNER).insert(stream.id, runs),
+    }
+    state.streams.edit(OWNER).insert(stream.id, stream);
 }
 
 /// Dates to now the end of these publishers' last rights. They have been publishing on their leases, and nobody meant to
 /// revoke them.
 pub(crate) fn postpone_cutoffs(draft: &mut Draft<'_>, publishers: &BTreeSet<NodeId>) {
-    for stream in draft.state.streams.edit(OWNER).values_mut().map(Arc::make_mut) {
-        let records = stream.publishers.iter_mut().filter(|(id, _)| publishers.contains(id));
-        let rights = records.filter_map(|(_, record)| record.former.last_mut());
-        rights.filter(|right| right.cutoff.is_none()).for_each(|right| right.closed.at = draft.now);
-    }
+    draft.state.streams.edit(OWNER).update_where(
+        |_| true,
+        |_, stream| {
+            for id in publishers {
+                stream.publishers.update(id, |publisher| {
+                    let last = publisher.former.last_mut().filter(|right| right.cutoff.is_none());
+                    last.into_iter().for_each(|right| right.closed.at = draft.now);
+                });
+            }
+        },
+    );
 }

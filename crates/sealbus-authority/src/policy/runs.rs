@@ -1,8 +1,6 @@
 //! What nodes report about a stream: its runs, where they ended, and the keys of added authenticators.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use sealbus_crypto::batch::MAX_SERIAL;
@@ -15,24 +13,25 @@ use sealbus_proto::wire::partner::{ReportContent, StreamReport};
 use sealbus_proto::wire::snapshot::{Cutoff, ListedRun, MAX_CUTOFF_RUNS, REMEMBERED_RUNS, RunEnd};
 
 use super::copies::finish_move;
-use super::tables::{MAX_VIEWS, OWNER, RecentRuns, Stream};
+use super::tables::{CUTOFF_TIMEOUT, MAX_VIEWS, OWNER, PublisherRecord, RecentRuns, RunTag, Stream, StreamRuns};
 use crate::state::{Change, Draft};
 
 /// The most runs that are listed for one stream, besides each publisher's mark. Past it, the one that ended first is
 /// dropped.
 const MAX_LISTED_RUNS: usize = 1024;
 const MAX_MODULE_KEY_BYTES: usize = 16 << 10;
-/// How long the other relays have to report, once one has. Subscribers are waiting for the cutoff.
-const CUTOFF_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Draft<'_> {
     /// Marks every run that is not among `connected` as ended, until its publisher reports it again. Call this when a
     /// server has started or died.
     pub fn end_disconnected_runs(&mut self, connected: &BTreeSet<RunId>) {
-        for runs in self.state.runs.edit(OWNER).values_mut() {
-            let lost = Arc::make_mut(runs).listed.iter_mut().filter(|run| !connected.contains(&run.run));
-            lost.for_each(|run| _ = run.ended_at.get_or_insert(self.now));
-        }
+        let is_lost = |run: &ListedRun| run.ended_at.is_none() && !connected.contains(&run.run);
+        self.state.runs.edit(OWNER).update_where(
+            |_| true,
+            |_, runs| {
+                runs.0.update_where(|own| own.listed.iter().any(is_lost), |_, own| own.end(self.now, is_lost));
+            },
+        );
     }
 }
 
@@ -60,12 +59,6 @@ pub(crate) fn apply_stream_report(draft: &mut Draft<'_>, report: &StreamReport) 
     }
 }
 
-/// When cutoffs will stop waiting for relays that have not reported.
-pub(super) fn cutoff_deadlines(stream: &Stream) -> impl Iterator<Item = Time> {
-    let rights = stream.publishers.values().flat_map(|publisher| &publisher.former);
-    rights.filter_map(|right| Some(right.reported.as_ref()?.0 + CUTOFF_TIMEOUT))
-}
-
 /// Fixes the cutoff of each lost right to publish that is not waiting for a relay.
 ///
 /// A cutoff is given out once every relay that had the publisher's runs has reported, is away or is late, and at least
@@ -73,30 +66,36 @@ pub(super) fn cutoff_deadlines(stream: &Stream) -> impl Iterator<Item = Time> {
 /// network.
 pub(super) fn settle_cutoffs(draft: &mut Draft<'_>, stream: &mut Stream, is_up: impl Fn(&NodeId) -> Option<bool>) {
     let (state, now) = (&draft.state, draft.now);
-    for (id, publisher) in &mut stream.publishers {
-        for right in &mut publisher.former {
-            right.awaited_relays.retain(|relay| {
-                *relay == CutoffScan::id(stream.id)
-                    || is_up(relay).is_some()
-                    || state.brokers().any(|node| node.id == *relay)
-            });
-            if right.cutoff.is_some() {
-                continue;
-            }
-            let is_awaited = |relay: &NodeId| {
-                right.reported.as_ref().is_none_or(|(at, _)| is_up(relay) == Some(true) && now < *at + CUTOFF_TIMEOUT)
-            };
-            if let (false, Some(member)) = (right.awaited_relays.iter().any(is_awaited), state.member(*id)) {
-                let ends = right.reported.take().map(|(_, ends)| ends).unwrap_or_default();
-                draft.changes.push(Change::RunsCutOff {
-                    stream: stream.name.clone(),
-                    publisher: member.name.clone(),
-                    runs: ends.chunk_by(|one, next| one.run == next.run).count() as u64,
+    stream.publishers.update_where(
+        |publisher| !publisher.former.is_empty(),
+        |id, publisher| {
+            for right in &mut publisher.former {
+                right.awaited_relays.retain(|relay| {
+                    *relay == CutoffScan::id(stream.id)
+                        || is_up(relay).is_some()
+                        || state.brokers().any(|node| node.id == *relay)
                 });
-                right.cutoff = Some(Cutoff { at: now, ends });
+                if right.cutoff.is_some() {
+                    continue;
+                }
+                let is_awaited = |relay: &NodeId| {
+                    right
+                        .reported
+                        .as_ref()
+                        .is_none_or(|(at, _)| is_up(relay) == Some(true) && now < *at + CUTOFF_TIMEOUT)
+                };
+                if let (false, Some(member)) = (right.awaited_relays.iter().any(is_awaited), state.member(*id)) {
+                    let ends = right.reported.take().map(|(_, ends)| ends).unwrap_or_default();
+                    draft.changes.push(Change::RunsCutOff {
+                        stream: stream.name.clone(),
+                        publisher: member.name.clone(),
+                        runs: ends.chunk_by(|one, next| one.run == next.run).count() as u64,
+                    });
+                    right.cutoff = Some(Cutoff { at: now, ends });
+                }
             }
-        }
-    }
+        },
+    );
 }
 
 /// Records where a relay says that a publisher's runs ended.
@@ -111,9 +110,9 @@ fn note_cutoff(
     closed_policy: u64,
     ends: &[RunEnd],
 ) -> Option<()> {
-    let stream = Arc::make_mut(draft.state.streams.edit(OWNER).get_mut(&stream)?);
-    let former = &mut stream.publishers.get_mut(&publisher)?.former;
-    let right = former.iter_mut().find(|right| right.closed.policy == closed_policy)?;
+    let stream = draft.state.stream(stream)?;
+    let mut record = PublisherRecord::clone(stream.publishers.get(&publisher)?);
+    let right = record.former.iter_mut().find(|right| right.closed.policy == closed_policy)?;
     right.awaited_relays.remove(&relay).then_some(())?;
     // Every subscriber's snapshot will carry this, so it holds no more than an honest relay could report.
     let real_part = |end: &RunEnd| {
@@ -130,8 +129,16 @@ fn note_cutoff(
     all.extend(ends.iter().take(MAX_CUTOFF_RUNS).map(real_part));
     all.sort_by_key(|end| (end.run, std::cmp::Reverse(end.last_batch)));
     all.dedup();
-    draft.needs_reconcile = true;
-    Some(())
+    update_publisher(draft, stream.id, publisher, |earlier| *earlier = record)
+}
+
+fn update_publisher<T>(
+    draft: &mut Draft<'_>,
+    stream: StreamId,
+    publisher: NodeId,
+    change: impl FnOnce(&mut PublisherRecord) -> T,
+) -> Option<T> {
+    draft.state.streams.edit(OWNER).update(&stream, |stream| stream.publishers.update(&publisher, change))?
 }
 
 /// Records a publisher's public key for an added authenticator. The first key stands, since retained batches need it.
@@ -142,11 +149,9 @@ fn register_module_key(
     name: Digest,
     key: &Bytes,
 ) -> Option<()> {
-    let stream = draft.state.streams.edit(OWNER).get_mut(&stream)?;
-    let is_needed = added_key_names(&stream.settings.stack).any(|needed| needed == name);
+    let is_needed = added_key_names(&draft.state.stream(stream)?.settings.stack).any(|needed| needed == name);
     (is_needed && key.len() <= MAX_MODULE_KEY_BYTES).then_some(())?;
-    Arc::make_mut(stream).publishers.get_mut(&publisher)?.module_keys.entry(name).or_insert_with(|| key.clone());
-    Some(())
+    update_publisher(draft, stream, publisher, |one| _ = one.module_keys.entry(name).or_insert_with(|| key.clone()))
 }
 
 /// Takes in a publisher's report of a run that it has.
@@ -158,24 +163,23 @@ fn list_run(draft: &mut Draft<'_>, publisher: NodeId, report: &RunReport, is_con
     if draft.state.streams.get(&stream)?.publishers.get(&publisher)?.current.is_some() {
         return list(draft, stream, listed, &report.withheld);
     }
-    let mut known = Arc::make_mut(draft.state.runs.edit(OWNER).get_mut(&stream)?).listed.iter_mut();
-    known.find(|known| (known.publisher, known.run) == (publisher, run))?.ended_at.get_or_insert(draft.now);
-    Some(())
+    draft.state.runs.edit(OWNER).update(&stream, |runs| {
+        runs.0.update(&publisher, |own| own.end(draft.now, |known| known.run == run));
+    })
 }
 
 /// Takes in the runs that a publisher's home has kept for the authority.
 fn list_earlier_runs(draft: &mut Draft<'_>, publisher: NodeId, stream: StreamId, runs: &[ListedRun]) -> Option<()> {
-    let record = draft.state.streams.edit(OWNER).get_mut(&stream)?;
-    let mut revoked_at = Time::MAX;
-    if record.publishers.get(&publisher)?.current.is_none() {
-        let lost = Arc::make_mut(record).publishers.get_mut(&publisher)?.former.last_mut()?;
-        (!std::mem::replace(&mut lost.has_told_runs, true)).then_some(())?;
-        revoked_at = lost.closed.at;
-    }
+    let revoked_at = update_publisher(draft, stream, publisher, |record| {
+        if record.current.is_some() {
+            return Some(Time::MAX);
+        }
+        let lost = record.former.last_mut()?;
+        (!std::mem::replace(&mut lost.has_told_runs, true)).then_some(lost.closed.at)
+    })??;
     let ended_at = Some(draft.now.min(revoked_at));
     for run in runs.iter().take(REMEMBERED_RUNS).filter(|run| run.serial > 0) {
         // An unfinished one may be live in another process, which then says so itself.
-
         if run.end_sealed_at.is_some() || draft.state.runs_of(stream, publisher).all(|known| known.run != run.run) {
             list(draft, stream, ListedRun { publisher, ended_at, ..*run }, &[]);
         }
@@ -185,49 +189,74 @@ fn list_earlier_runs(draft: &mut Draft<'_>, publisher: NodeId, stream: StreamId,
 
 /// Adds a run to the stream's list, or updates it there. A run keeps its number, and its end once it has one.
 fn list(draft: &mut Draft<'_>, stream: StreamId, run: ListedRun, withheld: &[(ViewId, u64)]) -> Option<()> {
-    let (publisher, stream) = (run.publisher, draft.state.streams.edit(OWNER).get_mut(&stream)?);
-    (run.serial <= MAX_SERIAL).then_some(())?;
-    let runs = Arc::make_mut(draft.state.runs.edit(OWNER).entry(stream.id).or_default());
-    let known = runs.listed.iter_mut().find(|known| (known.publisher, known.run) == (publisher, run.run));
-    let is_at_own_relay = stream.relay.is_some_and(|relay| stream.publishers[&publisher].origins.contains(&relay));
-    if !stream.has_had_runs || (is_at_own_relay && !stream.is_relay_fixed) {
-        let stream = Arc::make_mut(stream);
-        stream.has_had_runs = true;
-        stream.is_relay_fixed |= is_at_own_relay;
+    let (publisher, record) = (run.publisher, draft.state.stream(stream).filter(|_| run.serial <= MAX_SERIAL)?);
+    let is_at_own_relay = record.relay.is_some_and(|relay| record.publishers[&publisher].origins.contains(&relay));
+    if !record.has_had_runs || (is_at_own_relay && !record.is_relay_fixed) {
+        draft.state.streams.edit(OWNER).update(&stream, |stream| {
+            stream.has_had_runs = true;
+            stream.is_relay_fixed |= is_at_own_relay;
+        });
     }
-    let id = run.run;
-    match known {
-        Some(known) if known.end_sealed_at.is_some() || known.serial != run.serial => return None,
-        Some(known) => *known = run,
-        None => runs.listed.push(run),
-    }
+    let known = draft.state.runs_of(stream, publisher).find(|known| known.run == run.run);
+    known.is_none_or(|known| known.end_sealed_at.is_none() && known.serial == run.serial).then_some(())?;
     let counts: Vec<_> = withheld.iter().copied().take(MAX_VIEWS).collect();
-    runs.withheld.extend((!counts.is_empty()).then_some((id, counts)));
-    runs.trim(publisher);
+    draft.state.runs.edit(OWNER).update_or_default(stream, |runs| {
+        runs.0.update_or_default(publisher, |own| {
+            own.withheld.extend((!counts.is_empty()).then_some((run.run, counts)));
+            own.put(run);
+            own.trim();
+        });
+        runs.trim();
+    });
     Some(())
 }
 
-impl RecentRuns {
+impl StreamRuns {
     /// Drops the runs that ended before `horizon` but for each publisher's mark, and those of former publishers.
     pub(super) fn forget(&mut self, horizon: Time, stream: &Stream) {
-        let marks = self.marks();
         let is_recent = |run: &ListedRun| run.ended_at.is_none_or(|ended_at| ended_at >= horizon);
-        let recent: BTreeSet<RunId> = self.listed.iter().filter(|run| is_recent(run)).map(|run| run.run).collect();
-        self.listed.retain(|run| {
-            is_recent(run) || (marks.contains(&run.run) && stream.publishers.contains_key(&run.publisher))
-        });
-        self.withheld.retain(|run, _| recent.contains(run));
+        self.0.update_where(
+            |own| !own.listed.iter().all(is_recent),
+            |publisher, own| {
+                let mark = own.mark().filter(|_| stream.publishers.contains_key(publisher));
+                own.listed.retain(|run| is_recent(run) || Some(run.run) == mark);
+                own.withheld.retain(|id, _| own.listed.iter().any(|run| run.run == *id && is_recent(run)));
+            },
+        );
+        self.0.retain(|_, own| !own.listed.is_empty());
     }
 
-    /// Brings the list within its limits, after a run of `publisher` has been listed.
-    fn trim(&mut self, publisher: NodeId) {
-        let is_over = |run: &&ListedRun| run.publisher == publisher && run.serial > 0 && run.ended_at.is_some();
+    /// Drops the run that ended first, if there are too many besides the marks.
+    fn trim(&mut self) {
+        let all = self.0.clone();
+        let mut others = all.tagged_between(RunTag::BelowMark(Time::MIN, RunId::from_bytes([0; 16])), RunTag::Last);
+        let Some((&RunTag::BelowMark(_, first), publisher, _)) = others.next() else { return };
+        if others.nth(MAX_LISTED_RUNS - 1).is_some() {
+            let is_empty = self.0.update(publisher, |own| {
+                own.listed.retain(|run| run.run != first);
+                own.withheld.remove(&first);
+                own.listed.is_empty()
+            });
+            (is_empty == Some(true)).then(|| self.0.remove(publisher));
+        }
+    }
+}
+
+impl RecentRuns {
+    /// Marks those runs as ended for which `has_ended` holds, unless they are.
+    fn end(&mut self, now: Time, has_ended: impl Fn(&ListedRun) -> bool) {
+        self.listed.iter_mut().filter(|run| has_ended(run)).for_each(|run| _ = run.ended_at.get_or_insert(now));
+    }
+
+    /// Drops the oldest run that is over, if there are too many.
+    fn trim(&mut self) {
+        let is_over = |run: &&ListedRun| run.serial > 0 && run.ended_at.is_some();
         let mut over: Vec<(u64, RunId)> = self.listed.iter().filter(is_over).map(|run| (run.serial, run.run)).collect();
         over.sort_unstable();
         if let [(_, oldest), .., (_, newest)] = over[..]
             && over.len() > REMEMBERED_RUNS
         {
-            self.listed.retain(|run| (run.publisher, run.run) != (publisher, oldest));
+            self.listed.retain(|run| run.run != oldest);
             // What it withheld still counts, as part of a later run.
             for (view, count) in self.withheld.remove(&oldest).unwrap_or_default() {
                 let counts = self.withheld.entry(newest).or_default();
@@ -237,22 +266,6 @@ impl RecentRuns {
                 }
             }
         }
-        if self.listed.len() > MAX_LISTED_RUNS {
-            let marks = self.marks();
-            let others = (0..self.listed.len()).filter(|index| !marks.contains(&self.listed[*index].run));
-            let first_ended = others.min_by_key(|index| self.listed[*index].ended_at.unwrap_or(Time::MAX));
-            if let Some(index) = first_ended.filter(|_| self.listed.len() - marks.len() > MAX_LISTED_RUNS) {
-                self.withheld.remove(&self.listed.remove(index).run);
-            }
-        }
-    }
-
-    /// Each publisher's run with the highest number.
-    fn marks(&self) -> BTreeSet<RunId> {
-        let mut numbered: Vec<&ListedRun> = self.listed.iter().filter(|run| run.serial > 0).collect();
-        numbered.sort_by_key(|run| run.serial);
-        let by_publisher: BTreeMap<NodeId, RunId> = numbered.into_iter().map(|run| (run.publisher, run.run)).collect();
-        by_publisher.into_values().collect()
     }
 }
 

@@ -1,28 +1,24 @@
 //! What a member's new keys mean for streams and grants.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::time::Duration;
 
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{Digest, PublicKeys};
-use sealbus_model::{NodeId, Time};
+use sealbus_model::{NodeId, StreamId, Time};
 use sealbus_proto::wire::enrol::{KeySuccession, NodeKeys};
 use sealbus_proto::wire::snapshot::FormerKeys;
 
 use super::rights::needed_keys;
-use super::tables::{ForeignRotation, OWNER, ReplacedKeys, Stream};
+use super::tables::{FOREIGN_ROTATION_INTERVAL, ForeignRotation, OWNER, PublisherRecord, ReplacedKeys, Stream};
 use crate::state::{Change, Draft, State};
 
 /// The most earlier keys of one member that are kept. Each of a stream's readers is sent those that it may need.
 pub(crate) const MAX_REPLACEMENTS: usize = 256;
-/// The least time between two rotations of a stream for foreign members' new keys, which its owner does not order.
-const FOREIGN_ROTATION_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Whether every stream can keep one more of this member's earlier keys.
 pub(crate) fn has_room_for_new_keys(state: &State, member: NodeId) -> bool {
-    let mut records = state.streams().filter_map(|stream| stream.publishers.get(&member));
+    let mut records = state.streams_of(member).filter_map(|stream| stream.publishers.get(&member));
     records.all(|publisher| publisher.replaced_keys.len() < MAX_REPLACEMENTS)
 }
 
@@ -34,13 +30,11 @@ pub(crate) fn replace_signing_keys(
     (known, successions, new): (&NodeKeys, &[KeySuccession], &NodeKeys),
 ) {
     // A run in a mesh signs with a key of its own.
-    let streams = draft.state.streams.edit(OWNER).values_mut();
-    for stream in streams.filter(|stream| stream.key_server.is_none() && stream.publishers.contains_key(&member)) {
-        let stream = Arc::make_mut(stream);
+    for mut stream in published_by(&draft.state, member).into_iter().filter(|stream| stream.key_server.is_none()) {
         stream.policy += 1;
-        let stacks = stream.views.values().flat_map(|record| &record.keys).map(|key| &key.stack);
-        let authenticators: BTreeSet<&Layer> = stacks.flat_map(|stack| stack.at(Stage::Batches)).collect();
-        let publisher = stream.publishers.get_mut(&member).expect("the stream was chosen for it");
+        let authenticators: BTreeSet<&Layer> = stream.keys().flat_map(|key| key.stack.at(Stage::Batches)).collect();
+        let mut publisher = PublisherRecord::clone(&stream.publishers[&member]);
+        publisher.key_changes += 1;
         let in_use = publisher.recovered_keys.take().unwrap_or_else(|| known.signing.clone());
         let between = successions.iter().map(|one| &one.from.signing);
         for old in [&known.signing].into_iter().chain(between).chain([&in_use]) {
@@ -51,33 +45,29 @@ pub(crate) fn replace_signing_keys(
                 publisher.replaced_keys.push(ReplacedKeys { id, at: draft.now, former });
             }
         }
+        stream.publishers.insert(member, publisher);
+        draft.state.streams.edit(OWNER).insert(stream.id, stream);
     }
 }
 
 /// Has the streams that a foreign member uses rotated, as soon as they may be. Its old mailbox opens their present
 /// keys, and its own operator cannot rotate them.
 pub(crate) fn rotate_for_new_keys(draft: &mut Draft<'_>, member: NodeId) {
-    let streams = draft.state.streams.edit(OWNER).values_mut();
-    for stream in streams.filter(|one| one.readers.contains_key(&member) || one.publishers.contains_key(&member)) {
-        Arc::make_mut(stream).foreign_rotation.is_wanted = true;
+    for id in draft.state.streams_of(member).map(|stream| stream.id).collect::<Vec<_>>() {
+        draft.state.streams.edit(OWNER).update(&id, |stream| stream.foreign_rotation.is_wanted = true);
+        make_foreign_rotation(draft, id);
     }
-    make_foreign_rotations(draft);
 }
 
-/// When a stream may have the rotation that a foreign member's new keys call for. `None` if none is wanted.
-pub(super) fn foreign_rotation_time(stream: &Stream) -> Option<Time> {
-    let ForeignRotation { is_wanted, last_at } = stream.foreign_rotation;
-    is_wanted.then(|| last_at.map_or(Time::MIN, |at| at + FOREIGN_ROTATION_INTERVAL))
-}
-
-/// Makes those rotations whose time has come. A clock that has been set back puts none off.
-pub(super) fn make_foreign_rotations(draft: &mut Draft<'_>) {
-    let streams = draft.state.streams.edit(OWNER).values_mut();
+/// Makes such a rotation if its time has come. A clock that has been set back does not put it off.
+pub(super) fn make_foreign_rotation(draft: &mut Draft<'_>, id: StreamId) {
     let is_due = |due: Time| due <= draft.now || due > draft.now + FOREIGN_ROTATION_INTERVAL;
-    for stream in streams.filter(|stream| foreign_rotation_time(stream).is_some_and(is_due)) {
-        Arc::make_mut(stream).foreign_rotation = ForeignRotation { is_wanted: false, last_at: Some(draft.now) };
-        draft.streams_to_rotate.insert(stream.id);
-        draft.changes.push(Change::Rotated { stream: stream.name.clone() });
+    if draft.state.streams[&id].foreign_rotation_time().is_some_and(is_due) {
+        draft.streams_to_rotate.insert(id);
+        draft.state.streams.edit(OWNER).update(&id, |stream| {
+            stream.foreign_rotation = ForeignRotation { is_wanted: false, last_at: Some(draft.now) };
+            draft.changes.push(Change::Rotated { stream: stream.name.clone() });
+        });
     }
 }
 
@@ -85,12 +75,18 @@ pub(super) fn make_foreign_rotations(draft: &mut Draft<'_>) {
 /// whether it has.
 pub(crate) fn recover_signing_keys(draft: &mut Draft<'_>, member: NodeId, later: &PublicKeys) -> bool {
     let is_later = draft.state.member(member).and_then(|member| member.keys).is_some_and(|own| own.signing != *later);
-    let streams = draft.state.streams.edit(OWNER).values_mut();
-    for stream in streams.filter(|stream| is_later && stream.publishers.contains_key(&member)) {
-        let publisher = Arc::make_mut(stream).publishers.get_mut(&member).expect("the stream was chosen for it");
-        publisher.recovered_keys.get_or_insert_with(|| later.clone());
+    for mut stream in published_by(&draft.state, member).into_iter().filter(|_| is_later) {
+        stream
+            .publishers
+            .update(&member, |publisher| _ = publisher.recovered_keys.get_or_insert_with(|| later.clone()));
+        draft.state.streams.edit(OWNER).insert(stream.id, stream);
     }
     is_later
+}
+
+/// A copy of each stream that has a record of the member as a publisher.
+fn published_by(state: &State, member: NodeId) -> Vec<Stream> {
+    state.streams_of(member).filter(|stream| stream.publishers.contains_key(&member)).cloned().collect()
 }
 
 /// Adds the keys that these successions replace to a member's earlier fingerprints, so that grants which are pinned to

@@ -1,21 +1,20 @@
 //! Adding streams, and changing their settings.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::stack::StackRequest;
 use sealbus_crypto::{Secret, digest};
-use sealbus_model::{Bandwidth, FilterRules, Grant, NodeId, NodeName, Rate, StreamId, StreamName};
+use sealbus_model::{Bandwidth, FilterRules, NodeId, NodeName, Rate, StreamId, StreamName};
 use sealbus_proto::relay::MIN_BANDWIDTH;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::snapshot::{Overflow, Retention};
 
-use super::capacity::require_fit_for_pairwise;
+use super::capacity::{recount_views, require_fit_for_pairwise};
 use super::copies::require_room_for_copies;
 use super::disclosure::require_no_new_disclosure;
 use super::placement::set_successor;
-use super::tables::{OWNER, Stream, StreamSettings};
+use super::tables::{OWNER, Stream, StreamSettings, StreamTag};
 use crate::identity::tables::Node;
 use crate::modes::{
     BrokerOptions, CARRIER_IS_FOR_ONE_DOMAIN, CarrierOptions, MeshOptions, apply_broker_options, apply_carrier_options,
@@ -115,11 +114,12 @@ impl Draft<'_> {
             views_made: 0,
             least_version: 0,
             lineage: Default::default(),
-            views: BTreeMap::new(),
-            readers: BTreeMap::new(),
-            publishers: BTreeMap::new(),
+            policy_head: 0,
+            views: Default::default(),
+            readers: Default::default(),
+            publishers: Default::default(),
         };
-        self.state.streams.edit(OWNER).insert(stream.id, stream.into());
+        self.state.streams.edit(OWNER).insert(stream.id, stream);
         // Even the default stack is looked up, since part of it may be banned.
         self.set_stream(
             name,
@@ -166,11 +166,10 @@ impl Draft<'_> {
         require(stream.settings.broker.is_none() || stream.settings.mesh.is_none(), "a stream has one mode")?;
         apply_carrier_options(&mut stream, own_stream(self, name)?, &options.carrier, options.relay.is_some())?;
         require_fit_for_pairwise(self, &stream)?;
-        let is_shared = |grant: &Grant| grant.stream == *name && self.state.is_foreign(&grant.who);
         require(
             stream.settings.carrier.is_none()
                 || stream.is_in_jetstream()
-                || !self.state.grants(self.now).any(is_shared),
+                || self.state.foreign_grants_on(name, self.now).is_empty(),
             CARRIER_IS_FOR_ONE_DOMAIN,
         )?;
         if let Some(relay) = &options.relay {
@@ -203,7 +202,8 @@ impl Draft<'_> {
         }
         self.changes.push(Change::StreamSet { name: name.clone(), settings: stream.settings.clone() });
         let id = stream.id;
-        self.state.streams.edit(OWNER).insert(id, stream.into());
+        self.state.streams.edit(OWNER).insert(id, stream);
+        recount_views(self, id);
         require_no_new_disclosure(self, name).map(|()| id)
     }
 
@@ -232,13 +232,12 @@ pub(crate) fn own_stream<'a>(draft: &'a Draft<'_>, name: &StreamName) -> Result<
 /// Adds padding to the streams of format version 1 that have the default stack. Reconciling does the rest of their
 /// upgrade.
 pub(crate) fn upgrade_streams(draft: &mut Draft<'_>) {
-    for id in draft.state.streams().filter(|one| one.rules == FilterRules::V1).map(|one| one.id).collect::<Vec<_>>() {
-        draft.needs_reconcile = true;
+    for mut stream in draft.state.streams_tagged(StreamTag::OldRules).cloned().collect::<Vec<_>>() {
         let Ok(padded) = StackRequest::default().resolve(&draft.state) else { continue };
-        let Some(stream) = draft.state.streams.edit(OWNER).get_mut(&id).map(Arc::make_mut) else { continue };
         if padded.is_padded() && padded.layers()[1..] == *stream.settings.stack.layers() {
             stream.settings.stack = padded;
             draft.changes.push(Change::StreamSet { name: stream.name.clone(), settings: stream.settings.clone() });
+            draft.state.streams.edit(OWNER).insert(stream.id, stream);
         }
     }
 }

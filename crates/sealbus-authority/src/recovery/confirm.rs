@@ -75,7 +75,7 @@ impl Draft<'_> {
         if self.state.foreign_members.values().any(|foreign| foreign.has_later_keys) {
             self.state.partners.request_all_updates();
         }
-        self.streams_to_rotate.extend(self.state.streams.keys());
+        self.streams_to_rotate.extend(self.state.streams.keys().copied());
         self.changes.push(Change::RecoveryConfirmed);
         Ok(())
     }

@@ -30,7 +30,7 @@ impl State {
 impl Draft<'_> {
     /// Takes in a head that the authority saw before its store went back, as if `admin` had shown it.
     pub fn take_own_head(&mut self, head: &PolicyHead) {
-        let admin = self.state.members().find(|node| node.is_admin()).expect("admin cannot be revoked").id;
+        let admin = self.state.admin().expect("admin cannot be revoked").id;
         take_lost_head(self, admin, head);
     }
 }

@@ -75,8 +75,7 @@ pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &Recover
             || revoked
                 .iter()
                 .any(|(who, stream)| *who == grant.who && stream.as_ref().is_none_or(|one| *one == grant.stream));
-        if grant.id > draft.state.settings.grants_made && !has_ended && can_be_held(&draft.state, grant, recovery_copy)
-        {
+        if grant.id > draft.state.grants_made() && !has_ended && can_be_held(&draft.state, grant, recovery_copy) {
             restore_grant(draft, grant);
         }
     }

@@ -10,12 +10,14 @@ mod copies;
 mod heads;
 mod merge;
 mod narrowings;
+mod parts;
 mod report;
 mod restore;
 pub(crate) mod tables;
 
 pub use backups::{Backup, StoredEntry};
 pub use confirm::RecoveryStatus;
-pub(crate) use copies::{seal_recovery_copy, take_recovery_copy};
+pub(crate) use copies::take_recovery_copy;
 pub(crate) use heads::{is_news, lacks_revocations, take_head};
+pub(crate) use parts::SealedParts;
 pub use restore::revision_after_restore;

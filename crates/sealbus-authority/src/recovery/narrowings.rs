@@ -15,7 +15,7 @@ use crate::federation::tables::Partner;
 use crate::federation::{end_partnership, exclude_member};
 use crate::identity::tables::Node;
 use crate::modes::deny_all_but;
-use crate::policy::{follow_approver, revoke_grants, set_ban};
+use crate::policy::{follow_approver, revoke_grants_where, set_ban};
 use crate::state::{Change, Draft};
 
 /// Repeats what `node` has brought back. `rank` is that of its head, or `None` for a recovery copy that has none.
@@ -90,7 +90,7 @@ fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
     for name in draft.state.nodes().filter(is_revoked).map(|node| node.name.clone()).collect::<Vec<_>>() {
         let _ = draft.revoke_node(&name);
     }
-    revoke_grants(draft, |grant| lost.ended_grants.iter().any(|ended| ended.contains(&grant.id)));
+    revoke_grants_where(draft, |grant| lost.ended_grants.iter().any(|ended| ended.contains(&grant.id)));
 }
 
 /// Repeats the exclusions, the bans and the denials.

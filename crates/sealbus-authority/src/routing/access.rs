@@ -9,12 +9,13 @@ use sealbus_proto::wire::snapshot::{CarriedReader, ListedRun, Path, ReadRights, 
 
 use super::bridge::{bridge_feeds, bridge_plan};
 use super::copying::copying_of;
+use super::network::{DialableRelays, dialable_relays};
 use super::plan::RouteRequest;
 use super::reservations::needs_of;
 use super::tables::Routing;
 use crate::identity::tables::Node;
-use crate::policy::tables::{ReaderRecord, Stream, all_intervals, cutoff_requests};
-use crate::policy::{publish_rights, read_rights};
+use crate::policy::tables::{Stream, all_intervals, cutoff_requests};
+use crate::policy::{Reading, publish_rights};
 use crate::state::State;
 
 impl State {
@@ -25,13 +26,11 @@ impl State {
 
     /// A reader's routes, for its default need and for each reservation. `path_to` gives what the reader would dial.
     pub fn plans(&self, stream: StreamId, reader: NodeId, path_to: &dyn Fn(NodeId) -> Option<Path>) -> Vec<Plan> {
-        let Some((routing, at)) =
-            self.routing(stream).and_then(|routing| Some((routing, routing.entry_relays.get(&reader)?)))
-        else {
-            return Vec::new();
-        };
+        let member = self.stream(stream).filter(|one| one.readers.contains_key(&reader)).and(self.member(reader));
+        let Some((routing, member)) = self.routing(stream).zip(member) else { return Vec::new() };
+        let at = dialable_relays(self, member);
         let plan = |(need, is_current)| {
-            let outcome = routing.outcomes.get(&RouteRequest { need, at: BTreeSet::clone(at) })?;
+            let outcome = routing.outcomes.get(&RouteRequest { need, at: at.clone() })?;
             let routes = outcome.routes.iter().filter_map(|planned| {
                 let (last, before) = planned.relays.split_last()?;
                 let upstream =
@@ -57,12 +56,20 @@ impl State {
     }
 }
 
+/// Whether the lists that grow with a stream's members and keys are filled in. A delta has only their changes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lists {
+    Whole,
+    Empty,
+}
+
 /// A member's rights on a stream, and how it reaches the stream. `None` if it neither publishes nor reads it.
 pub(crate) fn stream_access(
     state: &State,
     stream: &Stream,
     member: NodeId,
     path_to: &dyn Fn(NodeId) -> Option<Path>,
+    lists: Lists,
 ) -> Option<StreamAccess> {
     let publisher = stream.publishers.get(&member).filter(|publisher| publisher.current.is_some());
     let publish = publisher.and_then(|publisher| publish_rights(state, stream, member, publisher));
@@ -86,17 +93,21 @@ pub(crate) fn stream_access(
         Some(via) => vec![via.path(domain, ViewId::FULL, false)],
         None => relays.into_iter().filter_map(path_to).collect(),
     };
+    let reading = reader.map(|reader| Reading::new(state, stream, Some(member), reader));
+    let read = reading.map(|one| if lists == Lists::Whole { one.rights() } else { one.rights_without_lists() });
     Some(StreamAccess {
         stream: stream.facts(),
         paths,
         plans,
         via,
-        read: reader.map(|reader| read_rights(state, stream, Some(member), reader)).map(|rights| match service {
+        read: read.map(|rights| match service {
             Some(_) => ReadRights { keys: Vec::new(), ..rights },
             // Nobody in a mesh is told who publishes.
             None if stream.settings.mesh.is_some() => {
                 let unnamed = |run: &ListedRun| ListedRun { publisher: NodeId::from_bytes([0; 16]), ..*run };
-                ReadRights { signers: Vec::new(), runs: rights.runs.iter().map(unnamed).collect(), ..rights }
+                let mut runs: Vec<ListedRun> = rights.runs.iter().map(unnamed).collect();
+                runs.sort_by_key(|run| run.run);
+                ReadRights { signers: Vec::new(), runs, ..rights }
             }
             None => rights,
         }),
@@ -107,7 +118,7 @@ pub(crate) fn stream_access(
 
 /// What a relay is to carry of a stream, and for whom. `None` if it has no part in the stream. A relay serves only its
 /// own domain's members.
-pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId) -> Option<RelayAssignment> {
+pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId, lists: Lists) -> Option<RelayAssignment> {
     let routing = state.routing(stream.id)?;
     let mut feeds = routing.feeds_at(relay);
     let bridge = bridge_feeds(state, stream, relay, &mut feeds);
@@ -121,24 +132,42 @@ pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId) ->
             && bridge.is_none()
             && state.member(**id).is_some_and(|member| member.name.domain() == domain)
     });
-    let readers =
-        stream.readers.iter().filter(|(id, _)| routing.entry_relays.get(id).is_some_and(|at| at.contains(&relay)));
-    let reader = |(id, reader): (&NodeId, &ReaderRecord)| CarriedReader {
-        id: *id,
-        until: reader.until,
-        intervals: reader.readable(),
-        withdrawn: reader.withdrawn(),
-        is_owner: state.node(*id).is_some_and(Node::is_admin),
-    };
+    let readers = (lists == Lists::Whole).then(|| stream.readers()).into_iter().flatten();
     let publishers: BTreeMap<NodeId, Option<Time>> = publishers.map(|(id, publisher)| (*id, publisher.until)).collect();
     Some(RelayAssignment {
         stream: stream.facts(),
         policies: state.sealed_policies(stream, |id| publishers.contains_key(&id)),
         publishers: publishers.into_iter().collect(),
-        readers: readers.map(reader).collect(),
+        readers: carried_readers(state, stream, relay, readers).filter_map(|(_, reader)| reader).collect(),
         cutoff_requests: cutoff_requests(stream, relay),
         feeds,
         copying: copying_of(state, stream, relay),
         bridge,
     })
+}
+
+/// Each of these members, with its rights as a relay knows them. `None` unless it reads the stream and can dial the relay.
+pub(crate) fn carried_readers(
+    state: &State,
+    stream: &Stream,
+    relay: NodeId,
+    members: impl Iterator<Item = NodeId>,
+) -> impl Iterator<Item = (NodeId, Option<CarriedReader>)> {
+    let mut dialable = DialableRelays::new(state);
+    members.map(move |id| {
+        let reader = stream.readers.get(&id).filter(|_| dialable.of(id).is_some_and(|at| at.contains(&relay)));
+        let carried = reader.map(|reader| CarriedReader {
+            id,
+            until: reader.until,
+            intervals: reader.readable(),
+            withdrawn: reader.withdrawn(),
+            is_owner: state.node(id).is_some_and(Node::is_admin),
+        });
+        (id, carried)
+    })
+}
+
+/// The streams in which a relay has a part.
+pub(crate) fn streams_at(state: &State, relay: NodeId) -> impl Iterator<Item = &Stream> {
+    state.routing.tagged(relay).filter_map(|(id, _)| state.stream(*id))
 }

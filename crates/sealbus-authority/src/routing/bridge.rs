@@ -46,8 +46,8 @@ pub(super) fn bridge_plan(planned: Plan, direct: &Plan, bridge: NodeId, is_forei
 /// Returns what the relay needs if it is the bridge itself.
 pub(super) fn bridge_feeds(state: &State, stream: &Stream, relay: NodeId, feeds: &mut Vec<Feed>) -> Option<Bridge> {
     let (via, bridge) = stream.via().zip(stream.relay)?;
-    let foreign = stream.readers.iter().filter(|(id, _)| state.node(**id).is_none());
-    let views: BTreeSet<ViewId> = foreign.flat_map(|(_, reader)| all_intervals(reader)).map(|one| one.view).collect();
+    let foreign = state.foreign_members.keys().filter_map(|id| stream.readers.get(id));
+    let views: BTreeSet<ViewId> = foreign.flat_map(|reader| all_intervals(reader)).map(|one| one.view).collect();
     let views: Vec<_> = views.into_iter().map(|view| (via.path(state.domain(), view, false).relay(), view)).collect();
     let bridged: Vec<Feed> = feeds.extract_if(.., |feed| *feed.upstream.first().unwrap_or(&relay) == bridge).collect();
     for (head, _) in &views {

@@ -113,16 +113,35 @@ pub(crate) fn relay_neighbours(state: &State, relay: NodeId) -> Vec<Neighbour> {
 }
 
 /// The relays among `at` that still exist. Empty if the member was given none, or all have been revoked.
-pub(super) fn attachments(state: &State, at: &BTreeSet<NodeId>, network: &Network) -> BTreeSet<NodeId> {
-    let exists = |id: &&NodeId| {
-        network.relays.contains_key(id) || state.node(**id).is_some_and(|node| node.revoked_at.is_none())
+pub(super) fn attachments(state: &State, at: &BTreeSet<NodeId>) -> BTreeSet<NodeId> {
+    let exists = |id: &&NodeId| match state.node(**id) {
+        Some(node) => node.revoked_at.is_none(),
+        None => state.foreign_relays().any(|relay| relay.id == **id),
     };
     at.iter().filter(exists).copied().collect()
 }
 
 /// The relays that a member can dial. One that attaches nowhere may dial any of its domain's.
-pub(super) fn dialable_relays(state: &State, member: Member<'_>, network: &Network) -> BTreeSet<NodeId> {
-    let at = attachments(state, member.at, network);
-    let own = network.relays.iter().filter(|(_, relay)| relay.listens && relay.name.domain() == member.name.domain());
-    own.map(|(id, _)| *id).filter(|id| at.is_empty() || at.contains(id)).collect()
+pub(super) fn dialable_relays(state: &State, member: Member<'_>) -> BTreeSet<NodeId> {
+    let (at, home) = (attachments(state, member.at), member.name.domain());
+    let own = state.relays().filter(|node| home == state.domain() && node.listens()).map(|node| node.id);
+    let foreign = state.foreign_relays().filter(|relay| relay.name.domain() == home && relay.listens);
+    own.chain(foreign.map(|relay| relay.id)).filter(|id| at.is_empty() || at.contains(id)).collect()
+}
+
+/// What each member can dial, worked out once for all members that have the same domain and attachments.
+pub(super) struct DialableRelays<'a> {
+    state: &'a State,
+    known: BTreeMap<(&'a Domain, &'a BTreeSet<NodeId>), BTreeSet<NodeId>>,
+}
+
+impl<'a> DialableRelays<'a> {
+    pub(super) fn new(state: &'a State) -> Self {
+        Self { state, known: BTreeMap::new() }
+    }
+
+    pub(super) fn of(&mut self, member: NodeId) -> Option<&BTreeSet<NodeId>> {
+        let member = self.state.member(member)?;
+        Some(self.known.entry((member.name.domain(), member.at)).or_insert_with(|| dialable_relays(self.state, member)))
+    }
 }

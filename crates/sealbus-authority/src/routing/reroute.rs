@@ -1,20 +1,19 @@
 //! Keeping each stream's routes in line with its members, their reservations and the network.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use sealbus_crypto::digest;
-use sealbus_model::{Bandwidth, NodeId, Time};
+use sealbus_model::{Bandwidth, NodeId, StreamId, Time};
 use sealbus_proto::wire;
 use sealbus_proto::wire::routing::RouteRequirements;
 
-use super::network::{attachments, dialable_relays, gateway_of, path_to_relay};
+use super::network::{DialableRelays, attachments, dialable_relays, gateway_of, path_to_relay};
 use super::plan::{Network, Planner, PublisherGroup, RoutePlan, RouteRequest, Traffic};
 use super::reservations::needs_of;
 use super::tables::{OWNER, Routing};
 use crate::policy::place_publishers;
-use crate::policy::tables::Stream;
-use crate::state::{Draft, Member, State};
+use crate::policy::tables::{Stream, changed_members};
+use crate::state::{Draft, Extent, Member, State, Touched};
 
 const MAX_RETIRED_ROUTES: usize = 1024;
 /// The size that admission assumes for each tick of a stream that declares a rate but no bandwidth.
@@ -31,28 +30,42 @@ struct PlanTask {
     earlier: Option<RoutePlan>,
 }
 
-/// Places publishers, and plans every stream's routes. Routes stay as they are unless the network or the stream's
-/// sources have changed.
-pub(crate) fn reroute(draft: &mut Draft<'_>) {
+/// Places the touched streams' publishers, and plans their routes. Routes stay as they are unless the network or the
+/// stream's sources have changed.
+pub(crate) fn reroute(draft: &mut Draft<'_>, touched: &Touched) {
+    let removed = draft.state.stream_changes(&draft.before).filter_map(|(old, new)| old.filter(|_| new.is_none()));
+    let mut streams: BTreeSet<StreamId> = removed.map(|stream| stream.id).chain(touched.streams()).collect();
+    if streams.is_empty() {
+        return;
+    }
     let network = draft.state.network();
-    for id in draft.state.streams.keys().copied().collect::<Vec<_>>() {
-        let origins = publisher_origins(&draft.state, &draft.state.streams[&id], &network);
+    for id in touched.streams() {
+        let origins = publisher_origins(&draft.state, &draft.state.streams[&id]);
         place_publishers(draft, id, origins, |relay| network.relays.get(relay).map(|relay| relay.is_up));
+    }
+    // Streams depend on each other only through the capacity that reservations take.
+    let is_reserved = |id: &StreamId| {
+        [&draft.before, &draft.state].iter().any(|state| state.reservations.tagged(*id).next().is_some())
+    };
+    if streams.iter().any(is_reserved) {
+        streams.extend(draft.state.reservations.values().flat_map(|reservations| reservations.streams()));
+    }
+    for id in streams.extract_if(.., |id| !draft.state.streams.get(id).is_some_and(|one| one.is_routed())) {
+        draft.state.routing.edit(OWNER).remove(&id);
     }
     let basis = digest(&[&wire::encode(&network)]);
     let (mut traffics, mut routings, mut tasks) = (Vec::new(), Vec::new(), Vec::new());
-    draft.state.routing.edit(OWNER).retain(|id, _| draft.state.streams.get(id).is_some_and(|one| one.is_routed()));
-    for stream in draft.state.streams().filter(|stream| stream.is_routed()) {
+    for stream in streams.iter().filter_map(|id| draft.state.stream(*id)) {
         let (traffic, old) = (
             stream_traffic(&draft.state, stream, &network),
             draft.state.routing.get(&stream.id).cloned().unwrap_or_default(),
         );
-        let mut routing = Routing {
+        let routing = Routing {
             basis: Some(digest(&[&basis.0, &wire::encode(&traffic)])),
             sources: traffic.sources.clone(),
             ..Routing::default()
         };
-        for (ask, reserves) in collect_plan_tasks(&draft.state, stream, &network, &mut routing) {
+        for (ask, reserves) in route_requests(draft, stream, touched.extent(stream.id)) {
             let earlier = old.outcomes.get(&ask).cloned();
             // A need that could not be met is dropped as soon as no process has it.
             if reserves
@@ -89,38 +102,51 @@ pub(crate) fn reroute(draft: &mut Draft<'_>) {
     }
     for (traffic, (old, mut routing)) in traffics.iter().zip(routings) {
         routing.retired = retired_routes(&old, &routing, &network, draft.now);
-        draft.state.routing.edit(OWNER).insert(traffic.stream, routing.into());
+        draft.state.routing.edit(OWNER).insert(traffic.stream, routing);
     }
 }
 
-/// The groups of subscribers that need routes, each with whether it reserves capacity. This also notes in `routing` the
-/// relays that each reader can dial.
-fn collect_plan_tasks(
-    state: &State,
-    stream: &Stream,
-    network: &Network,
-    routing: &mut Routing,
-) -> BTreeMap<RouteRequest, bool> {
-    let (mut asks, mut known) = (BTreeMap::new(), BTreeMap::new());
-    for member in stream.readers.keys().filter_map(|id| state.member(*id)) {
-        let at: &Arc<BTreeSet<NodeId>> = known.entry((member.name.domain(), member.at)).or_insert_with(|| {
-            let at = dialable_relays(state, member, network);
-            asks.insert(RouteRequest { need: RouteRequirements::default(), at: at.clone() }, false);
-            at.into()
-        });
-        for (need, is_in_use) in needs_of(state, member.id, stream.id) {
-            *asks.entry(RouteRequest { need, at: BTreeSet::clone(at) }).or_default() |= is_in_use;
+/// The groups of subscribers that need routes, each with whether it reserves capacity.
+fn route_requests(draft: &Draft<'_>, stream: &Stream, extent: Option<&Extent>) -> BTreeMap<RouteRequest, bool> {
+    let (state, mut dialable) = (&draft.state, DialableRelays::new(&draft.state));
+    let by_default = |at| (RouteRequest { need: RouteRequirements::default(), at }, false);
+    let mut asks: BTreeMap<_, _> = entry_groups(draft, stream, extent).into_iter().map(by_default).collect();
+    for (member, _) in state.reservations.tagged(stream.id).filter(|(member, _)| stream.readers.contains_key(*member)) {
+        let Some(at) = dialable.of(*member) else { continue };
+        for (need, is_in_use) in needs_of(state, *member, stream.id) {
+            *asks.entry(RouteRequest { need, at: at.clone() }).or_default() |= is_in_use;
         }
-        routing.entry_relays.insert(member.id, at.clone());
     }
     asks
 }
 
+/// Each different set of relays that one of the stream's readers can dial.
+fn entry_groups(draft: &Draft<'_>, stream: &Stream, extent: Option<&Extent>) -> BTreeSet<BTreeSet<NodeId>> {
+    let (before, none) = (&draft.before, BTreeSet::new());
+    let [mut dialled, mut dialable] = [before, &draft.state].map(DialableRelays::new);
+    let touched = extent.map_or(Some(&none), |extent| if let Extent::Members(ids) = extent { Some(ids) } else { None });
+    let (Some(touched), Some(old), Some(routing)) = (touched, before.stream(stream.id), before.routing(stream.id))
+    else {
+        return stream.readers().filter_map(|id| dialable.of(id).cloned()).collect();
+    };
+    let touched = touched | &changed_members(Some(old), Some(stream));
+    let present = touched.iter().filter(|id| stream.readers.contains_key(*id));
+    let mut groups: BTreeSet<_> = present.filter_map(|id| dialable.of(*id).cloned()).collect();
+    let earlier = touched.iter().filter(|id| old.readers.contains_key(*id));
+    let left: BTreeSet<_> = earlier.filter_map(|id| dialled.of(*id).cloned()).collect();
+    for RouteRequest { at, .. } in routing.outcomes.keys().filter(|ask| ask.need == RouteRequirements::default()) {
+        if !groups.contains(at) && (!left.contains(at) || stream.readers().any(|id| dialable.of(id) == Some(at))) {
+            groups.insert(at.clone());
+        }
+    }
+    groups
+}
+
 /// The relays at which each present publisher's batches are to be stored.
-fn publisher_origins(state: &State, stream: &Stream, network: &Network) -> BTreeMap<NodeId, BTreeSet<NodeId>> {
+fn publisher_origins(state: &State, stream: &Stream) -> BTreeMap<NodeId, BTreeSet<NodeId>> {
     let current = stream.publishers.iter().filter(|(_, publisher)| publisher.current.is_some());
     let members: Vec<Member<'_>> = current.filter_map(|(id, _)| state.member(*id)).collect();
-    let is_attached = |member: &Member<'_>| !attachments(state, member.at, network).is_empty();
+    let is_attached = |member: &Member<'_>| !attachments(state, member.at).is_empty();
     let own = || members.iter().filter(|member| !member.is_admin && member.name.domain() == state.domain());
     // If every other publisher here is attached, `admin` goes where the first of them does. Otherwise the stream's
     // own relay would have to be linked to the rest just for `admin`.
@@ -129,8 +155,8 @@ fn publisher_origins(state: &State, stream: &Stream, network: &Network) -> BTree
         _ if !stream.settings.is_relayed() && (!stream.is_routed() || member.name.domain() == state.domain()) => {
             stream.relay.into_iter().collect()
         }
-        _ if is_attached(member) => dialable_relays(state, *member, network),
-        Some(lead) => dialable_relays(state, *lead, network),
+        _ if is_attached(member) => dialable_relays(state, *member),
+        Some(lead) => dialable_relays(state, *lead),
         None if member.name.domain() == state.domain() => stream
             .relay
             .iter()

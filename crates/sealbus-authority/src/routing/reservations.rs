@@ -1,13 +1,12 @@
 //! Reservations: the subscriptions that need more than the default route.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use sealbus_model::{NodeId, StreamId, Time};
 use sealbus_proto::wire::partner::Reservation;
 use sealbus_proto::wire::routing::{MAX_PATHS, RouteRequirements};
 
-use super::tables::OWNER;
+use super::tables::{OWNER, Reservations};
 use crate::state::{Draft, State};
 
 /// The most different needs that one member can have on all streams together. Past it, the oldest unused one is
@@ -26,7 +25,7 @@ pub(super) fn needs_of(
 
 /// The reservations that this domain's own members are using.
 pub(crate) fn reservations_in_use(state: &State) -> BTreeSet<Reservation> {
-    let own = state.reservations.iter().filter(|(member, _)| state.nodes.contains_key(member));
+    let own = state.reservations.iter().filter(|(member, _)| state.nodes.contains_key(*member));
     let each = own.flat_map(|(member, all)| all.0.iter().map(move |(key, given_up)| (*member, *key, given_up)));
     each.filter(|(.., given_up)| given_up.is_none())
         .map(|(member, (stream, need), _)| Reservation { member, stream, need })
@@ -54,21 +53,19 @@ pub(crate) fn set_reservations(
         in_use.iter().filter(|one| is_covered(&draft.state, one.member) && may_reserve(&draft.state, one)).collect();
     let covered: Vec<NodeId> =
         draft.state.reservations.keys().copied().filter(|id| is_covered(&draft.state, *id)).collect();
-    let before = draft.state.reservations.clone();
+    let (table, now) = (draft.state.reservations.edit(OWNER), draft.now);
     for member in covered {
-        let all =
-            draft.state.reservations.edit(OWNER).get_mut(&member).into_iter().flat_map(|all| &mut Arc::make_mut(all).0);
-        all.for_each(|(_, given_up)| _ = given_up.get_or_insert(draft.now));
+        table.update(&member, |all| all.0.values_mut().for_each(|given_up| _ = given_up.get_or_insert(now)));
     }
     for Reservation { member, stream, need } in allowed {
-        let all = &mut Arc::make_mut(draft.state.reservations.edit(OWNER).entry(*member).or_default()).0;
-        all.insert((*stream, *need), None);
-        if all.len() > MAX_RESERVATIONS {
-            let oldest = all.iter().min_by_key(|(_, given_up)| given_up.unwrap_or(Time::MAX)).map(|(key, _)| *key);
-            all.retain(|key, _| Some(*key) != oldest);
-        }
+        table.update_or_default(*member, |Reservations(all)| {
+            all.insert((*stream, *need), None);
+            if all.len() > MAX_RESERVATIONS {
+                let oldest = all.iter().min_by_key(|(_, given_up)| given_up.unwrap_or(Time::MAX)).map(|(key, _)| *key);
+                all.retain(|key, _| Some(*key) != oldest);
+            }
+        });
     }
-    draft.needs_reconcile |= *draft.state.reservations != *before;
 }
 
 /// Forgets reservations and retired routes that have been unused for a lease. Until then an unused reservation keeps
@@ -79,12 +76,16 @@ pub(crate) fn forget_old_routes(draft: &mut Draft<'_>) {
         state.stream(id).map(|stream| stream.settings.lease).or_else(|| state.imported(id).map(|facts| facts.lease))
     };
     let is_recent = |id: StreamId, at: Time| lease(id).is_some_and(|lease| now < at + lease);
-    for all in draft.state.reservations.edit(OWNER).values_mut() {
-        Arc::make_mut(all).0.retain(|(stream, _), given_up| given_up.is_none_or(|at| is_recent(*stream, at)));
-    }
-    draft.state.reservations.edit(OWNER).retain(|_, all| !all.0.is_empty());
-    for (id, routing) in draft.state.routing.edit(OWNER) {
-        Arc::make_mut(routing).retired.retain(|_, at| is_recent(*id, *at));
-    }
-    draft.needs_reconcile |= *draft.state.reservations != *state.reservations;
+    let reservations = draft.state.reservations.edit(OWNER);
+    reservations.update_where(
+        |_| true,
+        |_, all| {
+            all.0.retain(|(stream, _), given_up| given_up.is_none_or(|at| is_recent(*stream, at)));
+        },
+    );
+    reservations.retain(|_, all| !all.0.is_empty());
+    draft.state.routing.edit(OWNER).update_where(
+        |routing| !routing.retired.is_empty(),
+        |id, routing| routing.retired.retain(|_, at| is_recent(*id, *at)),
+    );
 }

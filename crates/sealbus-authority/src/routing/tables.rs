@@ -1,7 +1,6 @@
 //! The records that `routing/` owns: each stream's routes, and each member's reservations.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, StreamId, Time};
@@ -10,7 +9,7 @@ use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
 use super::plan::{PublisherGroup, RoutePlan, RouteRequest};
-use crate::state::Table;
+use crate::state::{Record, Table};
 
 /// The token that lets `routing/`, and no other folder, write its records.
 #[derive(Debug, Clone)]
@@ -39,22 +38,45 @@ pub struct Routing {
     /// The stream's publishers, grouped by the relays at which they attach.
     pub(super) sources: Vec<PublisherGroup>,
     pub(super) outcomes: BTreeMap<RouteRequest, RoutePlan>,
-    /// For each reader, the relays that it can dial.
-    #[serde(rename = "entrances")]
-    pub(super) entry_relays: BTreeMap<NodeId, Arc<BTreeSet<NodeId>>>,
     /// Routes that have been replaced, and when. Relays go on serving them for a lease, for subscribers that have not
     /// heard of the change.
     pub(super) retired: BTreeMap<Vec<NodeId>, Time>,
 }
 
+impl Record for Routing {
+    /// Each relay that has a part in the stream.
+    type Tag = NodeId;
+
+    fn tags(&self) -> BTreeSet<NodeId> {
+        let routes = self.routes().map(|(relays, _)| relays).chain(self.retired.keys());
+        routes.flatten().copied().chain(self.origins()).collect()
+    }
+}
+
 impl Stored for Routing {
     const KIND: [u8; 4] = *b"rout";
+    const VERSION: u16 = 2;
 }
 
 /// The paths, latencies and rates that one member's subscriptions need, each with when it was last given up. That is
 /// `None` while a process uses it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Reservations(pub(super) BTreeMap<(StreamId, RouteRequirements), Option<Time>>);
+
+impl Record for Reservations {
+    /// The stream of each reservation.
+    type Tag = StreamId;
+
+    fn tags(&self) -> BTreeSet<StreamId> {
+        self.streams().collect()
+    }
+}
+
+impl Reservations {
+    pub(crate) fn streams(&self) -> impl Iterator<Item = StreamId> {
+        self.0.keys().map(|(stream, _)| *stream)
+    }
+}
 
 impl Stored for Reservations {
     const KIND: [u8; 4] = *b"resv";

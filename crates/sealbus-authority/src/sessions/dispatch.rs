@@ -1,64 +1,68 @@
-//! Who is sent which snapshot, and when.
+//! Who is sent what, and when.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_model::{NodeId, Time};
-use sealbus_proto::wire::management::{LinkReport, MAX_REPORTED, ToAuthority};
-use sealbus_proto::wire::partner::{RelayHealth, ReportContent, Reservation};
-use sealbus_proto::wire::routing::RouteRequirements;
+use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::management::{FromAuthority, MAX_REPORTED, ToAuthority};
+use sealbus_proto::wire::partner::ReportContent;
 use sealbus_proto::wire::snapshot::{PolicyHead, REMEMBERED_RUNS};
 
+use super::audience::audience;
 use super::clock::ClockWatch;
 use super::holders::CopyHolders;
 use super::mesh_directory::PeerRegistry;
+use super::network_watch::NetworkWatch;
 use super::observation::Observation;
-use super::outbox::DispatchOutput;
+use super::outbox::{DispatchOutput, PresenceChange};
 use super::presence::{Presence, SessionId};
 use super::session::ManagementSession;
-use crate::identity::tables::Node;
 use crate::recovery::is_news;
-use crate::routing::{may_reserve, reservations_in_use};
 use crate::state::State;
 
 /// How long publishers are kept from a new key while subscribers and relays take it up.
 const HEAD_START: Duration = Duration::from_millis(200);
-/// How long after the authority starts a node that has not connected counts as away. It is more than a node's back-off.
-const STARTING_GRACE: Duration = Duration::from_secs(5);
-/// How long a relay may take to reconnect, as after a switch of its pad, without counting as away.
-const RECONNECTING_GRACE: Duration = Duration::from_millis(500);
+/// How often every session is looked at, for states that they keep in memory.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The state machine behind all of one server's management links.
 ///
 /// A driver passes it messages with `handle`, commits what `take_observations` gives, and then sends what `poll` gives.
+/// It does so again when a message comes or the domain changes, and at the latest by `poll_at`. Each round looks only at
+/// the sessions that have something to do.
 #[derive(Debug, Default)]
 pub struct Dispatch {
     sessions: BTreeMap<SessionId, ManagementSession>,
+    by_node: BTreeMap<NodeId, Vec<SessionId>>,
+    /// The sessions of relays, brokers and other authorities.
+    servers: BTreeSet<SessionId>,
+    /// The sessions that have opened, sent something or closed since the last `take_observations`.
+    heard: BTreeSet<SessionId>,
+    /// The sessions at which the next `poll` looks.
+    due: BTreeSet<SessionId>,
+    /// The sessions of subscribers and relays that have yet to confirm what they were sent.
+    lagging: BTreeSet<SessionId>,
+    /// The state at the last call, which sessions share.
+    state: Option<Arc<State>>,
     /// Since when some publisher has been kept from a change.
     holding_back_since: Option<Time>,
-    started_at: Option<Time>,
-    /// When each relay last had a session.
-    relays_seen_at: BTreeMap<NodeId, Time>,
-    /// The reservations that were last observed, and the revision then.
-    reserved: (BTreeSet<Reservation>, u64),
-    /// The nodes that have reported since the authority started.
-    reported_nodes: BTreeSet<NodeId>,
+    swept_at: Option<Time>,
+    network: NetworkWatch,
     registry: PeerRegistry,
     copy_holders: CopyHolders,
     /// The authority's head at the last look, and whether it was in recovery.
     last_seen: (Option<PolicyHead>, bool),
     clock: ClockWatch,
-    /// The processes that are connected to the authority's other servers.
-    remote: BTreeMap<SessionId, Presence>,
-    /// Whether another server judges which relays are away and what is reserved, so that the two do not contradict each
-    /// other.
-    is_following: bool,
 }
 
 impl Dispatch {
     /// Begins a session with a node that has authenticated under this generation of its pad.
     pub fn open(&mut self, id: SessionId, node: NodeId, generation: u32, now: Time) {
         self.sessions.insert(id, ManagementSession::new(node, generation, now));
+        self.by_node.entry(node).or_default().push(id);
+        self.note_input(id);
     }
 
     pub fn node_of(&self, id: SessionId) -> Option<NodeId> {
@@ -73,10 +77,12 @@ impl Dispatch {
     /// Notes that a session's connection has ended.
     pub fn close(&mut self, id: SessionId) {
         if let Some(session) = self.sessions.get_mut(&id) {
-            (session.presence.is_connected, session.is_presence_stored) = (false, false);
+            session.presence.is_connected = false;
+            session.note_presence(PresenceChange::Reported);
             session.observe_runs(&[]);
             self.registry.close(id, session.presence.node);
-            self.copy_holders.close(id);
+            self.network.note(id, &session.presence);
+            self.note_input(id);
         }
     }
 
@@ -124,71 +130,67 @@ impl Dispatch {
             }
             // Traffic is the driver's to add up, since it is never stored.
             ToAuthority::RecoveryCopy(_) | ToAuthority::Traffic(_) => {}
-            ToAuthority::Confirm { revision } => (session.confirmed, session.is_presence_stored) = (revision, false),
+            ToAuthority::Confirm { revision } => session.confirm(revision),
             ToAuthority::Report(mut report) => {
                 self.registry.note(id, node, &mut report.peers);
                 report.publishing.truncate(MAX_REPORTED);
                 report.subscribing.truncate(MAX_REPORTED);
                 report.links.iter_mut().for_each(|links| links.truncate(MAX_REPORTED));
                 report.storage.iter_mut().for_each(|storage| storage.logs.truncate(4 * MAX_REPORTED));
-                self.reported_nodes.insert(node);
                 session.observe_runs(&report.publishing);
-                session.confirmed = report.revision;
-                (session.presence.report, session.is_presence_stored) = (report, false);
+                session.confirm(report.revision);
+                session.presence.report = report.into();
+                session.note_presence(PresenceChange::Reported);
+                self.network.note(id, &session.presence);
             }
         }
+        self.note_input(id);
     }
 
-    /// What other servers need to know of the processes here: relays, reservations and peers of meshes.
-    pub fn shared_presence(&self) -> Vec<(SessionId, Presence)> {
-        let connected = self.sessions.iter().filter(|(_, session)| session.presence.is_connected);
-        connected.filter_map(|(id, session)| Some((*id, session.presence.for_other_servers()?))).collect()
+    /// What other servers need to know of the processes here: relays, reservations and peers of meshes. `None` if that
+    /// has not changed since the last call.
+    pub fn take_shared_presence(&mut self) -> Option<Vec<(SessionId, Presence)>> {
+        self.network.take_shared()
     }
 
-    /// Takes the `shared_presence` of all the other servers.
+    /// Takes the shared presence of all the other servers.
     pub fn set_remote_presence(&mut self, mut remote: BTreeMap<SessionId, Presence>) {
-        for (id, gone) in self.remote.iter().filter(|(id, _)| !remote.contains_key(id)) {
+        for (id, gone) in self.network.remote.iter().filter(|(id, _)| !remote.contains_key(id)) {
             self.registry.close(*id, gone.node);
         }
         for (id, presence) in &mut remote {
-            self.reported_nodes.insert(presence.node);
-            self.registry.note(*id, presence.node, &mut presence.report.peers);
+            self.registry.note(*id, presence.node, &mut Arc::make_mut(&mut presence.report).peers);
         }
-        self.remote = remote;
+        self.network.set_remote(remote);
     }
 
-    /// Sets whether this server is the one that judges relays and reservations. One that takes the lead gives nodes
-    /// time to come over, as if it had just started.
+    /// Sets whether this server is the one that judges relays and reservations.
     pub fn set_leading(&mut self, is_leading: bool) {
-        if std::mem::replace(&mut self.is_following, !is_leading) && is_leading {
-            (self.started_at, self.relays_seen_at) = Default::default();
-        }
+        self.network.set_leading(is_leading);
     }
 
     /// What nodes have told the authority since the last call. Apply and commit it before the next `poll`, so that an
     /// answer to a refresh reflects what came before it.
     pub fn take_observations(&mut self, state: &State, now: Time) -> Vec<Observation> {
-        let is_starting = now.distance(*self.started_at.get_or_insert(now)) < STARTING_GRACE;
-        let mut all = self.observe_heads(state);
+        let (state, heard) = (self.follow(state), std::mem::take(&mut self.heard));
+        let mut all = self.observe_heads(&state, &heard);
         all.extend(self.clock.take_jump().map(|is_forward| Observation::ClockJumped { is_forward }));
-        all.extend(self.sessions.values_mut().flat_map(|session| std::mem::take(&mut session.observations)));
-        for ManagementSession { presence, storage, .. } in self.sessions.values_mut().filter(|_| !state.is_recovering())
-        {
-            let keeps_logs = presence.is_connected && state.relay_name(presence.node).is_some();
-            let report = presence.report.storage.iter().filter(|_| keeps_logs);
-            all.extend(report.flat_map(|report| storage.observe(state, presence.node, report, now)));
+        let mut asking = Vec::new();
+        for id in heard {
+            let Some(session) = self.sessions.get_mut(&id) else { continue };
+            let (link, kind) = (session.presence.node, state.node(session.presence.node).map(|node| node.kind));
+            all.append(&mut session.observations);
+            let is_partner_asking = session.request.is_some() && kind.is_some_and(NodeKind::is_partner);
+            asking.extend(is_partner_asking.then_some(Observation::Partner { link, federation_update: None }));
+            self.due.insert(id);
         }
-        let asking =
-            self.sessions.values().filter(|session| session.request.is_some()).map(|session| session.presence.node);
-        all.extend(
-            asking
-                .filter(|node| state.node(*node).is_some_and(|node| node.kind.is_partner()))
-                .map(|link| Observation::Partner { link, federation_update: None }),
-        );
-        if !self.is_following {
-            all.extend(self.observe_relays(state, is_starting, now));
-            all.extend(self.observe_reservations(state, is_starting));
+        for id in self.servers.iter().filter(|_| !state.is_recovering()) {
+            let Some(ManagementSession { presence, storage, .. }) = self.sessions.get_mut(id) else { continue };
+            if presence.is_connected && state.relay_name(presence.node).is_some() {
+                all.extend(storage.observe(&state, presence.node, &presence.report, now));
+            }
         }
+        all.extend(asking.into_iter().chain(self.network.observe(&state, now)));
         all
     }
 
@@ -197,110 +199,138 @@ impl Dispatch {
     ///
     /// `state` must have been read after the last `handle`, so that no answer is older than its question.
     pub fn poll(&mut self, state: &State, now: Time) -> DispatchOutput {
-        let mut outbox = DispatchOutput::default();
-        for (id, session) in &mut self.sessions {
-            outbox.messages.extend(session.poll_link(state).map(|message| (*id, message)));
+        let (state, mut outbox) = (self.follow(state), DispatchOutput::default());
+        if now.distance(*self.swept_at.get_or_insert(now)) >= SWEEP_INTERVAL {
+            self.swept_at = Some(now);
+            self.sessions.values_mut().for_each(|session| session.forget_old_base(&state, now));
         }
-        if state.is_recovering() {
-            for (id, session) in &mut self.sessions {
-                outbox.messages.extend(session.poll_in_recovery(state, now).map(|message| (*id, message)));
+        let (due, mut updates, mut publishers) = (std::mem::take(&mut self.due), Vec::new(), Vec::new());
+        for &id in &due {
+            let Some(session) = self.sessions.get_mut(&id) else { continue };
+            outbox.messages.extend(std::iter::from_fn(|| session.poll_link(&state)).map(|message| (id, message)));
+            let is_linked = session.presence.is_connected && session.generation.is_some() && session.is_checked();
+            self.copy_holders.note(&state, id, Some(&session.presence).filter(|_| is_linked));
+            if state.node(session.presence.node).is_some_and(|node| node.kind != NodeKind::Member) {
+                self.servers.insert(id);
             }
-            self.sessions.retain(|_, session| session.is_needed());
-            return outbox;
+            if state.is_recovering() {
+                updates.extend(session.poll_in_recovery(&state, now).map(|message| (id, message)));
+            } else if session.is_publishing() {
+                publishers.push((id, session.is_stale));
+            } else {
+                updates.extend(session.poll(&state, now).map(|message| (id, message)));
+            }
+            let is_lagging = is_linked && !session.is_publishing() && !session.has_confirmed();
+            _ = if is_lagging { self.lagging.insert(id) } else { self.lagging.remove(&id) };
         }
-        // Recovery copies go before the snapshots, so that a new key is in one by the time that it is used.
-        let linked = self
-            .sessions
-            .iter()
-            .filter(|(_, one)| one.presence.is_connected && one.generation.is_some() && one.is_checked());
-        self.copy_holders.poll(state, linked.map(|(id, session)| (*id, &session.presence)), now, &mut outbox);
-        self.registry.poll(state, self.started_at.unwrap_or(now), now, &mut outbox);
-        let mut readers_lag = false;
-        for (id, session) in self.sessions.iter_mut().filter(|(_, session)| !session.is_publishing()) {
-            outbox.messages.extend(session.poll(state, now).map(|message| (*id, message)));
-            readers_lag |= session.presence.is_connected && !session.has_confirmed();
+        self.poll_publishers(&state, &publishers, now, &mut updates);
+        if !state.is_recovering() {
+            // Recovery copies go first, so that a new key is in one by the time that it is used.
+            let addressed = updates.iter().map(|(id, _)| *id).chain(self.due.iter().copied()).collect();
+            outbox.messages.extend(self.copy_holders.poll(&state, &addressed, now));
+            self.registry.poll(&state, self.network.started_at().unwrap_or(now), now, &mut outbox);
         }
-        let has_change =
-            self.sessions.values().any(|session| session.is_publishing() && session.checked < state.urgent_revision());
-        let hold_back =
-            has_change && readers_lag && now.distance(*self.holding_back_since.get_or_insert(now)) < HEAD_START;
-        // Storing presence can wait too, so that a slow disk does not stretch the head start.
-        if hold_back {
-            return outbox;
+        outbox.messages.append(&mut updates);
+        for id in due {
+            let Some(session) = self.sessions.get_mut(&id) else { continue };
+            outbox.presence.extend(session.poll_presence().map(|(presence, change)| (id, presence, change)));
+            (!session.is_needed()).then(|| self.forget(id));
         }
-        self.holding_back_since = None;
-        for (id, session) in self.sessions.iter_mut().filter(|(_, session)| session.is_publishing()) {
-            outbox.messages.extend(session.poll(state, now).map(|message| (*id, message)));
-        }
-        outbox.presence =
-            self.sessions.iter_mut().filter_map(|(id, session)| Some((*id, session.poll_presence()?))).collect();
-        self.sessions.retain(|_, session| session.is_needed());
         outbox
     }
 
-    /// The processes that are connected to any of the authority's servers.
-    fn connected(&self) -> impl Iterator<Item = &Presence> {
-        let here = self.sessions.values().map(|session| &session.presence).filter(|presence| presence.is_connected);
-        self.remote.values().chain(here)
+    /// When the next round is due, even if nothing comes before. `None` if none is.
+    pub fn poll_at(&self) -> Option<Time> {
+        let state = self.state.as_ref().filter(|state| !state.is_recovering());
+        let is_relay =
+            |one: &Presence| one.is_connected && state.is_some_and(|state| state.relay_name(one.node).is_some());
+        let servers = self.servers.iter().filter_map(|id| self.sessions.get(id));
+        let reviews = servers.filter(|one| is_relay(&one.presence)).map(|one| one.storage.wake_at);
+        reviews.chain([self.network.wake_at, self.holding_back_since.map(|since| since + HEAD_START)]).flatten().min()
+    }
+
+    /// Whether some publisher is being kept from a change.
+    pub fn is_holding_back(&self) -> bool {
+        self.holding_back_since.is_some()
+    }
+
+    /// Polls the publishers that are due, each of which comes with whether a change concerns it. While they are held
+    /// back, they stay due.
+    fn poll_publishers(
+        &mut self,
+        state: &Arc<State>,
+        publishers: &[(SessionId, bool)],
+        now: Time,
+        updates: &mut Vec<(SessionId, FromAuthority)>,
+    ) {
+        let must_wait = publishers.iter().any(|(_, is_stale)| *is_stale) && !self.lagging.is_empty();
+        if must_wait && now.distance(*self.holding_back_since.get_or_insert(now)) < HEAD_START {
+            return self.due.extend(publishers.iter().map(|(id, _)| *id));
+        }
+        self.holding_back_since = None;
+        for (id, _) in publishers {
+            updates
+                .extend(self.sessions.get_mut(id).and_then(|one| one.poll(state, now)).map(|message| (*id, message)));
+        }
+    }
+
+    fn note_input(&mut self, id: SessionId) {
+        self.heard.insert(id);
+        self.due.insert(id);
+    }
+
+    /// Moves on to this state, and makes the sessions due that its changes may concern.
+    fn follow(&mut self, state: &State) -> Arc<State> {
+        let is_same = |known: &&Arc<State>| known.revision() == state.revision() && known.head() == state.head();
+        if let Some(known) = self.state.as_ref().filter(is_same) {
+            return known.clone();
+        }
+        let state = Arc::new(state.clone());
+        let Some(before) = self.state.replace(state.clone()) else { return state };
+        let is_urgent = before.urgent_revision() != state.urgent_revision() || before.revision() >= state.revision();
+        let members: Vec<SessionId> = match is_urgent.then(|| audience(&before, &state, self.by_node.keys())) {
+            None => Vec::new(),
+            Some(Some(nodes)) => nodes.iter().filter_map(|node| self.by_node.get(node)).flatten().copied().collect(),
+            Some(None) => self.sessions.keys().copied().collect(),
+        };
+        // A partner or a broker needs the lists of runs for others, who cannot ask for them here.
+        let is_relay =
+            |id| self.node_of(id).and_then(|node| state.node(node)).is_some_and(|one| one.kind == NodeKind::Relay);
+        let servers: Vec<SessionId> = self.servers.iter().copied().filter(|id| is_urgent || !is_relay(*id)).collect();
+        for id in members.into_iter().chain(servers) {
+            self.sessions.entry(id).and_modify(|session| session.is_stale = true);
+            self.due.insert(id);
+        }
+        state
+    }
+
+    fn forget(&mut self, id: SessionId) {
+        let Some(node) = self.sessions.remove(&id).map(|session| session.presence.node) else { return };
+        let own = self.by_node.entry(node).or_default();
+        own.retain(|other| *other != id);
+        own.is_empty().then(|| self.by_node.remove(&node));
+        self.servers.remove(&id);
     }
 
     /// An observation for each head that the history may lack. If the store has been rolled back under this server, or
     /// a recovery has begun, the heads that processes already hold are looked at again.
-    fn observe_heads(&mut self, state: &State) -> Vec<Observation> {
+    fn observe_heads(&mut self, state: &State, heard: &BTreeSet<SessionId>) -> Vec<Observation> {
         let (last_head, was_recovering) =
             std::mem::replace(&mut self.last_seen, (state.head().clone(), state.is_recovering()));
         let is_rolled_back = last_head != *state.head() && !state.is_recovering() && is_news(state, &last_head);
         let is_all_due = is_rolled_back || (state.is_recovering() && !was_recovering);
+        let ids: Vec<SessionId> =
+            if is_all_due { self.sessions.keys().copied().collect() } else { heard.iter().copied().collect() };
         let mut all = Vec::new();
-        for session in self.sessions.values_mut().filter(|session| is_all_due || !session.is_head_checked) {
+        for id in ids {
+            let Some(session) = self.sessions.get_mut(&id).filter(|one| is_all_due || !one.is_head_checked) else {
+                continue;
+            };
             session.is_head_checked = true;
             session.recovery_copies_allowed.take_if(|_| !state.is_recovering());
             let head = session.head.iter().filter(|head| is_news(state, head));
             all.extend(head.map(|head| Observation::Head { node: session.presence.node, head: head.clone() }));
         }
         all
-    }
-
-    /// An observation for each relay whose health differs from what is stored.
-    fn observe_relays(&mut self, state: &State, is_starting: bool, now: Time) -> Vec<Observation> {
-        // `status` in a relay's home is a process too, but not one that says which links are down.
-        let running = self.connected().filter_map(|presence| Some((presence.node, presence.report.links.as_ref()?)));
-        let down =
-            |links: &Vec<LinkReport>| links.iter().filter(|link| link.is_down).map(|link| link.neighbour).collect();
-        let mut running: BTreeMap<NodeId, BTreeSet<NodeId>> =
-            running.map(|(relay, links)| (relay, down(links))).collect();
-        self.relays_seen_at.extend(running.keys().map(|relay| (*relay, now)));
-        let changed = |node: &Node| {
-            let may_return =
-                self.relays_seen_at.get(&node.id).map_or(is_starting, |at| now.distance(*at) < RECONNECTING_GRACE);
-            let health = match running.remove(&node.id) {
-                Some(unreachable) => RelayHealth { is_away: false, unreachable },
-                None if may_return => return None,
-                None => RelayHealth { is_away: true, unreachable: BTreeSet::new() },
-            };
-            (health != node.health).then_some(Observation::Health { relay: node.id, health })
-        };
-        state.relays().filter_map(changed).collect()
-    }
-
-    /// The reservations in use, if they differ from those that are stored and have not been observed at this revision.
-    fn observe_reservations(&mut self, state: &State, is_starting: bool) -> Option<Observation> {
-        let each = self.connected().flat_map(|presence| {
-            presence.report.subscribing.iter().map(|one| Reservation {
-                member: presence.node,
-                stream: one.stream,
-                need: one.need,
-            })
-        });
-        let mut in_use: BTreeSet<Reservation> = each.filter(|one| one.need != RouteRequirements::default()).collect();
-        let stored = reservations_in_use(state);
-        // Those who held capacity before a restart keep it while they reconnect.
-        in_use.extend(stored.iter().filter(|one| is_starting && !self.reported_nodes.contains(&one.member)));
-        in_use.retain(|one| may_reserve(state, one));
-        let changed = (in_use, state.revision());
-        (changed.0 != stored && changed != self.reserved).then(|| {
-            self.reserved = changed;
-            Observation::Reservations(self.reserved.0.clone())
-        })
     }
 }

@@ -1,8 +1,8 @@
 //! Deciding how far a committed change has reached those who must act on it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use sealbus_model::{Action, NodeId, NodeName, StreamId, StreamName, Time};
+use sealbus_model::{NodeId, NodeName, StreamId, StreamName, Time};
 
 use super::presence::Presence;
 use crate::policy::tables::Stream;
@@ -53,13 +53,11 @@ pub struct PendingChange<'a> {
 
 impl<'a> PendingChange<'a> {
     pub fn between(before: &'a State, after: &'a State) -> Self {
-        let is_new_root = before.settings().root != after.settings().root;
-        let has_changed = |stream: &&Stream| {
-            is_new_root
-                || before.stream(stream.id) != Some(stream)
-                || before.routing(stream.id) != after.routing(stream.id)
+        let streams = match before.settings().root != after.settings().root {
+            true => after.streams().collect(),
+            false => after.changed_streams(before).into_iter().filter_map(|id| after.stream(id)).collect(),
         };
-        Self { before, after, streams: after.streams().filter(has_changed).collect() }
+        Self { before, after, streams }
     }
 
     /// The streams that it changed.
@@ -67,13 +65,29 @@ impl<'a> PendingChange<'a> {
         self.streams.iter().map(|stream| stream.id)
     }
 
-    /// How far it has come, given the present state and what processes have reported.
+    /// The nodes whose processes may have to act on it: its streams' publishers, and all relays and brokers.
+    pub fn nodes(&self) -> BTreeSet<NodeId> {
+        let earlier = self.streams().filter_map(|id| self.before.stream(id));
+        let publishers = earlier.flat_map(|stream| stream.publishers.keys().copied());
+        publishers.chain(self.before.relays().chain(self.before.brokers()).map(|node| node.id)).collect()
+    }
+
+    /// How far it has come, given the present state and what the processes of [`Self::nodes`] have reported.
     pub fn effect(&self, state: &State, presence: &[Presence], is_serving: bool, now: Time) -> Effect {
         let (behind, confirmed): (Vec<&Presence>, Vec<&Presence>) =
-            presence.iter().partition(|one| one.report.revision < self.after.revision());
-        let straggling =
-            |stream: &&'a Stream| Vec::from_iter(behind.iter().filter_map(|one| self.straggler(one, stream, now)));
-        let mut stragglers: Vec<Straggler> = self.streams.iter().flat_map(straggling).collect();
+            presence.iter().partition(|one| one.confirmed < self.after.revision());
+        let (servers, members): (Vec<&Presence>, Vec<&Presence>) =
+            behind.into_iter().partition(|one| one.report.links.is_some());
+        let mut publishing = BTreeMap::<NodeId, Vec<&Presence>>::new();
+        for one in members.into_iter().filter(|one| one.may_be_publishing()) {
+            publishing.entry(one.node).or_default().push(one);
+        }
+        let mut stragglers = Vec::new();
+        for stream in &self.streams {
+            let earlier = self.before.stream(stream.id).into_iter().flat_map(|old| old.publishers.keys());
+            let concerned = earlier.filter_map(|id| publishing.get(id)).flatten().chain(&servers);
+            stragglers.extend(concerned.filter_map(|one| self.straggler(one, stream, now)));
+        }
         stragglers.sort();
         let confirmed: BTreeSet<NodeId> = confirmed.iter().map(|one| one.node).collect();
         let unaware =
@@ -96,8 +110,8 @@ impl<'a> PendingChange<'a> {
     fn straggler(&self, presence: &Presence, stream: &Stream, now: Time) -> Option<Straggler> {
         let Self { before, after, .. } = self;
         let node = before.node(presence.node).filter(|node| node.revoked_at.is_none())?;
-        let could_publish =
-            || before.access(node.as_member(), Action::Publish, &stream.name, presence.leased_at).is_some();
+        let record = before.stream(stream.id).and_then(|old| old.publishers.get(&node.id));
+        let could_publish = || record.is_some_and(|publisher| publisher.current.is_some());
         let runs = &presence.report.publishing;
         // A process that has reported no run yet may be just about to begin one.
         let may_seal =
@@ -128,9 +142,10 @@ impl<'a> PendingChange<'a> {
             .before
             .stream(stream.id)
             .filter(|old| stream.settings.mesh.is_none() && stream.is_narrower_than(old))?;
-        let is_named = |name| stragglers.iter().any(|one| (&one.node, &one.stream) == (name, &stream.name));
+        let is_named =
+            |name| stragglers.binary_search_by_key(&(name, &stream.name), |one| (&one.node, &one.stream)).is_ok();
         let could_seal = |id: &&NodeId| {
-            [old, stream].iter().all(|one| one.publishers.get(id).is_some_and(|own| own.current.is_some()))
+            [old, stream].iter().all(|one| one.publishers.get(*id).is_some_and(|own| own.current.is_some()))
         };
         let members = stream.publishers.keys().filter(could_seal).filter_map(|id| self.after.member(*id));
         // `admin` may publish on every stream, and seldom does.

@@ -1,101 +1,94 @@
 //! Choosing the nodes that hold a recovery copy, and keeping theirs up to date.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::sync::Arc;
 
-use bytes::Bytes;
-use sealbus_model::Time;
+use sealbus_model::{NodeId, Time};
 use sealbus_proto::wire::management::FromAuthority;
 
-use super::outbox::DispatchOutput;
 use super::presence::{Presence, SessionId};
-use crate::identity::tables::Node;
-use crate::recovery::seal_recovery_copy;
+use crate::recovery::SealedParts;
 use crate::state::State;
 
 const MAX_HOLDERS: usize = 5;
-/// The largest copy that a member is sent. A member may be a small device on a narrow link.
-const MAX_BYTES_AT_MEMBER: usize = 256 << 10;
-const MAX_BYTES_AT_SERVER: usize = 16 << 20;
-/// The pause between one copy and the next, so that a large domain spends at most 1 MB a second on each holder.
-const PAUSE_PER_BYTE: Duration = Duration::from_micros(1);
-/// The pause after a change that takes nothing away and makes no key, such as a run that has ended.
-const NON_URGENT_PAUSE: Duration = Duration::from_secs(60);
+/// The largest first part of a copy that a member is sent. A member may be a small device on a narrow link.
+const MAX_BYTES_AT_MEMBER: usize = 384 << 10;
+/// The same for a relay or a broker. The later parts add up to half again, and all must fit in one message.
+const MAX_BYTES_AT_SERVER: usize = 20 << 20;
 
 /// The sessions that hold a recovery copy, and the newest copy.
 #[derive(Debug, Default)]
 pub(super) struct CopyHolders {
-    newest: Option<SealedCopy>,
-    /// The revision that each holder was last sent.
-    holders: BTreeMap<SessionId, u64>,
-}
-
-/// A sealed recovery copy, with its revision and size.
-#[derive(Debug)]
-struct SealedCopy {
-    revision: u64,
-    sealed: Bytes,
-    made_at: Time,
+    newest: Option<SealedParts>,
+    /// The sessions that could hold one, each with its node. Relays and brokers, which have `false`, come first.
+    candidates: BTreeMap<(bool, SessionId), NodeId>,
+    /// How many parts of the newest copy each holder has been sent.
+    holders: BTreeMap<SessionId, usize>,
 }
 
 impl CopyHolders {
-    /// Makes a new copy if one is due, and sends it to the chosen holders that lack it. Relays and brokers come first,
-    /// and then those that already hold one.
-    pub(super) fn poll<'a>(
+    /// Notes whether a session's process is likely to stay, and could hold a copy. `None` is one that is not linked.
+    pub(super) fn note(&mut self, state: &State, id: SessionId, presence: Option<&Presence>) {
+        let stays = |Presence { report, .. }: &&Presence| {
+            report.links.is_some() || !report.publishing.is_empty() || !report.subscribing.is_empty()
+        };
+        let node = presence.filter(stays).and_then(|presence| state.node(presence.node));
+        // The homes of `admin` and the built-in relay would be lost with the authority's.
+        match node.filter(|node| node.revoked_at.is_none() && !node.is_in_authority_home()) {
+            Some(node) => _ = self.candidates.insert((!node.kind.is_server(), id), node.id),
+            None => [false, true].into_iter().for_each(|is_member| _ = self.candidates.remove(&(is_member, id))),
+        }
+    }
+
+    /// The parts that holders lack, for those that are due to be sent them.
+    ///
+    /// A holder that is about to be sent something else, as `addressed` says, is brought up to date with it. Of a change
+    /// that concerns no holder, the first hears at once, and the others when they next renew their leases.
+    pub(super) fn poll(
         &mut self,
-        state: &State,
-        connected: impl Iterator<Item = (SessionId, &'a Presence)>,
+        state: &Arc<State>,
+        addressed: &BTreeSet<SessionId>,
         now: Time,
-        outbox: &mut DispatchOutput,
-    ) {
-        let is_stale = |old: &SealedCopy| {
-            let is_urgent = old.revision < state.urgent_revision();
-            let pause = if is_urgent { PAUSE_PER_BYTE * old.sealed.len() as u32 } else { NON_URGENT_PAUSE };
-            old.revision != state.revision() && now.distance(old.made_at) >= pause
-        };
-        let candidates: Vec<(SessionId, &Node)> =
-            connected.filter_map(|(id, presence)| Some((id, candidate(state, presence)?))).collect();
-        if !candidates.is_empty() && self.newest.as_ref().is_none_or(is_stale) {
-            let sealed = seal_recovery_copy(state, now);
-            self.newest = Some(SealedCopy { revision: state.revision(), sealed, made_at: now });
+    ) -> Vec<(SessionId, FromAuthority)> {
+        let is_urgent = self.newest.as_ref().is_none_or(|newest| newest.revision() < state.urgent_revision());
+        let chosen = self.choose();
+        let is_new_choice =
+            chosen.len() != self.holders.len() || chosen.iter().any(|id| !self.holders.contains_key(id));
+        let is_wanted = is_urgent || is_new_choice || chosen.iter().any(|id| addressed.contains(id));
+        if self.candidates.is_empty() {
+            (self.newest, self.holders) = Default::default();
         }
-        let Some(newest) = &self.newest else { return };
-        let is_up_to_date =
-            self.holders.len() == MAX_HOLDERS && self.holders.values().all(|held| *held == newest.revision);
-        if is_up_to_date {
-            return;
+        if self.candidates.is_empty() || !is_wanted {
+            return Vec::new();
         }
-        let rank = |(id, node): (SessionId, &Node)| {
-            let is_server = node.kind.is_server();
-            let fits = newest.sealed.len() <= if is_server { MAX_BYTES_AT_SERVER } else { MAX_BYTES_AT_MEMBER };
-            fits.then_some((!is_server, !self.holders.contains_key(&id), id, node.id))
-        };
-        let (ranked, mut nodes): (BTreeSet<_>, _) =
-            (candidates.into_iter().filter_map(rank).collect(), BTreeSet::new());
-        let earlier = std::mem::take(&mut self.holders);
-        for (.., id, _) in ranked.into_iter().filter(|(.., node)| nodes.insert(*node)).take(MAX_HOLDERS) {
-            self.holders.insert(id, newest.revision);
-            if earlier.get(&id) != Some(&newest.revision) {
-                outbox.messages.push((
-                    id,
-                    FromAuthority::Keep {
-                        epoch: state.backups.epoch(),
-                        recovery_copy: newest.sealed.clone(),
-                        is_appended: false,
-                    },
-                ));
+        if !self.newest.as_mut().is_some_and(|newest| newest.extend(state, now)) {
+            self.newest = Some(SealedParts::new(state, now));
+            self.holders.values_mut().for_each(|parts| *parts = 0);
+        }
+        let (chosen, earlier) = (self.choose(), std::mem::take(&mut self.holders));
+        let (Some(newest), mut messages) = (&self.newest, Vec::new()) else { return Vec::new() };
+        let first = chosen.first().filter(|_| !chosen.iter().any(|id| addressed.contains(id)));
+        for id in &chosen {
+            let mut parts = earlier.get(id).copied().unwrap_or(0);
+            if (is_new_choice || addressed.contains(id) || Some(id) == first) && parts < newest.len() {
+                let (epoch, recovery_copy) = (state.backups.epoch(), newest.from(parts));
+                messages.push((*id, FromAuthority::Keep { epoch, recovery_copy, is_appended: parts > 0 }));
+                parts = newest.len();
             }
+            self.holders.insert(*id, parts);
         }
+        messages
     }
 
-    pub(super) fn close(&mut self, id: SessionId) {
-        self.holders.remove(&id);
+    /// The sessions that are to hold the copy, of different nodes: relays and brokers, and then members. Among each,
+    /// those that already hold it come first.
+    fn choose(&self) -> Vec<SessionId> {
+        let (size, mut nodes) = (self.newest.as_ref().map_or(0, SealedParts::first_bytes), BTreeSet::new());
+        let kinds = [(false, MAX_BYTES_AT_SERVER), (true, MAX_BYTES_AT_MEMBER)].into_iter();
+        let ranked = kinds.filter(|(_, limit)| size <= *limit).flat_map(|(is_member, _)| {
+            let holding = self.holders.keys().filter_map(move |id| self.candidates.get_key_value(&(is_member, *id)));
+            holding.chain(self.candidates.range((is_member, SessionId::MIN)..=(is_member, SessionId::MAX)))
+        });
+        ranked.filter(|(_, node)| nodes.insert(**node)).map(|((_, id), _)| *id).take(MAX_HOLDERS).collect()
     }
-}
-
-/// The process's node, if it is likely to stay and could hold a copy.
-fn candidate<'a>(state: &'a State, Presence { node, report, .. }: &Presence) -> Option<&'a Node> {
-    let stays = report.links.is_some() || !report.publishing.is_empty() || !report.subscribing.is_empty();
-    // The homes of `admin` and the built-in relay would be lost with the authority's.
-    state.node(*node).filter(|node| stays && node.revoked_at.is_none() && !node.is_admin() && !node.is_built_in_relay())
 }

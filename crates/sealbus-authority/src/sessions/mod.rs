@@ -1,11 +1,14 @@
-//! The authority's end of its management links: the snapshots that go out, the reports that come in, and timers.
+//! The authority's end of its management links: the snapshots and deltas that go out, the reports that come in, and timers.
 
+mod audience;
 mod clock;
 pub mod codec;
+mod deltas;
 mod dispatch;
 mod effect;
 mod holders;
 mod mesh_directory;
+mod network_watch;
 mod observation;
 mod outbox;
 mod presence;
@@ -18,5 +21,5 @@ mod upkeep;
 pub use dispatch::Dispatch;
 pub use effect::{Effect, PendingChange, Straggler, Unaware};
 pub use observation::Observation;
-pub use outbox::DispatchOutput;
+pub use outbox::{DispatchOutput, PresenceChange};
 pub use presence::{Presence, SessionId};

@@ -123,7 +123,7 @@ impl Draft<'_> {
             }
             Observation::RecoveryCopy { node, sealed } => take_recovery_copy(self, *node, sealed),
             &Observation::ClockJumped { is_forward } => {
-                self.needs_reconcile = true;
+                self.reviews_all = true;
                 self.raise_at_authority(AlarmCause::ClockJumped { is_forward });
                 None
             }

@@ -11,6 +11,17 @@ pub struct DispatchOutput {
     pub messages: Vec<(SessionId, FromAuthority)>,
     /// Requests for mesh keys, which the driver is to fill and to answer with.
     pub orders: Vec<(SessionId, KeyOrder)>,
-    /// Records for the driver to store. `None` deletes one.
-    pub presence: Vec<(SessionId, Option<Presence>)>,
+    /// The presence that has changed.
+    pub presence: Vec<(SessionId, Presence, PresenceChange)>,
+}
+
+/// How a session's presence has changed, which says how soon it is to be stored. The most pressing comes last.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PresenceChange {
+    /// It has taken up a change. Only the process that made the change waits for that.
+    Confirmed,
+    /// Its lease has been renewed. Many such can be stored together.
+    Leased,
+    /// It has begun, ended or reported.
+    Reported,
 }

@@ -1,5 +1,7 @@
 //! What is known of each process that has connected.
 
+use std::sync::Arc;
+
 use sealbus_model::{NodeId, Time};
 use sealbus_proto::wire::management::{LinkReport, Report, SubscriptionReport};
 use sealbus_proto::wire::routing::RouteRequirements;
@@ -14,9 +16,12 @@ pub type SessionId = u64;
 pub struct Presence {
     pub node: NodeId,
     pub is_connected: bool,
-    /// When it was last sent a snapshot. Its leases count from here.
+    /// When it was last sent a snapshot or a delta. Its leases count from here.
     pub leased_at: Time,
-    pub report: Report,
+    /// The last revision of which it has put into effect all that concerns it.
+    #[serde(default)]
+    pub confirmed: u64,
+    pub report: Arc<Report>,
 }
 
 impl Stored for Presence {
@@ -30,10 +35,15 @@ impl Presence {
         has_run || (self.is_connected && self.report.subscribing.is_empty())
     }
 
+    /// Whether it is to be kept. A process that has gone is remembered only if it may still be publishing on its lease.
+    pub fn is_worth_keeping(&self) -> bool {
+        self.is_connected || self.may_be_publishing()
+    }
+
     /// The part that the authority's other servers need, without the figures that change all the time. `None` if they
     /// need none of it.
     pub(super) fn for_other_servers(&self) -> Option<Self> {
-        let Report { links, subscribing, peers, .. } = &self.report;
+        let Report { links, subscribing, peers, .. } = &*self.report;
         let reserving = subscribing.iter().filter(|one| one.need != RouteRequirements::default());
         let bare = |one: &SubscriptionReport| SubscriptionReport {
             stack: None,
@@ -49,6 +59,11 @@ impl Presence {
             peers: peers.clone(),
             ..Report::default()
         };
-        (report != Report::default()).then_some(Self { leased_at: Time::MIN, report, ..*self })
+        (report != Report::default()).then(|| Self {
+            leased_at: Time::MIN,
+            confirmed: 0,
+            report: report.into(),
+            ..*self
+        })
     }
 }

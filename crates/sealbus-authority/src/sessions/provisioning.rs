@@ -1,6 +1,6 @@
 //! What an attested broker is given, and so all that it can know.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sealbus_crypto::PseudonymKeys;
@@ -8,14 +8,18 @@ use sealbus_model::{NodeId, StreamId, Time, ViewId};
 use sealbus_proto::wire;
 use sealbus_proto::wire::attest::{Provisioning, SealedBundle};
 use sealbus_proto::wire::broker::{BrokerAssignment, BrokerPolicy, BrokerReader, Transit};
+use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::routing::Feed;
-use sealbus_proto::wire::snapshot::{AccessInterval, CarriedReader, RelayAssignment, Snapshot, StreamAccess};
+use sealbus_proto::wire::snapshot::{
+    AccessInterval, CarriedReader, NodeConfig, RelayAssignment, Snapshot, StreamAccess,
+};
 
+use super::snapshots::general_config;
 use crate::federation::{imports_for, neighbour_roots};
 use crate::identity::tables::Node;
 use crate::modes::{broker_neighbours, broker_proxies};
-use crate::policy::read_rights;
-use crate::policy::tables::{ReaderRecord, Stream, cutoff_requests};
+use crate::policy::Reading;
+use crate::policy::tables::{ReaderRecord, Stream, StreamTag, cutoff_requests};
 use crate::state::State;
 
 /// The least that a bundle is padded to. The host sees its length, which would otherwise change with each member's
@@ -36,15 +40,23 @@ pub(super) fn provisioning_for(state: &State, broker: &Node, outer: &Snapshot) -
     }
 }
 
-/// The broker's own snapshot, encrypted to its attested process and signed. `None` while it has no pass.
-fn sealed_bundle(state: &State, broker: NodeId, outer: &Snapshot) -> Option<SealedBundle> {
-    let known = state.attestation(broker)?;
-    let (process, certificate) = (known.process.as_ref()?, &known.pass.as_ref()?.certificate);
+/// Whether a broker would be given the same at two times, but for the revision and the time. It is false of any other node.
+pub(super) fn is_provisioned_alike(earlier: (&State, Time), later: (&State, Time), broker: NodeId) -> bool {
+    let given = |(state, now): (&State, Time)| {
+        let general = general_config(state, state.node(broker).filter(|node| node.is_a(NodeKind::Broker))?, now)?;
+        Some((state.attestations.get(&broker).cloned(), enclave_config(state, broker, &general, now), general))
+    };
+    given(later).is_some_and(|later| Some(later) == given(earlier))
+}
+
+/// The config in a broker's bundle. `None` while it has no pass.
+fn enclave_config(state: &State, broker: NodeId, outer: &NodeConfig, now: Time) -> Option<NodeConfig> {
+    let certificate = &state.attestation(broker)?.pass.as_ref()?.certificate;
     let is_served_here = |stream: &&Stream| {
         state.serving_broker(stream, state.domain()).is_some_and(|served| served.is_ok_and(|(one, _)| one.id == broker))
     };
-    let (streams, mut bundle) = (state.streams().filter(is_served_here).collect::<Vec<_>>(), outer.clone());
-    let config = &mut bundle.config;
+    let streams: Vec<&Stream> = state.streams_tagged(StreamTag::Brokered).filter(is_served_here).collect();
+    let mut config = outer.clone();
     config.certificate = certificate.clone();
     config.streams = streams.iter().map(|stream| full_access(state, stream)).collect();
     config.carried = streams.iter().map(|stream| broker_relay_assignment(state, stream, broker)).collect();
@@ -53,8 +65,16 @@ fn sealed_bundle(state: &State, broker: NodeId, outer: &Snapshot) -> Option<Seal
     config.broker_assignment = Some(Arc::new(BrokerAssignment {
         attested_until: certificate.expires_at,
         broker_policies: streams.iter().map(|stream| broker_policy(state, stream).into()).collect(),
-        transits: broker_transits(state, broker, outer.issued_at),
+        transits: broker_transits(state, broker, now),
     }));
+    Some(config)
+}
+
+/// The broker's own snapshot, encrypted to its attested process and signed. `None` while it has no pass.
+fn sealed_bundle(state: &State, broker: NodeId, outer: &Snapshot) -> Option<SealedBundle> {
+    let process = state.attestation(broker)?.process.as_ref()?;
+    let config = enclave_config(state, broker, &outer.config, outer.issued_at)?;
+    let bundle = Snapshot { config, head: outer.head.clone(), ..*outer };
     let body = zeroize::Zeroizing::new(wire::encode(&bundle));
     let mut padded = [&(body.len() as u32).to_be_bytes()[..], &body].concat();
     padded.resize(
@@ -67,7 +87,7 @@ fn sealed_bundle(state: &State, broker: NodeId, outer: &Snapshot) -> Option<Seal
 
 /// A broker's right to read all of a stream.
 fn full_access(state: &State, stream: &Stream) -> StreamAccess {
-    let read = Some(read_rights(state, stream, None, &ReaderRecord::with_only(EVERYTHING)));
+    let read = Some(Reading::new(state, stream, None, &ReaderRecord::with_only(EVERYTHING)).rights());
     StreamAccess {
         stream: stream.facts(),
         paths: Vec::new(),
@@ -83,7 +103,7 @@ fn full_access(state: &State, stream: &Stream) -> StreamAccess {
 /// is.
 fn broker_relay_assignment(state: &State, stream: &Stream, broker: NodeId) -> RelayAssignment {
     let current = stream.publishers.iter().filter(|(_, publisher)| publisher.current.is_some());
-    let readers = state.members().filter(|node| node.is_admin()).map(|node| node.id).chain([broker]);
+    let readers = state.admin().map(|node| node.id).into_iter().chain([broker]);
     RelayAssignment {
         stream: stream.facts(),
         policies: state.sealed_policies(stream, |_| true),
@@ -120,7 +140,7 @@ fn broker_policy(state: &State, stream: &Stream) -> BrokerPolicy {
     let views: BTreeMap<_, _> = stream.views.iter().map(|(id, record)| (*id, record.view.clone())).collect();
     BrokerPolicy {
         stream: stream.facts(),
-        readers: stream.readers.iter().map(reader).collect(),
+        readers: stream.readers.iter().map(|(id, one)| reader((id, one))).collect(),
         proxies: broker_proxies(state, stream),
         pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, views.values()),
         position_key: stream.pseudonym_seed.derive("sealbus/v1/place-key", &[]),
@@ -131,7 +151,9 @@ fn broker_policy(state: &State, stream: &Stream) -> BrokerPolicy {
 /// The other domains' streams that members here reach through this broker.
 fn broker_transits(state: &State, broker: NodeId, now: Time) -> Vec<Transit> {
     let mut transits = BTreeMap::<StreamId, Transit>::new();
-    for member in state.members() {
+    let importing: BTreeSet<NodeId> =
+        state.federation_updates().flat_map(|one| &one.exports).map(|one| one.member).collect();
+    for member in importing.into_iter().filter_map(|id| state.node(id)).filter(|node| node.is_a(NodeKind::Member)) {
         let through_here = imports_for(state, member, now)
             .into_iter()
             .filter(|export| export.paths.iter().any(|path| path.relay() == broker));

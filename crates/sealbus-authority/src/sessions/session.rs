@@ -1,16 +1,20 @@
 //! One management connection: what its process has been sent, and what it has reported.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, StreamId, Time};
+use sealbus_proto::link::REFRESH_INTERVAL;
 use sealbus_proto::wire::enrol::NodeKind;
-use sealbus_proto::wire::management::{FromAuthority, MAX_RECOVERY_COPIES, MAX_REPORTED, Report, RunReport, RunStage};
+use sealbus_proto::wire::management::{FromAuthority, MAX_RECOVERY_COPIES, MAX_REPORTED, RunReport, RunStage};
 use sealbus_proto::wire::partner::{ReportContent, StreamReport};
-use sealbus_proto::wire::snapshot::{PolicyHead, Snapshot};
+use sealbus_proto::wire::snapshot::{Delta, PolicyHead};
 
 use super::observation::Observation;
+use super::outbox::PresenceChange;
 use super::presence::Presence;
+use super::provisioning::is_provisioned_alike;
 use super::storage::StorageWatch;
 use crate::policy::module_piece;
 use crate::recovery::lacks_revocations;
@@ -18,6 +22,8 @@ use crate::state::State;
 
 /// The most observations that are held for one link between two polls.
 const MAX_OBSERVATIONS: usize = 4 * MAX_REPORTED;
+/// How long an earlier state is kept for a process that does not renew its lease.
+const MAX_BASE_AGE: Duration = REFRESH_INTERVAL.saturating_mul(2);
 
 /// The authority's state for one management connection.
 #[derive(Debug)]
@@ -36,15 +42,22 @@ pub(super) struct ManagementSession {
     is_owed: bool,
     /// How many more recovery copies it may hand in. `None` until it has been asked for them.
     pub(super) recovery_copies_allowed: Option<usize>,
-    pub(super) is_presence_stored: bool,
-    /// The number of its request for a fresh snapshot, until it is answered.
+    /// How its presence has changed since that was last given out, if it has.
+    presence_change: Option<PresenceChange>,
+    /// The number of its request to renew its lease, until it is answered.
     pub(super) request: Option<u64>,
-    /// The last snapshot that it was sent.
-    sent: Option<Arc<Snapshot>>,
-    /// The last revision at which `sent` was found still to be what the node should hold.
-    pub(super) checked: u64,
+    /// Whether a change has been made that may concern it.
+    pub(super) is_stale: bool,
+    /// The revision and the time of the last snapshot or delta that it was sent.
+    sent: Option<(u64, Time)>,
+    /// The head in that. The process may since have shown a later one, which it had from a relay.
+    sent_head: Option<PolicyHead>,
+    /// A state and a time whose snapshot has the config that it holds. Without one, it is sent a whole snapshot.
+    base: Option<(Arc<State>, Time)>,
+    /// The last revision at which it was found to have been sent all that it should hold.
+    checked: u64,
     /// The revision that the process last reported as its own.
-    pub(super) confirmed: u64,
+    confirmed: u64,
     pub(super) observations: Vec<Observation>,
     pub(super) storage: StorageWatch,
 }
@@ -52,16 +65,19 @@ pub(super) struct ManagementSession {
 impl ManagementSession {
     pub(super) fn new(node: NodeId, generation: u32, now: Time) -> Self {
         Self {
-            presence: Presence { node, is_connected: true, leased_at: now, report: Report::default() },
+            presence: Presence { node, is_connected: true, leased_at: now, confirmed: 0, report: Arc::default() },
             generation: Some(generation),
             fetch: None,
             head: None,
             is_head_checked: false,
             is_owed: false,
             recovery_copies_allowed: None,
-            is_presence_stored: false,
+            presence_change: Some(PresenceChange::Reported),
             request: None,
+            is_stale: false,
             sent: None,
+            sent_head: None,
+            base: None,
             checked: 0,
             confirmed: 0,
             observations: Vec::new(),
@@ -78,12 +94,25 @@ impl ManagementSession {
         !self.presence.report.publishing.is_empty()
     }
 
-    /// Whether the process has taken up the last snapshot that it was sent.
+    /// Whether the process has taken up the last that it was sent.
     pub(super) fn has_confirmed(&self) -> bool {
-        self.sent.as_ref().is_none_or(|sent| self.confirmed >= sent.revision)
+        self.sent.is_none_or(|(revision, _)| self.confirmed >= revision)
     }
 
-    /// The next message that is due and is not a snapshot.
+    pub(super) fn confirm(&mut self, revision: u64) {
+        self.confirmed = revision;
+    }
+
+    pub(super) fn note_presence(&mut self, change: PresenceChange) {
+        self.presence_change = self.presence_change.max(Some(change));
+    }
+
+    /// Lets go of a state that is old, so that a process which renews nothing cannot keep it in memory.
+    pub(super) fn forget_old_base(&mut self, state: &State, now: Time) {
+        self.base.take_if(|(base, at)| base.revision() != state.revision() && now.distance(*at) > MAX_BASE_AGE);
+    }
+
+    /// The next message that is due and is not a snapshot or a delta.
     pub(super) fn poll_link(&mut self, state: &State) -> Option<FromAuthority> {
         let node = state.node(self.presence.node)?;
         if !node.link.admits(self.generation?) {
@@ -104,8 +133,10 @@ impl ManagementSession {
     }
 
     /// The answer to a request for a snapshot during a recovery. Only a revoked member gets one, which has no key.
-    pub(super) fn poll_in_recovery(&mut self, state: &State, now: Time) -> Option<FromAuthority> {
+    pub(super) fn poll_in_recovery(&mut self, state: &Arc<State>, now: Time) -> Option<FromAuthority> {
         let node = state.node(self.presence.node)?;
+        // A recovery replaces records wholesale.
+        self.base.take_if(|_| node.revoked_at.is_none());
         let has_later_head = self.head.iter().any(|held| PolicyHead::rank_of(held) > PolicyHead::rank_of(state.head()));
         if node.revoked_at.is_some() && node.kind == NodeKind::Member && !has_later_head {
             return self.poll(state, now);
@@ -116,49 +147,53 @@ impl ManagementSession {
         Some(FromAuthority::Recovering { is_behind: lacks_revocations(state, self.head.as_ref()?) })
     }
 
-    /// A snapshot, if the process has asked for one or its node's config has changed.
-    pub(super) fn poll(&mut self, state: &State, now: Time) -> Option<FromAuthority> {
-        self.generation.filter(|_| self.is_checked())?;
-        // A partner or a broker needs the lists of runs for others, who cannot ask for them here.
-        let due = |sent: &Arc<Snapshot>| {
-            if sent.config.federation.is_some() || sent.config.provisioning.is_some() {
-                state.revision()
-            } else {
-                state.urgent_revision()
-            }
+    /// What the process lacks, if it has asked for a renewal or its node's config has changed.
+    pub(super) fn poll(&mut self, state: &Arc<State>, now: Time) -> Option<FromAuthority> {
+        self.generation.filter(|_| self.is_checked() && self.presence.is_connected)?;
+        let is_asked = self.request.is_some() || self.is_owed;
+        (is_asked || (self.is_stale && self.sent.is_some())).then_some(())?;
+        let node = state.node(self.presence.node).filter(|node| node.has_joined())?;
+        let earlier = self.base.replace((state.clone(), now));
+        let earlier = earlier.as_ref().map(|(before, then)| (&**before, *then));
+        let delta = earlier.and_then(|earlier| state.delta(earlier, node.id, now));
+        let is_same = match &delta {
+            Some(delta) => delta.is_renewal(),
+            None => earlier.is_some_and(|earlier| is_provisioned_alike(earlier, (state, now), node.id)),
         };
-        let is_behind = self.is_owed || self.sent.as_ref().is_some_and(|sent| self.checked < due(sent));
-        if !self.presence.is_connected || (self.request.is_none() && !is_behind) {
+        (self.checked, self.is_stale, self.is_owed) = (state.revision(), false, false);
+        if is_same && !is_asked {
             return None;
         }
-        let snapshot = Arc::new(state.snapshot(self.presence.node, now)?);
-        self.checked = state.revision();
-        // Commands wait only for those who seal or relay.
-        self.is_presence_stored &= !self.presence.may_be_publishing();
-        let answers = self.request.take();
-        let is_same = self.sent.as_ref().is_some_and(|sent| sent.config == snapshot.config);
-        if !std::mem::take(&mut self.is_owed) && answers.is_none() && is_same {
-            return None;
-        }
-        self.head = Some(snapshot.head.clone());
-        (self.sent, self.presence.leased_at, self.is_presence_stored) = (Some(snapshot.clone()), now, false);
-        Some(FromAuthority::Snapshot { snapshot, answers })
+        let (answers, held) = (self.request.take(), std::mem::replace(&mut self.sent_head, state.head().clone()));
+        self.head = Some(state.head().clone());
+        let has_logs = self.presence.report.storage.is_some();
+        self.note_presence(if has_logs && answers.is_none() {
+            PresenceChange::Confirmed
+        } else {
+            PresenceChange::Leased
+        });
+        self.presence.leased_at = now;
+        Some(match delta.zip(self.sent.replace((state.revision(), now))) {
+            Some((delta, base)) => {
+                let head = state.head().clone().filter(|head| Some(head) != held.as_ref());
+                FromAuthority::Delta { delta: Delta { base, head, ..delta }.into(), answers }
+            }
+            None => FromAuthority::Snapshot { snapshot: state.snapshot(node.id, now)?.into(), answers },
+        })
     }
 
-    /// The presence to store, if it has changed. `Some(None)` deletes it: a process that has gone is remembered only if
-    /// it may still be publishing on its lease.
-    pub(super) fn poll_presence(&mut self) -> Option<Option<Presence>> {
-        if self.has_confirmed() {
-            self.presence.report.revision = self.checked;
+    /// Its presence, if that has changed.
+    pub(super) fn poll_presence(&mut self) -> Option<(Presence, PresenceChange)> {
+        if self.has_confirmed() && std::mem::replace(&mut self.presence.confirmed, self.checked) != self.checked {
+            self.note_presence(PresenceChange::Confirmed);
         }
-        let is_worth_keeping = self.presence.is_connected || self.presence.may_be_publishing();
-        (!std::mem::replace(&mut self.is_presence_stored, true))
-            .then(|| is_worth_keeping.then(|| self.presence.clone()))
+        self.presence_change.take().map(|change| (self.presence.clone(), change))
     }
 
     /// Reports each run that has changed, or gone, since the process's last report.
     pub(super) fn observe_runs(&mut self, now_running: &[RunReport]) {
-        let before = self.presence.report.publishing.clone();
+        let report = self.presence.report.clone();
+        let before = &report.publishing;
         let changed = now_running.iter().filter(|run| !before.contains(run)).map(|run| (run, true));
         let gone =
             before.iter().filter(|run| !now_running.iter().any(|other| other.run == run.run)).map(|run| (run, false));

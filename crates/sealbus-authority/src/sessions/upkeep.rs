@@ -3,19 +3,19 @@
 use sealbus_model::Time;
 
 use crate::federation::forget_departed_members;
-use crate::identity::{flag_late_switches, renew_certificates, renewal_times};
+use crate::identity::{flag_late_switches, next_renewal, switch_deadlines};
 use crate::modes::attestation_deadlines;
-use crate::policy::{maintain_streams, policy_deadlines};
+use crate::policy::{meet_stream_deadlines, policy_deadlines, sweep_streams};
 use crate::routing::forget_old_routes;
 use crate::state::{Draft, State};
 
 impl State {
-    /// When [`Draft::upkeep`] next has something to do that cannot wait.
+    /// When [`Draft::meet_deadlines`] next has something to do.
     pub fn next_deadline(&self) -> Time {
         policy_deadlines(self)
             .chain(attestation_deadlines(self))
-            .chain(renewal_times(self, Time::MAX..Time::MAX).map(|(.., due)| due))
-            .chain(self.nodes().filter_map(|node| node.switch_due))
+            .chain(next_renewal(self))
+            .chain(switch_deadlines(self).next().map(|(_, due)| due))
             .chain(self.settings.retiring_root.as_ref().map(|old| old.until()))
             .min()
             .unwrap_or(Time::MAX)
@@ -23,14 +23,18 @@ impl State {
 }
 
 impl Draft<'_> {
-    /// Does what has fallen due, and forgets what nothing retained can need any more.
-    pub fn upkeep(&mut self) {
-        self.drop_recovery_keys();
-        renew_certificates(self);
+    /// Does what has fallen due. The end of any draft sees to rights, certificates and attestations.
+    pub fn meet_deadlines(&mut self) {
         flag_late_switches(self);
+        meet_stream_deadlines(self);
+    }
+
+    /// The same, and forgets what nothing retained can need any more. It looks at the whole domain.
+    pub fn upkeep(&mut self) {
+        self.meet_deadlines();
+        self.drop_recovery_keys();
         forget_old_routes(self);
         forget_departed_members(self);
-        maintain_streams(self);
-        self.needs_reconcile |= attestation_deadlines(&self.state).any(|due| due <= self.now);
+        sweep_streams(self);
     }
 }

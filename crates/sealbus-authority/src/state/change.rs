@@ -18,7 +18,7 @@ use crate::modes::tables::Allowance;
 use crate::policy::tables::StreamSettings;
 
 /// One step of a draft. `audit/facts.rs` has the words in which the log tells of each.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) enum Change {
     DomainCreated { domain: Domain },
     ServerConfigured { listen: String, advertise: Option<String>, has_relay: bool },

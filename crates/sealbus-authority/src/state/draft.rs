@@ -1,13 +1,15 @@
 //! The draft of a change. Each folder adds its own steps to it, and `steps/commit.rs` begins and finishes it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use sealbus_crypto::Entropy;
-use sealbus_model::{Domain, StreamId, Time};
+use sealbus_model::{Domain, NodeId, StreamId, Time};
 
 use super::change::Change;
 use super::domain::State;
 use super::error::PolicyError;
+use crate::identity::tables::Pads;
 
 /// One change to a domain that is being made, step by step, on a copy of its state.
 ///
@@ -22,14 +24,34 @@ pub struct Draft<'a> {
     pub(crate) changes: Vec<Change>,
     /// The streams whose views all get new keys in `finish`.
     pub(crate) streams_to_rotate: BTreeSet<StreamId>,
-    /// Whether `finish` must work out views and routes again even if `changes` is empty.
-    pub(crate) needs_reconcile: bool,
+    /// Whether `finish` is to look at every stream and certificate, as it must once the clock has been set.
+    pub(crate) reviews_all: bool,
+    /// The pads that the driver has loaded or a step has made, each with whether it is to be stored.
+    pub(crate) pads: BTreeMap<NodeId, (Arc<Pads>, bool)>,
+    /// For each stream to which a step has given access: at least the views that it needs, by their text. `None` if a
+    /// later step may have made it need others.
+    pub(crate) views_needed: BTreeMap<StreamId, Option<BTreeSet<String>>>,
 }
 
 impl Draft<'_> {
     /// The domain with the steps so far. Views and keys follow only in `finish`.
     pub fn state(&self) -> &State {
         &self.state
+    }
+
+    /// A copy that takes its randomness from elsewhere.
+    pub fn fork<'b>(&self, entropy: &'b mut dyn Entropy) -> Draft<'b> {
+        Draft {
+            before: self.before.clone(),
+            state: self.state.clone(),
+            now: self.now,
+            entropy,
+            changes: self.changes.clone(),
+            streams_to_rotate: self.streams_to_rotate.clone(),
+            reviews_all: self.reviews_all,
+            pads: self.pads.clone(),
+            views_needed: self.views_needed.clone(),
+        }
     }
 
     /// Refuses any domain but this authority's own.

@@ -1,16 +1,16 @@
-//! Read-only lookups of nodes, streams, grants, runs and backups.
+//! Read-only lookups of nodes, streams, runs and backups.
 
 use std::sync::Arc;
 
 use sealbus_crypto::backup::BackupSealingKey;
-use sealbus_model::{Grant, NodeId, NodeName, RunId, StreamId, StreamName, Time, ViewId};
+use sealbus_model::{NodeId, NodeName, RunId, StreamId, StreamName, Time, ViewId};
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::snapshot::ListedRun;
 
 use super::domain::State;
 use super::error::PolicyError;
-use crate::identity::tables::Node;
-use crate::policy::tables::Stream;
+use crate::identity::tables::{ADMIN, Node, NodeTag};
+use crate::policy::tables::{RunTag, Stream, StreamTag};
 
 impl State {
     /// All nodes, including revoked ones.
@@ -24,7 +24,15 @@ impl State {
 
     /// The node that has this name and is not revoked.
     pub fn node_named(&self, name: &NodeName) -> Option<&Node> {
-        self.nodes().find(|node| node.name == *name && node.revoked_at.is_none())
+        self.nodes_tagged(NodeTag::Named(name.clone())).next()
+    }
+
+    pub(crate) fn admin(&self) -> Option<&Node> {
+        self.node_named(&NodeName::parse_in(ADMIN, self.domain()).ok()?)
+    }
+
+    pub(crate) fn nodes_tagged(&self, tag: NodeTag) -> impl Iterator<Item = &Node> {
+        self.nodes.tagged(tag).map(|(_, node)| node)
     }
 
     /// The nodes that have joined and are not revoked.
@@ -40,12 +48,14 @@ impl State {
     /// This domain's relays that have joined and are not revoked. The built-in one counts only if `serve` runs it.
     pub fn relays(&self) -> impl Iterator<Item = &Node> {
         let exists = |node: &&Node| self.settings.has_relay || !node.is_built_in_relay();
-        self.linked_nodes().filter(|node| node.kind == NodeKind::Relay).filter(exists)
+        self.nodes_tagged(NodeTag::Server)
+            .filter(|node| node.kind == NodeKind::Relay && node.has_joined())
+            .filter(exists)
     }
 
     /// This domain's brokers that are not revoked, whether or not they have joined yet.
     pub fn brokers(&self) -> impl Iterator<Item = &Node> {
-        self.nodes().filter(|node| node.kind == NodeKind::Broker && node.revoked_at.is_none())
+        self.nodes_tagged(NodeTag::Server).filter(|node| node.kind == NodeKind::Broker)
     }
 
     /// The name of a relay or broker, of this domain or of a partner.
@@ -64,12 +74,26 @@ impl State {
     }
 
     pub fn stream_named(&self, name: &StreamName) -> Option<&Stream> {
-        self.streams().find(|stream| stream.name == *name)
+        self.streams_tagged(StreamTag::Named(name.clone())).next()
     }
 
-    /// The grants that this domain has made and that have not expired.
-    pub fn grants(&self, now: Time) -> impl Iterator<Item = &Grant> {
-        self.grants.values().map(Arc::as_ref).filter(move |grant| grant.until.is_none_or(|until| now < until))
+    pub fn streams_on_carriers(&self) -> impl Iterator<Item = &Stream> {
+        self.streams_tagged(StreamTag::OnCarrier)
+    }
+
+    /// The streams that have a record of this member as a reader or as a publisher.
+    pub(crate) fn streams_of(&self, member: NodeId) -> impl Iterator<Item = &Stream> {
+        self.streams_tagged(StreamTag::Member(member))
+    }
+
+    pub(crate) fn streams_tagged(&self, tag: StreamTag) -> impl Iterator<Item = &Stream> {
+        self.streams.tagged(tag).map(|(_, stream)| stream)
+    }
+
+    /// The streams whose next deadline has come.
+    pub(crate) fn streams_due(&self, now: Time) -> impl Iterator<Item = &Stream> {
+        let end = StreamTag::Due(now + std::time::Duration::from_nanos(1));
+        self.streams.tagged_between(StreamTag::Due(Time::MIN), end).map(|(.., stream)| stream)
     }
 
     /// Whether some publisher has lost a right, and relays have yet to report where its runs ended.
@@ -79,14 +103,12 @@ impl State {
 
     /// One publisher's runs on a stream that are listed.
     pub(crate) fn runs_of(&self, stream: StreamId, publisher: NodeId) -> impl Iterator<Item = &ListedRun> {
-        self.runs.get(&stream).into_iter().flat_map(|runs| &runs.listed).filter(move |run| run.publisher == publisher)
+        self.runs.get(&stream).and_then(|runs| runs.0.get(&publisher)).into_iter().flat_map(|runs| &runs.listed)
     }
 
     /// Whether a run's publisher has reported that its signed end was acknowledged.
-    pub fn is_finished(&self, stream: StreamId, run: RunId) -> bool {
-        self.runs
-            .get(&stream)
-            .is_some_and(|runs| runs.listed.iter().any(|listed| listed.run == run && listed.end_sealed_at.is_some()))
+    pub fn is_finished(&self, stream: StreamId, publisher: NodeId, run: RunId) -> bool {
+        self.runs_of(stream, publisher).any(|listed| listed.run == run && listed.end_sealed_at.is_some())
     }
 
     /// How many events were kept from a view for having no fields, or for lacking a field that it pseudonymises, in the
@@ -97,7 +119,8 @@ impl State {
             Some(stream) => stream.views.get(&view).filter(|one| one.view.needs_fields()).map(|_| ViewId::FULL),
             None => Some(view),
         };
-        let counts = self.runs.get(&stream).into_iter().flat_map(|runs| runs.withheld.values().flatten());
+        let counts = self.runs.get(&stream).into_iter().flat_map(|runs| runs.0.tagged(RunTag::Withholds));
+        let counts = counts.flat_map(|(_, runs)| runs.withheld.values().flatten());
         counts.filter(|(id, _)| Some(*id) == counted).fold(0, |sum, (_, count)| count.saturating_add(sum))
     }
 

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use sealbus_crypto::Digest;
 use sealbus_model::{Action, Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName, Time, View};
-use sealbus_proto::wire::enrol::NodeKeys;
+use sealbus_proto::wire::enrol::{NodeKeys, NodeKind};
 use sealbus_proto::wire::partner::SharedMember;
 
 use super::domain::State;
 use crate::federation::tables::{Exclusions, ForeignMember, excludes};
-use crate::identity::tables::Node;
+use crate::identity::tables::{Node, NodeTag};
 
 /// A member of this domain or of another, as far as grants are concerned.
 #[derive(Debug, Clone, Copy)]
@@ -37,6 +37,11 @@ impl Member<'_> {
             Principal::Member(name) => name == self.name,
             Principal::Role(role) => self.roles.contains(role),
         }
+    }
+
+    /// Its roles, and then its name.
+    pub fn principals(&self) -> impl Iterator<Item = Principal> {
+        self.roles.iter().cloned().map(Principal::Role).chain([Principal::Member(self.name.clone())])
     }
 
     /// Whether the grant applies to this member, given its exclusions and any keys to which the grant is pinned.
@@ -90,6 +95,24 @@ impl State {
         self.members().map(Node::as_member).chain(foreign_members.map(|foreign| foreign.as_member(self)))
     }
 
+    /// Those of them that are, or have, this name or role.
+    pub fn members_with(&self, who: &Principal) -> impl Iterator<Item = Member<'_>> + use<'_> {
+        let tag = match who {
+            Principal::Member(name) => NodeTag::Named(name.clone()),
+            Principal::Role(role) => NodeTag::Role(role.clone()),
+        };
+        let own = self.nodes_tagged(tag).filter(|node| node.kind == NodeKind::Member).map(Node::as_member);
+        own.chain(self.foreign_members.tagged(who.clone()).map(|(_, foreign)| foreign.as_member(self)))
+    }
+
+    /// The one of them that has this id.
+    pub(crate) fn present_member(&self, id: NodeId) -> Option<Member<'_>> {
+        match self.node(id) {
+            Some(node) => (node.kind == NodeKind::Member && node.revoked_at.is_none()).then(|| node.as_member()),
+            None => self.foreign_members.get(&id).filter(|foreign| foreign.is_present).map(|one| one.as_member(self)),
+        }
+    }
+
     /// The node or foreign member with this id, even if it has been revoked or has left.
     pub fn member(&self, id: NodeId) -> Option<Member<'_>> {
         self.node(id).map(Node::as_member).or_else(|| Some(self.foreign_members.get(&id)?.as_member(self)))
@@ -97,8 +120,8 @@ impl State {
 
     /// The view that a member's grants, its roles' included, add up to. `None` if it holds none.
     pub fn access(&self, member: Member<'_>, action: Action, stream: &StreamName, now: Time) -> Option<View> {
-        let held =
-            self.grants(now).filter(|grant| grant.action == action && grant.stream == *stream && member.holds(grant));
+        let named = member.principals().flat_map(|who| self.grants_between(&who, stream, now));
+        let held = named.filter(|grant| grant.action == action && member.holds(grant));
         let scopes: Vec<_> = held.map(|grant| grant.scope.clone()).collect();
         if member.is_admin { Some(View::full()) } else { (!scopes.is_empty()).then(|| View::new(scopes)) }
     }
@@ -106,7 +129,7 @@ impl State {
     /// Whether the member publishes or reads the stream, which may be another domain's.
     pub fn has_part_in(&self, member: NodeId, stream: StreamId) -> bool {
         match self.stream(stream) {
-            Some(own) => own.readers.contains_key(&member) || own.publishers.contains_key(&member),
+            Some(own) => own.has_member(member),
             None => self.imports(member).any(|export| export.stream.id == stream),
         }
     }

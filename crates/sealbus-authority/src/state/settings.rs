@@ -54,7 +54,7 @@ pub struct Settings {
     /// Each handover from one approval key to the next, oldest first.
     pub(crate) successions: Vec<Succession>,
     pub banned: BTreeSet<ModuleId>,
-    /// The number of the latest grant.
+    /// The number of the latest grant, until that had a row of its own.
     pub(crate) grants_made: u64,
     /// The links between relays that this domain has declared.
     pub links: Vec<Link>,
@@ -117,10 +117,6 @@ impl Singleton<Settings, StateOwner> {
 
     pub(crate) fn edit_attestation_period(&mut self, _: ModesOwner) -> &mut Duration {
         &mut self.edit(OWNER).attestation_period
-    }
-
-    pub(crate) fn edit_grants_made(&mut self, _: PolicyOwner) -> &mut u64 {
-        &mut self.edit(OWNER).grants_made
     }
 
     pub(crate) fn edit_drained(&mut self, _: PolicyOwner) -> &mut BTreeMap<NodeId, NodeId> {

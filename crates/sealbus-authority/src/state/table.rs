@@ -1,6 +1,5 @@
 //! The containers of records, which any folder can read and only their owner can write, and their rows in a store.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::marker::PhantomData;
 use std::ops::Deref;
@@ -10,6 +9,8 @@ use std::sync::Arc;
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use zeroize::Zeroizing;
 
+use super::records::{Record, Records};
+
 /// One record as a store holds it.
 #[derive(Clone, PartialEq)]
 pub struct Row {
@@ -18,48 +19,58 @@ pub struct Row {
     pub value: Option<Zeroizing<Vec<u8>>>,
 }
 
-/// Records of one kind by their ids, each stored as the row `PREFIX/ID`. Clones share the records.
+impl Row {
+    /// The start of the key of each row that holds a node's pads. A state is loaded without those.
+    pub const PADS: &str = "pads/";
+
+    pub(crate) fn new(key: impl Into<String>, record: Option<&impl Stored>) -> Self {
+        Self { key: key.into(), value: record.map(Stored::to_stored) }
+    }
+}
+
+/// Records of one kind by their ids, each stored as the row `PREFIX/ID`.
 ///
-/// It dereferences to the map for reading. Writing takes an `Owner`, which only one folder can make.
+/// It dereferences to the records for reading. Writing takes an `Owner`, which only one folder can make.
 #[derive(Debug, Clone)]
-pub(crate) struct Table<K, V, Owner> {
-    records: BTreeMap<K, Arc<V>>,
+pub(crate) struct Table<K: Ord, V: Record, Owner> {
+    pub(super) records: Records<K, V>,
     owner: PhantomData<Owner>,
 }
 
-impl<K, V, Owner> Table<K, V, Owner> {
+impl<K: Ord, V: Record, Owner> Table<K, V, Owner> {
     pub(super) fn new() -> Self {
-        Self { records: BTreeMap::new(), owner: PhantomData }
+        Self { records: Records::default(), owner: PhantomData }
     }
 
     /// The records, for their owner to change.
-    pub(crate) fn edit(&mut self, _: Owner) -> &mut BTreeMap<K, Arc<V>> {
+    pub(crate) fn edit(&mut self, _: Owner) -> &mut Records<K, V> {
         &mut self.records
     }
 }
 
-impl<K: Display + FromStr + Ord, V: Stored + PartialEq, Owner> Table<K, V, Owner> {
+impl<K: Clone + Display + FromStr + Ord, V: Record + Stored> Records<K, V> {
     /// Takes in one stored row. No value deletes the record.
     pub(super) fn load(&mut self, id: &str, value: Option<&[u8]>) -> Result<(), StoredError> {
-        let id = id.parse().map_err(|_| StoredError::Damaged)?;
+        let id = parse_id(id)?;
         match value {
-            Some(value) => self.records.insert(id, V::from_stored(value)?.into()),
-            None => self.records.remove(&id),
-        };
+            Some(value) => self.insert(id, V::from_stored(value)?),
+            None => _ = self.remove(&id),
+        }
         Ok(())
     }
 
-    /// Appends the rows that turn `before` into this table.
+    /// Appends the rows that turn `before` into these records.
     pub(super) fn diff(&self, before: &Self, prefix: &str, rows: &mut Vec<Row>) {
-        let row = |id: &K, value| Row { key: format!("{prefix}/{id}"), value };
-        let is_same = |id: &K, new: &Arc<V>| before.get(id).is_some_and(|old| Arc::ptr_eq(old, new) || old == new);
-        rows.extend(self.iter().filter(|(id, new)| !is_same(id, new)).map(|(id, new)| row(id, Some(new.to_stored()))));
-        rows.extend(before.keys().filter(|id| !self.contains_key(id)).map(|id| row(id, None)));
+        rows.extend(self.changes_since(before).map(|(id, _, new)| Row::new(format!("{prefix}/{id}"), new)));
     }
 }
 
-impl<K, V, Owner> Deref for Table<K, V, Owner> {
-    type Target = BTreeMap<K, Arc<V>>;
+pub(super) fn parse_id<K: FromStr>(id: &str) -> Result<K, StoredError> {
+    id.parse().map_err(|_| StoredError::Damaged)
+}
+
+impl<K: Ord, V: Record, Owner> Deref for Table<K, V, Owner> {
+    type Target = Records<K, V>;
 
     fn deref(&self) -> &Self::Target {
         &self.records
@@ -83,7 +94,7 @@ impl<V: Clone + PartialEq, Owner> Singleton<V, Owner> {
         Arc::make_mut(&mut self.record)
     }
 
-    pub(super) fn differs_from(&self, other: &Self) -> bool {
+    pub(crate) fn differs_from(&self, other: &Self) -> bool {
         !Arc::ptr_eq(&self.record, &other.record) && self.record != other.record
     }
 }

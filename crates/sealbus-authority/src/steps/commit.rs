@@ -7,15 +7,18 @@ use sealbus_crypto::certificate::{Algorithm, Root};
 use sealbus_crypto::module::Approver;
 use sealbus_model::{Domain, Time};
 
+use super::touched::{all_streams, touched_by};
 use crate::audit::{append_to_audit_log, extend_history};
+use crate::identity::tables::Pads;
 use crate::identity::{ROOT_LIFETIME, renew_certificates};
 use crate::modes::review_attestations;
 use crate::modes::tables::DEFAULT_ATTESTATION_PERIOD;
 use crate::policy::{
-    assign_brokers, assign_copy_relays, assign_relays, expire_grants, reconcile_streams, upgrade_streams,
+    assign_brokers, assign_copy_relays, assign_relays, date_new_policies, expire_grants, reconcile_streams,
+    upgrade_streams,
 };
 use crate::routing::reroute;
-use crate::state::{Change, Draft, Row, Settings, State};
+use crate::state::{Change, Draft, Extent, Row, Settings, State, Touched};
 
 /// What to write in one transaction, if the store is still at the revision before `state`'s.
 pub struct Commit {
@@ -40,14 +43,18 @@ pub struct NewDomain {
 impl<'a> Draft<'a> {
     /// Begins a change to `state`. Its first step is to remove the grants that have expired.
     pub fn new(state: &State, now: Time, entropy: &'a mut dyn Entropy) -> Self {
+        let (before, mut state) = (state.clone(), state.clone());
+        let pads = state.take_unsplit_pads().into_iter().map(|(id, pads)| (id, (pads, true))).collect();
         let mut draft = Self {
-            before: state.clone(),
-            state: state.clone(),
+            before,
+            state,
             now,
             entropy,
             changes: Vec::new(),
             streams_to_rotate: BTreeSet::new(),
-            needs_reconcile: false,
+            reviews_all: false,
+            pads,
+            views_needed: BTreeMap::new(),
         };
         expire_grants(&mut draft);
         draft
@@ -90,27 +97,41 @@ impl<'a> Draft<'a> {
     }
 
     /// Brings views, keys, routes and certificates into line with the steps taken. `None` if nothing has changed.
-    pub fn finish(mut self) -> Option<Commit> {
+    pub fn finish(self) -> Option<Commit> {
+        self.finish_for(touched_by)
+    }
+
+    /// The same, by comparing every stream with every member. Tests check `finish` against it.
+    pub fn finish_in_full(self) -> Option<Commit> {
+        self.finish_for(|draft| all_streams(&draft.state, &Extent::Everyone))
+    }
+
+    fn finish_for(mut self, touched: fn(&Self) -> Touched) -> Option<Commit> {
         upgrade_streams(&mut self);
-        if !self.changes.is_empty() || self.needs_reconcile {
-            review_attestations(&mut self);
-            assign_brokers(&mut self);
-            assign_relays(&mut self);
-            assign_copy_relays(&mut self);
-            renew_certificates(&mut self);
-            reconcile_streams(&mut self);
-            reroute(&mut self);
-            self.review_copy_alarms();
-        }
-        let mut rows = self.state.rows_since(&self.before);
+        review_attestations(&mut self);
+        let touched = touched(&self);
+        assign_brokers(&mut self, &touched);
+        assign_relays(&mut self, &touched);
+        assign_copy_relays(&mut self, &touched);
+        renew_certificates(&mut self);
+        reconcile_streams(&mut self, &touched);
+        reroute(&mut self, &touched);
+        self.review_copy_alarms(&touched);
+        date_new_policies(&mut self);
+        self.state.number_grants(&self.before);
+
+        let mut rows = self.state.take_rows_to_commit(&self.before);
+        let changed_pads = self.pads.iter().filter(|(_, (_, has_changed))| *has_changed);
+        rows.extend(changed_pads.map(|(id, (pads, _))| Row::new(Pads::key(*id), Some(&**pads))));
         if rows.is_empty() && self.state.head().is_some() {
             return None;
         }
         let erases_secrets = self.changes.iter().any(Change::erases_secrets)
             || (self.before.backups.holds_key() && !self.state.backups.holds_key());
-        let entries = append_to_audit_log(&mut self, &mut rows);
-        extend_history(&mut self, !entries.is_empty(), &mut rows);
-        self.state.advance(self.before.revision() + 1, &rows);
+        let entries = append_to_audit_log(&mut self);
+        extend_history(&mut self, !entries.is_empty());
+        rows.extend(self.state.head_rows_since(&self.before));
+        self.state.advance(self.before.revision() + 1, &self.before, &rows);
         Some(Commit { state: self.state, at: self.now, rows, entries, erases_secrets })
     }
 }

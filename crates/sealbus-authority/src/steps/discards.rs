@@ -48,7 +48,11 @@ pub enum Discarded {
 pub fn discards(before: &State, after: &State, up_since: Option<Time>, now: Time) -> Vec<Discard> {
     let relays = after.network().relays;
     let mut all = Vec::new();
-    for old in before.streams().filter(|old| !old.settings.retention.time.is_zero()) {
+    let concerned: Vec<&Stream> = match after.differs_for_all(before) {
+        true => before.streams().collect(),
+        false => after.stream_changes(before).filter_map(|(old, _)| old).collect(),
+    };
+    for old in concerned.into_iter().filter(|old| !old.settings.retention.time.is_zero()) {
         let log_holders = log_holders_of(before, old);
         if !old.has_had_runs && !may_have_unreported_runs(before, old, &log_holders, up_since) {
             continue;

@@ -1,7 +1,5 @@
 //! Inviting nodes and confirming their joins, with what follows for partners and attachments.
 
-use std::collections::BTreeMap;
-
 use sealbus_crypto::Pad;
 use sealbus_model::{NodeId, NodeName};
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
@@ -11,10 +9,10 @@ use crate::federation::tables::Relation;
 use crate::federation::{end_partnership, expect_partner, note_partner_joined};
 use crate::identity::tables::Enrolment;
 use crate::identity::{
-    InviteRequest, LinkKey, add_node, complete_join, require_current_key, require_room_for_node,
+    InviteRequest, LinkKey, add_node, candidate_pad, complete_join, require_current_key, require_room_for_node,
     retire_if_it_may_have_joined,
 };
-use crate::policy::require_room_for_access;
+use crate::policy::require_room_for_member;
 use crate::state::{Draft, PolicyError, require};
 
 impl Draft<'_> {
@@ -22,27 +20,23 @@ impl Draft<'_> {
     pub fn invite(&mut self, request: InviteRequest) -> Result<Invite, PolicyError> {
         let earlier = self.state.node_named(&request.name).map(|node| node.id);
         let invite = invite_in_place_of(self, earlier, request)?;
-        require_room_for_access(self).map(|()| invite)
+        require_room_for_member(self, invite.id).map(|()| invite)
     }
 
-    /// Like `invite` for each of many different names, but it looks at all the other nodes only once. An error about
-    /// one request comes with its index.
+    /// Like `invite` for each of many names. An error comes with the index of its request.
     pub fn invite_all(&mut self, requests: &[InviteRequest]) -> Result<Vec<Invite>, (Option<usize>, PolicyError)> {
-        let present = self.state.nodes().filter(|node| node.revoked_at.is_none());
-        let known: BTreeMap<NodeName, NodeId> = present.map(|node| (node.name.clone(), node.id)).collect();
-        let invite = |(index, request): (usize, &InviteRequest)| {
-            invite_in_place_of(self, known.get(&request.name).copied(), request.clone())
-                .map_err(|why| (Some(index), why))
-        };
-        let invites = requests.iter().enumerate().map(invite).collect::<Result<_, _>>()?;
-        require_room_for_access(self).map(|()| invites).map_err(|why| (None, why))
+        let invite =
+            |(index, request): (usize, &InviteRequest)| self.invite(request.clone()).map_err(|why| (Some(index), why));
+        requests.iter().enumerate().map(invite).collect()
     }
 
-    /// Spends a node's invite, if that is still open. Call this once the node has authenticated a link.
+    /// Spends a node's invite, if that is still open. Call this once the node has authenticated a link, with
+    /// its pads loaded.
     pub fn confirm_join(&mut self, key: &LinkKey) -> Result<(), HandshakeError> {
         require_current_key(self, key)?;
         let id = key.greeting.node;
-        if let Enrolment::Invited { candidate: Some((pad, keys)), .. } = self.state.nodes[&id].enrolment.clone() {
+        if let Enrolment::Invited { candidate: Some((_, keys)), .. } = self.state.nodes[&id].enrolment.clone() {
+            let pad = candidate_pad(self, id).ok_or(HandshakeError::Unknown)?;
             complete_join(self, id, pad, keys);
             note_partner_joined(self, id);
         }

@@ -6,6 +6,7 @@ mod discards;
 mod drain;
 mod invite;
 mod revoke;
+mod touched;
 
 pub use commit::{Commit, NewDomain};
 pub use discards::{Discard, Discarded, discards};

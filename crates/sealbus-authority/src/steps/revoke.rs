@@ -23,7 +23,8 @@ impl Draft<'_> {
         self.state.nodes.revoke(id, self.now);
         self.changes.push(Change::Revoked { name: name.clone() });
         remove_links_to(&mut self.state, |end| *end == id);
-        Ok(revoke_grants(self, |grant| matches!(&grant.who, Principal::Member(member) if member == name)))
+        let (who, now) = (Principal::Member(name.clone()), self.now);
+        Ok(revoke_grants(self, |state| state.grants_to(&who, now).map(|grant| grant.id).collect()))
     }
 
     /// Ends the grants that name `who`, on one stream or on all, and returns them. A foreign member also loses what its
@@ -38,8 +39,11 @@ impl Draft<'_> {
             .map(|stream| own_stream(self, stream))
             .transpose()?;
         require_grantee(&self.state, who)?;
-        let ended =
-            revoke_grants(self, |grant| grant.who == *who && stream.is_none_or(|stream| grant.stream == *stream));
+        let now = self.now;
+        let ended = revoke_grants(self, |state| match stream {
+            Some(stream) => state.grants_between(who, stream, now).map(|grant| grant.id).collect(),
+            None => state.grants_to(who, now).map(|grant| grant.id).collect(),
+        });
         let is_excluded =
             matches!(who, Principal::Member(name) if exclude_if_needed(self, name, stream, !ended.is_empty()));
         self.state.backups.note_revoked(who, stream);

@@ -145,7 +145,7 @@ pub enum ModuleRefusal {
 }
 
 /// The keys and the module that one generation of a pad gives a connection.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ChannelKeys {
     /// The pre-shared key of the Noise handshake.
     pub handshake: Secret,

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use bytes::Bytes;
-use sealbus_authority::{Backup, Draft, PolicyError, Row, State, revision_after_restore};
+use sealbus_authority::{Backup, Draft, Pads, PolicyError, Row, State, revision_after_restore};
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::backup::{BackupKey, BackupSealingKey, SealedBackup};
 use sealbus_model::Time;
 use sealbus_net::{files, system_time};
 use sealbus_node::{Home, HomeError};
 use sealbus_proto::link::Lease;
-use sealbus_proto::wire::stored::StoredError;
+use sealbus_proto::wire::stored::{Stored, StoredError};
 
 use super::handle::{APPROVAL_KEY, Authority, Committed, DATABASE};
 use crate::ServerError;
@@ -28,7 +28,7 @@ impl Authority {
         if matches!(self.home.identity(), Err(HomeError::NotJoined(_))) {
             return Err(ServerError::NotFirstHome(self.home.path().to_owned()));
         }
-        let (made_at, (revision, rows)) = (system_time(), self.store.changes_since(0).await?);
+        let (made_at, (revision, rows)) = (system_time(), self.store.all_rows().await?);
         let state = State::load(revision, &rows).map_err(StoreError::from)?;
         state.require_recovered()?;
         let lock = new.or(state.backup_sealing_key()).ok_or(PolicyError::NoBackupKey)?;
@@ -60,6 +60,13 @@ impl Authority {
         let (pads, commit) = {
             let mut entropy = SystemEntropy;
             let mut draft = Draft::new(&before, now, &mut entropy);
+            for Row { key, value } in &rows {
+                if let Some((id, value)) =
+                    key.strip_prefix(Row::PADS).and_then(|id| id.parse().ok()).zip(value.as_ref())
+                {
+                    draft.load_pads(id, Pads::from_stored(value).map_err(StoreError::from)?);
+                }
+            }
             (draft.restore((revision, made_at), key), draft.finish().expect("a restore is recorded"))
         };
         for (name, content) in &files {

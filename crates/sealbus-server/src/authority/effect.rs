@@ -10,8 +10,9 @@ use super::handle::Authority;
 use super::policy_posts::post_policies;
 use crate::ServerError;
 
-const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
+pub(super) const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
+/// The least pause between two looks. It grows with the time that has passed.
+const MIN_PAUSE: Duration = Duration::from_millis(1);
 
 impl Authority {
     /// Waits until the connected publishers and relays of every stream that differs between `before` and `after` have
@@ -22,17 +23,20 @@ impl Authority {
             // If this fails, a server tries again, and the publishers are named as unaware either way.
             let _ = tokio::time::timeout_at(deadline, post_policies(self, stream)).await;
         }
+        let (nodes, began_at) = (change.nodes(), Instant::now());
         loop {
             let looked_at = Instant::now();
-            let (presence, state, is_serving) = (self.presence().await?, self.state().await?, self.is_serving().await?);
+            let (presence, state, is_serving) =
+                (self.presence_of(Some(&nodes)).await?, self.state().await?, self.is_serving().await?);
             // A server shows in a newly promoted database only once it has found it.
             let is_on_its_way = !is_serving && self.is_serving_here()?;
             let effect = change.effect(&state, &presence, is_serving || is_on_its_way, system_time());
             if !(effect.is_pending || is_on_its_way) || Instant::now() >= deadline {
                 return Ok(effect);
             }
-            // With many members each poll is costly, and takes time from the server that is being waited for.
-            tokio::time::sleep_until(deadline.min(Instant::now() + POLL_INTERVAL.max(looked_at.elapsed() * 4))).await;
+            // With many publishers each look is costly, and takes time from the server that is being waited for.
+            let pause = MIN_PAUSE.max(began_at.elapsed() / 8).max(looked_at.elapsed() * 4);
+            tokio::time::sleep_until(deadline.min(Instant::now() + pause)).await;
         }
     }
 }

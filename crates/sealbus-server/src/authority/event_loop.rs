@@ -1,17 +1,19 @@
-//! The loop of a running authority: it takes in what nodes send, writes it to the store, and sends them snapshots.
+//! The loop of a running authority: it takes in what nodes send, writes it to the store, and tells them of changes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use sealbus_authority::{Dispatch, KeyOrder, Observation, Presence, SessionId, State};
+use futures_util::future::OptionFuture;
+use sealbus_authority::{Dispatch, KeyOrder, Observation, SessionId, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::{NodeId, Time};
 use sealbus_net::{blocking, steady_time, system_time};
 use sealbus_proto::wire::management::{FromAuthority, MAX_REPORTED, ToAuthority, Traffic};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
 use super::cutoff_scans::CutoffScans;
 use super::evidence;
@@ -19,13 +21,16 @@ use super::handle::Authority;
 use super::link::LinkEvent;
 use super::logging::log_changes;
 use super::policy_posts::PolicyPosts;
-use super::presence::{may_be_cut_off, newest_leases};
+use super::presence_queue::PresenceQueue;
 use super::traffic::TrafficLog;
 use super::uplink::Uplinks;
 use crate::store::{Roster, StoreError};
 
-/// How often the database is checked for changes that commands and other servers have made.
-const POLL_INTERVAL: Duration = Duration::from_millis(25);
+/// How often the store is checked for changes of which nobody has told the server. That is the rule behind a pooler, so
+/// it leaves time for a revocation to take effect within a second.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// The least time between two attempts at a deadline that the first did not meet.
+const DEADLINE_RETRY: Duration = Duration::from_secs(1);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// The least time between two rounds of asking nodes for their traffic.
 const TRAFFIC_INTERVAL: Duration = Duration::from_secs(2);
@@ -33,6 +38,8 @@ const TRAFFIC_INTERVAL: Duration = Duration::from_secs(2);
 const TRAFFIC_INTERVAL_PER_LINK: Duration = Duration::from_millis(3);
 /// Events that may wait for the loop. Past this, links wait to send theirs.
 pub(super) const EVENT_QUEUE: usize = 1024;
+
+type Inbox = mpsc::Receiver<(SessionId, LinkEvent)>;
 
 /// The driver of the authority's session state machine, for the links of one server.
 pub(super) struct EventLoop {
@@ -43,8 +50,8 @@ pub(super) struct EventLoop {
     policy_posts: PolicyPosts,
     /// The other servers. `None` unless the store is shared.
     roster: Option<Roster>,
-    /// The state at the last revision whose changes were logged. `None` before the first step.
-    logged: Option<Arc<State>>,
+    /// The state of the last step. `None` before the first.
+    state: Option<Arc<State>>,
     links: BTreeMap<SessionId, mpsc::Sender<FromAuthority>>,
     /// Where nodes' traffic is added up. `None` if neither the console nor metrics are served.
     traffic: Option<Arc<TrafficLog>>,
@@ -55,10 +62,11 @@ pub(super) struct EventLoop {
     orders: JoinSet<()>,
     /// What nodes have reported, kept until it is written to the store.
     observations: Vec<Observation>,
-    /// Changes to sessions' presence, kept until they are written. `None` deletes a session's.
-    presence: BTreeMap<SessionId, Option<Presence>>,
-    /// A revision, and when upkeep is next needed as of that revision.
-    deadline: (u64, Time),
+    presence: PresenceQueue,
+    /// When the other servers are next to be looked at.
+    exchange_at: Instant,
+    /// The last deadline that was attempted, and when.
+    attempted: (Time, Time),
     last_upkeep_at: Time,
     /// When the newest alarm in the log was raised.
     alarms_logged_through: Time,
@@ -72,7 +80,7 @@ impl EventLoop {
             cutoff_scans: CutoffScans::default(),
             policy_posts: PolicyPosts::default(),
             roster: authority.shared.clone().map(Roster::new),
-            logged: None,
+            state: None,
             key_generation: Semaphore::new(1).into(),
             orders: JoinSet::new(),
             authority,
@@ -82,16 +90,16 @@ impl EventLoop {
             traffic_requested_at: Time::MIN,
             observations,
             presence,
-            deadline: (0, Time::MAX),
+            exchange_at: Instant::now(),
+            attempted: (Time::MIN, Time::MIN),
             last_upkeep_at: Time::MIN,
             alarms_logged_through: system_time(),
         }
     }
 
-    pub(super) async fn run(mut self, mut inbox: mpsc::Receiver<(SessionId, LinkEvent)>) {
+    pub(super) async fn run(mut self, mut inbox: Inbox) {
         let (mut events, mut last_error) = (Vec::new(), None);
         loop {
-            let _ = tokio::time::timeout(POLL_INTERVAL, inbox.recv_many(&mut events, EVENT_QUEUE)).await;
             events.drain(..).for_each(|(session, event)| self.handle(session, event));
             let error = self.step().await.err().map(|error| error.to_string());
             match (&error, std::mem::replace(&mut last_error, error.clone())) {
@@ -102,6 +110,32 @@ impl EventLoop {
             if error.is_some() {
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
+            self.wait(&mut inbox, &mut events).await;
+        }
+    }
+
+    /// Waits for a message, a change, a notification or a deadline.
+    async fn wait(&mut self, inbox: &mut Inbox, events: &mut Vec<(SessionId, LinkEvent)>) {
+        let (mut latest, now) = (self.authority.latest.subscribe(), system_time());
+        let times = self.dispatch.poll_at().into_iter().chain(self.state.as_ref().map(|state| self.deadline(state)));
+        let pause = times.map(|at| at.since(now)).fold(POLL_INTERVAL, Duration::min);
+        let wake_at = self.presence.due_at.into_iter().fold(Instant::now() + pause, Instant::min);
+        let is_new = |latest: &Arc<State>| self.state.as_ref().is_some_and(|known| !Arc::ptr_eq(known, latest));
+        let notified = OptionFuture::from(self.authority.shared.as_ref().map(|shared| shared.notified()));
+        tokio::select! {
+            1.. = inbox.recv_many(events, EVENT_QUEUE) => {}
+            () = async { _ = latest.wait_for(is_new).await } => {}
+            Some(()) = notified => self.exchange_at = Instant::now(),
+            Some(_) = self.orders.join_next() => {}
+            () = tokio::time::sleep_until(wake_at) => {}
+        }
+    }
+
+    /// When something next falls due in the domain.
+    fn deadline(&self, state: &State) -> Time {
+        match (state.next_deadline(), self.attempted) {
+            (due, (attempted, at)) if due == attempted => at + DEADLINE_RETRY,
+            (due, _) => due,
         }
     }
 
@@ -124,7 +158,7 @@ impl EventLoop {
 
     /// Adds a node's traffic to the log, for the streams in which it has a part.
     fn count(&self, node: NodeId, reports: &[Traffic]) {
-        let (Some(log), Some(state)) = (&self.traffic, &self.logged) else { return };
+        let (Some(log), Some(state)) = (&self.traffic, &self.state) else { return };
         reports
             .iter()
             .take(MAX_REPORTED)
@@ -146,18 +180,22 @@ impl EventLoop {
     ///
     /// An error in writing is returned last, so a store that can only be read, as on a full disk, still renews leases.
     async fn step(&mut self) -> Result<(), StoreError> {
-        let written = self.exchange_presence().await.and(self.write().await);
+        let exchanged = self.exchange_presence().await;
         // If the store cannot be read, the links are closed, so that nodes look for a server that can answer them.
         let state = self.authority.state().await.inspect_err(|_| self.links.clear())?;
+        let written = exchanged.and(self.write(state).await);
+        let state = self.authority.latest.borrow().clone();
         // Sessions go by revisions, whose numbers are now used again.
-        let has_gone_back = self.authority.has_gone_back.swap(false, Relaxed);
-        if has_gone_back {
+        if self.authority.has_gone_back.swap(false, Relaxed) {
             self.links.clear();
         }
-        if self.deadline.0 != state.revision() || has_gone_back {
-            self.deadline = (state.revision(), state.next_deadline());
+        if self.authority.has_caught_up.swap(false, Relaxed) {
+            self.presence.note_foreign_change();
+        }
+        let before = self.state.replace(state.clone());
+        if !before.as_ref().is_some_and(|before| Arc::ptr_eq(before, &state)) {
             self.log_alarms(&state);
-            self.logged.replace(state.clone()).inspect(|before| log_changes(before, &state));
+            before.inspect(|before| log_changes(before, &state));
             self.uplinks.update(&state);
             self.cutoff_scans.update(&self.authority, &state);
             self.policy_posts.update(&self.authority, &state);
@@ -172,18 +210,22 @@ impl EventLoop {
             }
         }
         outbox.orders.into_iter().for_each(|(session, order)| self.fill(session, order));
-        self.presence.extend(outbox.presence);
-        if !self.presence.is_empty() {
-            self.authority.store.put_presence(self.presence.clone().into_iter().collect()).await?;
-            self.presence.clear();
+        for (session, presence, change) in outbox.presence {
+            self.authority.own_presence.get().inspect(|own| own.put(session, &presence));
+            self.presence.push(session, presence, change);
         }
-        written
+        self.presence.flush(&*self.authority.store).await.and(written)
     }
 
     /// Tells the other servers of this one's sessions, and learns of theirs.
     async fn exchange_presence(&mut self) -> Result<(), StoreError> {
         let Some(roster) = &mut self.roster else { return Ok(()) };
-        let update = roster.exchange(self.dispatch.shared_presence()).await?;
+        self.dispatch.take_shared_presence().into_iter().for_each(|notes| roster.set_notes(notes));
+        if !roster.has_news() && Instant::now() < self.exchange_at {
+            return Ok(());
+        }
+        let update = roster.exchange().await?;
+        self.exchange_at = Instant::now() + POLL_INTERVAL / 2;
         self.dispatch.set_leading(update.is_leading);
         update.elsewhere.into_iter().for_each(|elsewhere| self.dispatch.set_remote_presence(elsewhere));
         if update.has_lost_one && update.is_leading {
@@ -195,7 +237,6 @@ impl EventLoop {
 
     /// Generates the mesh keys that a session has asked for, off the loop, and sends them if it is still open.
     fn fill(&mut self, session: SessionId, order: KeyOrder) {
-        while self.orders.try_join_next().is_some() {}
         let (Some(link), key_generation) =
             (self.links.get(&session).map(mpsc::Sender::downgrade), self.key_generation.clone())
         else {
@@ -214,9 +255,9 @@ impl EventLoop {
     }
 
     /// Commits nodes' observations, and runs upkeep when it is due.
-    async fn write(&mut self) -> Result<(), StoreError> {
+    async fn write(&mut self, state: Arc<State>) -> Result<(), StoreError> {
+        let (due, deadline) = (state.next_deadline(), self.deadline(&state));
         if self.observations.is_empty() {
-            let state = self.authority.state().await?;
             self.dispatch.handle_clocks(&state, system_time(), steady_time());
             let mut all = self.dispatch.take_observations(&state, system_time());
             if all.iter().any(|one| matches!(one, Observation::Evidence { .. })) {
@@ -234,10 +275,13 @@ impl EventLoop {
             self.observations.clear();
         }
         let now = system_time();
-        if now >= self.deadline.1 || now.distance(self.last_upkeep_at) >= UPKEEP_INTERVAL {
+        if now.distance(self.last_upkeep_at) >= UPKEEP_INTERVAL {
             self.authority.change_infallible(|draft| draft.upkeep()).await?;
             self.last_upkeep_at = now;
-            self.prune_presence().await?;
+            self.authority.prune_presence().await?;
+        } else if now >= deadline {
+            self.attempted = (due, now);
+            self.authority.change_infallible(|draft| draft.meet_deadlines()).await?;
         }
         Ok(())
     }
@@ -249,25 +293,5 @@ impl EventLoop {
             tracing::warn!(event = "alarm", node, kind, "alarm at {node}: {}", alarm.cause);
             self.alarms_logged_through = self.alarms_logged_through.max(alarm.first_at);
         }
-    }
-
-    /// Deletes the presence of disconnected processes that can no longer be publishing.
-    async fn prune_presence(&self) -> Result<(), StoreError> {
-        let (sessions, all): (Vec<_>, Vec<_>) = self.authority.store.presence().await?.into_iter().unzip();
-        let (state, leases) = (self.authority.state().await?, newest_leases(&all));
-        let departed = sessions
-            .into_iter()
-            .zip(&all)
-            .filter(|(_, one)| !one.is_connected && !may_be_cut_off(one, &leases, &state));
-        self.authority.store.put_presence(departed.map(|(session, _)| (session, None)).collect()).await
-    }
-}
-
-impl Authority {
-    /// Marks every run as out of touch, except those whose publishers are connected to a live server.
-    pub(super) async fn end_disconnected_runs(&self) -> Result<(), StoreError> {
-        let connected = self.store.presence().await?.into_iter().filter(|(_, one)| one.is_connected);
-        let runs: BTreeSet<_> = connected.flat_map(|(_, one)| one.report.publishing).map(|run| run.run).collect();
-        self.change_infallible(|draft| draft.end_disconnected_runs(&runs)).await.map(drop)
     }
 }

@@ -1,12 +1,13 @@
 //! The handle through which commands and servers read and change a domain, and the layout of an authority's home.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use sealbus_authority::{Draft, NewDomain, Presence, State};
+use sealbus_authority::{Draft, NewDomain, Pads, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::module::{ApprovalKey, Approver};
 use sealbus_model::NodeId;
@@ -14,13 +15,15 @@ use sealbus_net::files::{self, Lock};
 use sealbus_net::system_time;
 use sealbus_node::{Home, HomeError};
 use sealbus_proto::wire::snapshot::{HeadRank, PolicyHead};
-use tokio::sync::Mutex;
+use sealbus_proto::wire::stored::{Stored, StoredError};
+use tokio::sync::{Mutex, watch};
 
-use super::presence::{may_be_cut_off, newest_leases};
+use super::presence::OwnPresence;
 use super::rollback;
 use crate::ServerError;
 use crate::store::{
     MAX_COMMIT_ATTEMPTS, PostgresStore, STORE_KEY, SqliteStore, Store, StoreError, StoreLocation, StoreUrl,
+    TOMBSTONE_REVISIONS,
 };
 
 /// The file that holds the key which approves modules. The server never reads it, so it can be moved elsewhere.
@@ -37,6 +40,12 @@ pub struct Authority {
     /// The same store, if it is PostgreSQL, which several servers can share.
     pub(super) shared: Option<Arc<PostgresStore>>,
     state: Mutex<Arc<State>>,
+    /// The same state, for the server's loop to wait on.
+    pub(super) latest: watch::Sender<Arc<State>>,
+    /// The presence of this process's own sessions, once it serves.
+    pub(super) own_presence: OnceLock<OwnPresence>,
+    /// Whether another process has made a change since the server's loop last looked.
+    pub(super) has_caught_up: AtomicBool,
     /// When the PostgreSQL server started from which `state` was loaded.
     store_started_at: AtomicI64,
     /// Whether the store has gone back since the server's loop last looked.
@@ -76,15 +85,7 @@ impl Authority {
         for (home, (identity, pad)) in [home.clone(), Self::relay_home(home)].iter().zip(&local_nodes) {
             home.save_identity(identity, pad)?;
         }
-        let (store, state) = (Arc::new(store), Mutex::new(commit.state.into()));
-        Ok(Self {
-            home: home.clone(),
-            store,
-            shared: None,
-            state,
-            store_started_at: 0.into(),
-            has_gone_back: false.into(),
-        })
+        Ok(Self::new(home, Arc::new(store), None, commit.state.into()))
     }
 
     /// Opens the authority in `home`, and loads its state. No server need be running.
@@ -97,9 +98,22 @@ impl Authority {
             Some(shared) => shared.check().await.map(|()| shared.clone())?,
             None => Arc::new(SqliteStore::open(&home.path().join(DATABASE))?),
         };
-        let state = Mutex::new(rollback::load(&*store, home, shared.is_some(), None).await?);
-        let store_started_at = shared.as_ref().map_or(0, |shared| shared.started_at()).into();
-        Ok(Self { home: home.clone(), store, shared, state, store_started_at, has_gone_back: false.into() })
+        let state = rollback::load(&*store, home, shared.is_some(), None).await?;
+        Ok(Self::new(home, store, shared, state))
+    }
+
+    fn new(home: &Home, store: Arc<dyn Store>, shared: Option<Arc<PostgresStore>>, state: Arc<State>) -> Self {
+        Self {
+            home: home.clone(),
+            store,
+            store_started_at: shared.as_ref().map_or(0, |shared| shared.started_at()).into(),
+            shared,
+            latest: watch::Sender::new(state.clone()),
+            state: Mutex::new(state),
+            own_presence: OnceLock::new(),
+            has_caught_up: false.into(),
+            has_gone_back: false.into(),
+        }
     }
 
     /// Whether `home` is an authority's.
@@ -130,8 +144,17 @@ impl Authority {
         &self,
         decide: impl Fn(&mut Draft<'_>) -> Result<T, E> + Sync,
     ) -> Result<Result<Committed<T>, E>, StoreError> {
+        self.change_with_pads(&[], decide).await
+    }
+
+    /// The same, for steps that change the links of these nodes, and so need their pads.
+    pub async fn change_with_pads<T: Send, E: Send>(
+        &self,
+        nodes: &[NodeId],
+        decide: impl Fn(&mut Draft<'_>) -> Result<T, E> + Sync,
+    ) -> Result<Result<Committed<T>, E>, StoreError> {
         let mut outcome = None;
-        let [before, after] = self.transact(&mut |draft| outcome.insert(decide(draft)).is_ok()).await?;
+        let [before, after] = self.transact(nodes, &mut |draft| outcome.insert(decide(draft)).is_ok()).await?;
         Ok(outcome.expect("a transaction decides at least once").map(|outcome| Committed { outcome, before, after }))
     }
 
@@ -141,7 +164,7 @@ impl Authority {
             decide(draft);
             true
         };
-        let [before, after] = self.transact(&mut accept).await?;
+        let [before, after] = self.transact(&[], &mut accept).await?;
         Ok(Committed { outcome: (), before, after })
     }
 
@@ -155,7 +178,7 @@ impl Authority {
         Ok(match &self.shared {
             Some(shared) => shared.servers().await?.into_iter().map(|entry| entry.address).collect(),
             None if !self.is_serving_here()? => Vec::new(),
-            None => vec![self.state.lock().await.settings().address().to_owned()],
+            None => vec![self.latest.borrow().settings().address().to_owned()],
         })
     }
 
@@ -166,17 +189,7 @@ impl Authority {
 
     /// Whether any server is running.
     pub async fn is_serving(&self) -> Result<bool, ServerError> {
-        Ok(!self.running_servers().await?.is_empty())
-    }
-
-    /// The processes that are connected, and those that were publishing when they were last heard from.
-    pub async fn presence(&self) -> Result<Vec<Presence>, ServerError> {
-        let is_serving = self.is_serving().await?;
-        let stored = self.store.presence().await?.into_iter();
-        let all: Vec<Presence> =
-            stored.map(|(_, one)| Presence { is_connected: one.is_connected && is_serving, ..one }).collect();
-        let (state, leases) = (self.state().await?, newest_leases(&all));
-        Ok(all.into_iter().filter(|one| one.is_connected || may_be_cut_off(one, &leases, &state)).collect())
+        Ok(self.own_presence.get().is_some() || !self.running_servers().await?.is_empty())
     }
 
     /// Commits the draft that `decide` fills in, unless it returns false. Returns the state before and after.
@@ -184,6 +197,7 @@ impl Authority {
     /// It is boxed and not generic, so that it is compiled once for all the kinds of change.
     fn transact<'a>(
         &'a self,
+        with_pads: &'a [NodeId],
         decide: &'a mut (dyn FnMut(&mut Draft<'_>) -> bool + Send),
     ) -> BoxFuture<'a, Result<[Arc<State>; 2], StoreError>> {
         Box::pin(async move {
@@ -191,13 +205,18 @@ impl Authority {
             for attempt in 0..MAX_COMMIT_ATTEMPTS {
                 self.catch_up(&mut state).await?;
                 let before = state.clone();
+                let pads = self.pads(&before, with_pads).await?;
                 let commit = {
                     let mut entropy = SystemEntropy;
                     let mut draft = Draft::new(&before, system_time(), &mut entropy);
+                    pads.into_iter().for_each(|(id, pads)| draft.load_pads(id, pads));
                     if decide(&mut draft) { draft.finish() } else { None }
                 };
                 match commit {
-                    Some(commit) if self.store.commit(&commit).await? => *state = commit.state.into(),
+                    Some(commit) if self.store.commit(&commit).await? => {
+                        *state = commit.state.into();
+                        self.latest.send_replace(state.clone());
+                    }
                     Some(_) => {
                         tokio::time::sleep(Duration::from_millis(u64::from(attempt % 10))).await;
                         continue;
@@ -211,11 +230,30 @@ impl Authority {
         })
     }
 
+    /// The pads of those of these nodes that exist. They may be later than `state`, whose commit then fails.
+    pub(super) async fn pads(&self, state: &State, nodes: &[NodeId]) -> Result<Vec<(NodeId, Pads)>, StoreError> {
+        let (mut all, mut stored) = (Vec::new(), BTreeMap::new());
+        for id in nodes.iter().filter(|id| state.node(**id).is_some()) {
+            match state.unsplit_pads(*id) {
+                Some(pads) => all.push((*id, pads.clone())),
+                None => _ = stored.insert(Pads::key(*id), *id),
+            }
+        }
+        if !stored.is_empty() {
+            for row in self.store.rows_at(stored.keys().cloned().collect()).await? {
+                let (id, value) = stored.remove(&row.key).zip(row.value).ok_or(StoredError::Damaged)?;
+                all.push((id, Pads::from_stored(&value)?));
+            }
+        }
+        if stored.is_empty() { Ok(all) } else { Err(StoredError::Damaged.into()) }
+    }
+
     async fn catch_up(&self, state: &mut Arc<State>) -> Result<(), StoreError> {
         let (revision, rows) = self.store.changes_since(state.revision()).await?;
         // Another server may have as many revisions as the last one, and different ones.
         let started_at = self.shared.as_ref().map_or(0, |shared| shared.started_at());
-        if revision < state.revision() || started_at != self.store_started_at.load(Relaxed) {
+        let is_near = (state.revision()..state.revision() + TOMBSTONE_REVISIONS).contains(&revision);
+        if !is_near || started_at != self.store_started_at.load(Relaxed) {
             let loaded = rollback::load(&*self.store, &self.home, self.shared.is_some(), state.head().clone()).await?;
             let has_lost = revision < state.revision() || state.head().iter().any(|head| loaded.lacks(head));
             self.has_gone_back.fetch_or(has_lost, Relaxed);
@@ -225,7 +263,11 @@ impl Authority {
             let rank = PolicyHead::rank_of(state.head());
             Arc::make_mut(state).apply(revision, &rows)?;
             self.keep_head(rank, state).await;
+        } else {
+            return Ok(());
         }
+        self.has_caught_up.store(true, Relaxed);
+        self.latest.send_replace(state.clone());
         Ok(())
     }
 

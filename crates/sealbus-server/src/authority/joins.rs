@@ -1,5 +1,4 @@
-//! Answering joins in batches. Joins that come together share a transaction, since each transaction looks at the whole
-//! domain.
+//! Answering joins in batches. Joins that come together share a transaction, since each transaction waits for the disk.
 
 use std::convert::Infallible;
 use std::io;
@@ -43,7 +42,9 @@ impl JoinQueue {
                     };
                     Ok::<Vec<_>, Infallible>(waiting.iter().map(take).collect())
                 };
-                let outcomes = authority.change(decide).await.inspect_err(|error| tracing::error!("{error}"));
+                let nodes: Vec<_> = waiting.iter().map(|step| step.key.greeting.node).collect();
+                let outcomes =
+                    authority.change_with_pads(&nodes, decide).await.inspect_err(|error| tracing::error!("{error}"));
                 let outcomes = outcomes.into_iter().flatten().flat_map(|committed| committed.outcome);
                 waiting.drain(..).zip(outcomes).for_each(|(step, outcome)| _ = step.outcome.send(outcome));
             }

@@ -73,7 +73,7 @@ pub(super) async fn serve(context: &LinkContext, stream: TcpStream, permit: Hand
     if let (true, Ok(Greeting { node, .. })) = (is_module, greeting) {
         let _ = authority
             .change(|draft| {
-                let module = &draft.state().node(node).ok_or(())?.link.current.module;
+                let module = &draft.state().node(node).ok_or(())?.link.keys.module;
                 draft.raise(node, modules.trouble_with(module));
                 Ok::<_, ()>(())
             })

@@ -39,7 +39,7 @@ impl Authority {
         let (old, new) = (SqliteStore::open(&home.path().join(DATABASE))?, PostgresStore::new(&location));
         let mut contents = old.begin_export().await?;
         new.import(&contents).await?;
-        let (revision, mut copied) = new.changes_since(0).await?;
+        let (revision, mut copied) = new.all_rows().await?;
         for rows in [&mut contents.rows, &mut copied] {
             rows.sort_by(|one, other| one.key.cmp(&other.key));
         }

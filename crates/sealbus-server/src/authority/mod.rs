@@ -16,6 +16,7 @@ mod migration;
 mod pad_switch;
 mod policy_posts;
 mod presence;
+mod presence_queue;
 mod rollback;
 mod serve;
 #[cfg(test)]

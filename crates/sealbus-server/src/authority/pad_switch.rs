@@ -26,10 +26,11 @@ pub(super) async fn serve(
     permit: HandshakePermit,
 ) -> io::Result<()> {
     let state = authority.state().await.map_err(io::Error::other)?;
-    let Some(node) = state.node(id).filter(|node| node.has_joined()) else {
+    let joined = Vec::from_iter(state.node(id).filter(|node| node.has_joined()).map(|node| node.id));
+    let Some((_, pads)) = authority.pads(&state, &joined).await.map_err(io::Error::other)?.pop() else {
         return stream.write_u8(HandshakeError::Unknown as u8).await;
     };
-    let (conversation, probe) = ParentExchange::open(id, &node.link, FixedBytes(SystemEntropy.id()));
+    let (conversation, probe) = ParentExchange::open(id, &pads.link, FixedBytes(SystemEntropy.id()));
     stream.write_u8(0).await?;
     let (read, write) = stream.into_split();
     let (mut reader, mut writer) = (FrameReader::new(read), FrameWriter::new(write));
@@ -37,10 +38,11 @@ pub(super) async fn serve(
         writer.send(&wire::encode(&message)).await?;
         let answer: ToParent = wire::decode(&reader.read(MAX_UP_BYTES).await?).map_err(io::Error::other)?;
         // The answer to the probe is checked before any transaction, so that an outsider never holds up a change.
-        if matches!(message, ToChild::Probe { .. }) && !state.is_from_node(node, &conversation, &answer) {
+        if matches!(message, ToChild::Probe { .. }) && !state.is_from_node(&pads, &conversation, &answer) {
             return Err(io::Error::other(NotAuthentic));
         }
-        let committed = authority.change(|draft| draft.handle_pad_message(id, &conversation, &answer)).await;
+        let committed =
+            authority.change_with_pads(&joined, |draft| draft.handle_pad_message(id, &conversation, &answer)).await;
         Ok(committed.map_err(io::Error::other)?.map_err(io::Error::other)?.outcome)
     };
     // Nothing large is sent, and no long wait allowed, until the node has answered the probe.

@@ -27,7 +27,7 @@ impl PolicyPosts {
     /// Starts and stops tasks to match `state`. Call it with each new revision.
     pub(super) fn update(&mut self, authority: &Arc<Authority>, state: &State) {
         let mut earlier = std::mem::take(&mut self.0);
-        for stream in state.streams().filter(|stream| stream.settings.carrier.is_some() && !state.is_recovering()) {
+        for stream in state.streams_on_carriers().filter(|_| !state.is_recovering()) {
             let key = (stream.id, stream.policy);
             let spawn = || OwnedTask::spawn(keep_posted(authority.clone(), stream.id));
             self.0.insert(key, earlier.remove(&key).unwrap_or_else(spawn));

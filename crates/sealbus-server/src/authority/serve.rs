@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use sealbus_authority::{Presence, Settings};
+use sealbus_authority::Settings;
 use sealbus_model::Domain;
 use sealbus_net::files::Lock;
 use sealbus_net::{HandshakePermit, Listener, OwnedTask, socket, tls};
@@ -149,14 +149,10 @@ impl Authority {
     /// Records that this server has started, and marks the sessions of one that has gone as disconnected. On a shared
     /// store, it returns the task that sends heartbeats.
     async fn register_server(&self, address: String, is_first: bool) -> Result<Option<OwnedTask>, ServerError> {
-        match &self.shared {
-            Some(shared) => shared.send_heartbeat(&address, is_first).await?,
-            None => {
-                let lost = |(id, one)| (id, Some(Presence { is_connected: false, ..one }));
-                self.store.put_presence(self.store.presence().await?.into_iter().map(lost).collect()).await?;
-            }
+        if let Some(shared) = &self.shared {
+            shared.send_heartbeat(&address, is_first).await?;
         }
-        self.end_disconnected_runs().await?;
+        self.begin_own_presence().await?;
         let heartbeats = |shared: Arc<PostgresStore>| async move {
             loop {
                 tokio::time::sleep(HEARTBEAT_TIMEOUT / 4).await;

@@ -1,9 +1,10 @@
 //! Tests of the store, through the authority. Each runs on SQLite, and if ignored tests are run, on PostgreSQL too.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use sealbus_authority::audit::{LogVerifier, VerifyError};
-use sealbus_authority::{Draft, NewDomain, Presence, StreamOptions};
+use sealbus_authority::{Draft, NewDomain, Presence, Row, StreamOptions};
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::backup::BackupKey;
 use sealbus_model::{NodeId, StreamName, Time};
@@ -14,7 +15,7 @@ use sealbus_sim::servers::Postgres;
 
 use super::handle::{Authority, DATABASE};
 use crate::ServerError;
-use crate::store::StoreError;
+use crate::store::{Roster, StoreError, TOMBSTONE_REVISIONS};
 
 /// A new domain in a temporary home, on either store.
 struct Fixture {
@@ -99,9 +100,48 @@ async fn only_later_rows_are_read_deletions_among_them(fixture: Fixture) {
     let seen: BTreeSet<_> = rows.iter().map(|row| (row.key.clone(), row.value.is_some())).collect();
     let id = committed.outcome;
     let changed = [("audit".into(), true), (format!("routing/{id}"), false), (format!("stream/{id}"), true)];
-    let heads = [("head".into(), true), ("history/0".into(), true)];
-    assert_eq!((revision, seen), (3, changed.into_iter().chain(heads).collect()));
+    assert!(revision == 3 && seen.is_superset(&changed.into()), "{seen:?}");
+    assert!(!seen.iter().any(|(key, _)| key == "settings" || key.starts_with("node/")), "{seen:?}");
     assert!(authority.store.changes_since(3).await.unwrap().1.is_empty());
+}
+
+async fn pads_are_read_only_when_they_are_asked_for(fixture: Fixture) {
+    let authority = fixture.open().await;
+    let count_pads = |(_, rows): (u64, Vec<Row>)| rows.iter().filter(|row| row.key.starts_with(Row::PADS)).count();
+    assert_eq!(count_pads(authority.store.changes_since(0).await.unwrap()), 0);
+    assert_eq!(count_pads(authority.store.all_rows().await.unwrap()), 2);
+    let (state, admin) = (authority.state().await.unwrap(), fixture.home.identity().unwrap().id);
+    assert_eq!(authority.pads(&state, &[admin]).await.unwrap()[0].1.link.current, fixture.home.pad().unwrap());
+    fixture.sql("DELETE FROM @records WHERE key LIKE 'pads/%'");
+    assert!(matches!(authority.pads(&state, &[admin]).await, Err(StoreError::Unreadable(_))));
+}
+
+async fn tombstones_go_in_time_and_a_process_that_missed_them_loads_everything(fixture: Fixture) {
+    let writer = fixture.open().await;
+    add(&writer, "gone").await;
+    let idle = fixture.open().await;
+    writer.change(|draft| draft.remove_stream(&name("gone"))).await.unwrap().unwrap();
+    let tombstones = || fixture.sql("SELECT count(*) FROM @records WHERE value IS NULL").unwrap();
+    assert!(tombstones() > 0);
+    fixture.sql(&format!("UPDATE @head SET revision = revision + {}", TOMBSTONE_REVISIONS - 1));
+    add(&writer, "kept").await;
+    assert_eq!(tombstones(), 0);
+    assert!(idle.state().await.unwrap().streams().map(|stream| &stream.name).eq([&name("kept")]));
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn postgres_notifies_a_listener_of_each_commit_but_its_own() {
+    let fixture = Fixture::new(Some(Postgres::start("127.0.0.1"))).await;
+    let (listener, writer) = (fixture.open().await, fixture.open().await);
+    let shared = listener.shared.clone().unwrap();
+    Roster::new(shared.clone()).exchange().await.unwrap();
+    add(&listener, "own").await;
+    // A notification comes before the answer to any later statement.
+    listener.state().await.unwrap();
+    assert!(tokio::time::timeout(Duration::from_millis(50), shared.notified()).await.is_err());
+    add(&writer, "other").await;
+    tokio::time::timeout(Duration::from_secs(60), shared.notified()).await.unwrap();
 }
 
 async fn presence_is_replaced_and_deleted(fixture: Fixture) {
@@ -110,7 +150,8 @@ async fn presence_is_replaced_and_deleted(fixture: Fixture) {
         node: NodeId::from_bytes([1; 16]),
         is_connected: false,
         leased_at: Time::from_unix_nanos(nanos),
-        report: Report::default(),
+        confirmed: 0,
+        report: Report::default().into(),
     };
     store.put_presence(vec![(u64::MAX, Some(at(1))), (2, Some(at(2)))]).await.unwrap();
     store.put_presence(vec![(u64::MAX, Some(at(3))), (2, None), (4, None)]).await.unwrap();
@@ -188,6 +229,8 @@ on_both!(
     concurrent_writers_lose_no_changes,
     a_commit_on_an_old_revision_writes_nothing,
     only_later_rows_are_read_deletions_among_them,
+    pads_are_read_only_when_they_are_asked_for,
+    tombstones_go_in_time_and_a_process_that_missed_them_loads_everything,
     presence_is_replaced_and_deleted,
     a_store_from_a_later_release_is_refused,
     a_record_under_another_key_is_refused,

@@ -44,8 +44,8 @@ pub(super) fn describe(state: &State, presence: &[Presence], now: Time) -> Vec<V
 }
 
 fn pads(state: &State) -> impl Iterator<Item = Expiry> {
-    state.linked_nodes().filter(|node| status::is_pad_low(&node.link)).map(|node| {
-        let note = format!("switches left: {}; its next switch refills it", node.link.switches_left());
+    state.linked_nodes().filter(|node| node.link.is_low).map(|node| {
+        let note = format!("switches left: {}; its next switch refills it", node.link.switches_left);
         Expiry { is_fine: false, ends: None, what: "pad", whose: node.name.local().into(), note }
     })
 }

@@ -15,7 +15,7 @@ pub(super) async fn read(authority: &Authority, traffic: &TrafficLog, scrape: &m
     scrape.gauge("connected_processes", "Processes with a link to the authority.", &[], connected);
     scrape.gauge("members", "Members that are not revoked.", &[], state.members().count() as u64);
     scrape.gauge("alarms", "Alarms that have not been cleared.", &[], state.alarms().count() as u64);
-    let low = state.linked_nodes().filter(|node| status::is_pad_low(&node.link)).count() as u64;
+    let low = state.linked_nodes().filter(|node| node.link.is_low).count() as u64;
     scrape.gauge("low_pads", "Nodes whose pads are running out.", &[], low);
     let entries = state.audit_head().map_or(0, |head| head.entries);
     scrape.counter("audit_entries", "Entries in the audit log.", &[], entries);

@@ -7,5 +7,5 @@ mod partners;
 
 pub use logs::{DiskStatus, LogStatus, disks, logs};
 pub use network::{LinkStatus, RouteStatus, links, milliseconds, need_json, relays_of, routes};
-pub use nodes::{alarms_json, is_pad_low, stream_name};
+pub use nodes::{alarms_json, stream_name};
 pub use partners::{PartnerStatus, limits_json, partners};

@@ -1,8 +1,7 @@
-//! Alarms, pads that are running out, and the names of streams.
+//! Alarms, and the names of streams.
 
 use sealbus_authority::State;
 use sealbus_model::StreamId;
-use sealbus_proto::pad::ParentLink;
 use serde_json::{Value, json};
 
 /// The alarms that have not been cleared, oldest first.
@@ -16,11 +15,6 @@ pub fn alarms_json(state: &State) -> Value {
         })
     });
     json.collect()
-}
-
-/// Whether a link's pad is running out.
-pub fn is_pad_low(link: &ParentLink) -> bool {
-    link.is_low()
 }
 
 /// The name of one of this domain's streams or of an imported one, or `?` if there is no such stream.

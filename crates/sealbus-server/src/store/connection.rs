@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
@@ -48,7 +48,16 @@ struct Session {
     place: usize,
     /// The server's timeline, which each promotion raises. Zero if it is not known.
     timeline: u32,
+    inbox: Arc<Inbox>,
     _io: OwnedTask,
+}
+
+/// Where a connection's notifications arrive.
+#[derive(Default)]
+pub(super) struct Inbox {
+    /// The payload of this process's own notifications, which are ignored. It is set when listening begins.
+    pub(super) own_payload: OnceLock<String>,
+    pub(super) arrived: Notify,
 }
 
 /// Why a statement failed.
@@ -92,6 +101,10 @@ impl Connection {
 
     pub(super) fn client(&self) -> &Client {
         &self.session.client
+    }
+
+    pub(super) fn inbox(&self) -> &Arc<Inbox> {
+        &self.session.inbox
     }
 
     pub(super) fn is_usable(&self) -> bool {
@@ -188,9 +201,10 @@ impl Session {
         tls: &Option<MakeRustlsConnect>,
         has_rivals: bool,
     ) -> Result<Self, Fault> {
+        let inbox = Arc::<Inbox>::default();
         let (client, _io) = match tls {
-            Some(tls) => log_in(config, tls.clone()).await?,
-            None => log_in(config, NoTls).await?,
+            Some(tls) => log_in(config, tls.clone(), inbox.clone()).await?,
+            None => log_in(config, NoTls, inbox.clone()).await?,
         };
         let mut timeline = None;
         if has_rivals {
@@ -202,11 +216,11 @@ impl Session {
             let file = ask("SELECT pg_walfile_name(pg_current_wal_lsn())").await.ok();
             timeline = file.and_then(|file| u32::from_str_radix(file.get(..8)?, 16).ok());
         }
-        Ok(Self { client, place, timeline: timeline.unwrap_or(0), _io })
+        Ok(Self { client, place, timeline: timeline.unwrap_or(0), inbox, _io })
     }
 }
 
-async fn log_in<T>(config: &Config, tls: T) -> Result<(Client, OwnedTask), Fault>
+async fn log_in<T>(config: &Config, tls: T, inbox: Arc<Inbox>) -> Result<(Client, OwnedTask), Fault>
 where
     T: MakeTlsConnect<Socket, Stream: Send + 'static>,
 {
@@ -214,11 +228,17 @@ where
     let reading = async move {
         let mut messages = stream::poll_fn(|context| io.poll_message(context));
         while let Some(Ok(message)) = messages.next().await {
-            // Cancelling a commit that waits for a standby ends the wait, and leaves the commit.
-            if matches!(message, AsyncMessage::Notice(notice) if notice.file() == Some("syncrep.c")) {
-                tracing::warn!(
+            match message {
+                // Cancelling a commit that waits for a standby ends the wait, and leaves the commit.
+                AsyncMessage::Notice(notice) if notice.file() == Some("syncrep.c") => tracing::warn!(
                     "the database has made a change that its standby has not confirmed; a failover may undo it"
-                );
+                ),
+                AsyncMessage::Notification(note)
+                    if inbox.own_payload.get().is_some_and(|own| own != note.payload()) =>
+                {
+                    inbox.arrived.notify_one();
+                }
+                _ => {}
             }
         }
     };

@@ -5,12 +5,13 @@ mod connection;
 mod error;
 mod libpq;
 mod location;
+mod notifications;
 mod postgres;
 mod roster;
 mod sqlite;
 mod tls;
 
-pub(crate) use backend::{MAX_COMMIT_ATTEMPTS, Store, StoreContents};
+pub(crate) use backend::{MAX_COMMIT_ATTEMPTS, Store, StoreContents, TOMBSTONE_REVISIONS};
 pub use error::StoreError;
 pub(crate) use location::StoreLocation;
 pub use location::{STORE_KEY, StoreUrl};

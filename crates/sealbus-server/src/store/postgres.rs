@@ -17,7 +17,7 @@ use tokio::sync::Mutex;
 use tokio_postgres::types::{ToSql, Type};
 use zeroize::Zeroizing;
 
-use super::backend::{ENTRIES_AT_ONCE, Store, StoreContents};
+use super::backend::{ENTRIES_AT_ONCE, Store, StoreContents, TOMBSTONE_REVISIONS};
 use super::connection::{CONNECT_TIMEOUT, Connection, Fault, FaultKind};
 use super::error::StoreError;
 use super::location::{StoreLocation, StoreUrl};
@@ -50,12 +50,15 @@ const COMMIT: &str = "
     records AS (
         INSERT INTO sealbus_records SELECT key, $1, value FROM head, unnest($2, $3) AS new (key, value)
         ON CONFLICT (key) DO UPDATE SET revision = excluded.revision, value = excluded.value),
+    tombstones AS (
+        DELETE FROM sealbus_records
+        WHERE revision = $7 AND value IS NULL AND key <> ALL ($2) AND EXISTS (SELECT FROM head)),
     changes AS (
         INSERT INTO sealbus_changes (revision, at, change)
         SELECT $1, $4, change FROM head, unnest($5) WITH ORDINALITY AS new (change, place) ORDER BY place)
     SELECT * FROM head";
 /// The limit on a statement's first row and on each later one. A commit has a second more for each 256 KiB.
-const STATEMENT_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const STATEMENT_TIMEOUT: Duration = Duration::from_secs(10);
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a statement is run before a conflict or a failover counts as an error.
 const MAX_ATTEMPTS: u32 = 20;
@@ -77,7 +80,7 @@ pub(crate) struct PostgresStore {
     /// The random id under which this process is listed, if it serves.
     pub(super) server: i64,
     envelope: Envelope,
-    connection: Mutex<Option<Arc<Connection>>>,
+    pub(super) connection: Mutex<Option<Arc<Connection>>>,
     started_at: AtomicI64,
 }
 
@@ -182,7 +185,7 @@ impl PostgresStore {
 
     /// Runs a statement once, and hands each row to `visit`. After an error the next call connects afresh, perhaps to
     /// another of the URL's servers.
-    async fn run(
+    pub(super) async fn run(
         &self,
         content: &str,
         parameters: Parameters<'_>,
@@ -206,7 +209,7 @@ impl PostgresStore {
         outcome
     }
 
-    async fn connection(&self) -> Result<Arc<Connection>, Fault> {
+    pub(super) async fn connection(&self) -> Result<Arc<Connection>, Fault> {
         let waiting = tokio::time::timeout(CONNECT_TIMEOUT, self.connection.lock());
         let mut known = waiting.await.map_err(|_| Fault::refused("it does not answer"))?;
         match known.as_ref().filter(|known| known.is_usable()) {
@@ -223,7 +226,7 @@ impl PostgresStore {
         row.try_get(index).map_err(|error| self.failed(error))
     }
 
-    fn failed(&self, cause: impl std::fmt::Display) -> StoreError {
+    pub(super) fn failed(&self, cause: impl std::fmt::Display) -> StoreError {
         StoreError::Unreachable { store: self.url.to_string(), cause: cause.to_string() }
     }
 
@@ -245,6 +248,31 @@ impl PostgresStore {
         };
         rows.iter().map(wrap).unzip()
     }
+
+    /// The record whose key and value are in the first two columns, unless the key is null.
+    fn open_row(&self, row: &tokio_postgres::Row) -> Result<Option<Row>, StoreError> {
+        let Some(key) = self.column::<Option<String>>(row, 0)? else { return Ok(None) };
+        let value = self.column::<Option<&[u8]>>(row, 1)?.map(|value| self.unwrap(&format!("record/{key}"), value));
+        Ok(Some(Row { value: value.transpose()?, key }))
+    }
+
+    /// The present revision, and the rows that changed after `revision`, apart from those whose keys begin with `except`.
+    async fn rows_since(&self, revision: u64, except: Option<&str>) -> Result<(u64, Vec<Row>), StoreError> {
+        let content = "
+            SELECT key, value, head.revision, (extract(epoch FROM pg_postmaster_start_time()) * 1e6)::int8
+            FROM sealbus_head head LEFT JOIN sealbus_records records
+            ON head.revision > $1 AND records.revision > $1 AND starts_with(key, $2) IS NOT TRUE";
+        let read = |row: tokio_postgres::Row| {
+            self.started_at.store(self.column(&row, 3)?, Relaxed);
+            Ok::<_, StoreError>((self.column::<i64>(&row, 2)?.cast_unsigned(), self.open_row(&row)?))
+        };
+        let parameters: Parameters<'_> = &[(&revision.cast_signed(), Type::INT8), (&except, Type::TEXT)];
+        // Each row is opened as it comes, so that a large domain is not held twice.
+        let all = self.fold(content, parameters, |all, row| Vec::push(all, read(row))).await?;
+        let (heads, rows): (Vec<u64>, Vec<Option<Row>>) = all.into_iter().collect::<Result<_, _>>()?;
+        let head = *heads.first().ok_or_else(|| StoreError::Empty(self.url.to_string()))?;
+        Ok((head, rows.into_iter().flatten().collect()))
+    }
 }
 
 fn entry_label(revision: i64, at: i64) -> String {
@@ -254,27 +282,17 @@ fn entry_label(revision: i64, at: i64) -> String {
 #[async_trait]
 impl Store for PostgresStore {
     async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
-        let content = "SELECT head.revision, key, value, (extract(epoch FROM pg_postmaster_start_time()) * 1e6)::int8
-                         FROM sealbus_head head
-                         LEFT JOIN sealbus_records records ON head.revision > $1 AND records.revision > $1";
-        let read = |row: tokio_postgres::Row| {
-            let open = |key: String| {
-                let value =
-                    self.column::<Option<&[u8]>>(&row, 2)?.map(|value| self.unwrap(&format!("record/{key}"), value));
-                Ok::<Row, StoreError>(Row { value: value.transpose()?, key })
-            };
-            self.started_at.store(self.column(&row, 3)?, Relaxed);
-            let record = self.column::<Option<String>>(&row, 1)?.map(open).transpose()?;
-            Ok::<_, StoreError>((self.column::<i64>(&row, 0)?.cast_unsigned(), record))
-        };
-        // Each row is opened as it comes, so that a large domain is not held twice.
-        let all =
-            self.fold(content, &[(&revision.cast_signed(), Type::INT8)], |all, row| Vec::push(all, read(row))).await?;
-        let (heads, rows): (Vec<u64>, Vec<Option<Row>>) = all.into_iter().collect::<Result<_, _>>()?;
-        Ok((
-            *heads.first().ok_or_else(|| StoreError::Empty(self.url.to_string()))?,
-            rows.into_iter().flatten().collect(),
-        ))
+        self.rows_since(revision, Some(Row::PADS)).await
+    }
+
+    async fn all_rows(&self) -> Result<(u64, Vec<Row>), StoreError> {
+        self.rows_since(0, None).await
+    }
+
+    async fn rows_at(&self, keys: Vec<String>) -> Result<Vec<Row>, StoreError> {
+        let content = "SELECT key, value FROM sealbus_records WHERE key = ANY ($1)";
+        let rows = self.query(content, &[(&keys, Type::TEXT_ARRAY)]).await?;
+        rows.iter().filter_map(|row| self.open_row(row).transpose()).collect()
     }
 
     async fn commit(&self, commit: &Commit) -> Result<bool, StoreError> {
@@ -289,6 +307,7 @@ impl Store for PostgresStore {
             (&at, Type::INT8),
             (&changes, Type::BYTEA_ARRAY),
             (&self.started_at(), Type::INT8),
+            (&(revision - TOMBSTONE_REVISIONS.cast_signed()), Type::INT8),
         ];
         let bytes: usize = values.iter().flatten().chain(&changes).map(Vec::len).sum();
         let timeout = STATEMENT_TIMEOUT + Duration::from_secs((bytes >> 18) as u64);
@@ -296,16 +315,20 @@ impl Store for PostgresStore {
             let mut has_won = false;
             self.run(COMMIT, parameters, timeout, &mut |_| has_won = true).await.map(|()| has_won)
         };
-        match attempt().await {
-            Ok(has_won) => Ok(has_won),
-            Err(Fault { kind: FaultKind::Conflict, .. }) => Ok(false),
-            Err(Fault { kind: FaultKind::Refused, cause }) => Err(self.failed(cause)),
+        let has_won = match attempt().await {
+            Ok(has_won) => has_won,
+            Err(Fault { kind: FaultKind::Conflict, .. }) => false,
+            Err(Fault { kind: FaultKind::Refused, cause }) => return Err(self.failed(cause)),
             // At most one attempt can win. If the second does not, the first may have.
             Err(Fault { cause, .. }) => match attempt().await {
-                Ok(true) => Ok(true),
-                _ => Err(StoreError::OutcomeUnknown { store: self.url.to_string(), cause }),
+                Ok(true) => true,
+                _ => return Err(StoreError::OutcomeUnknown { store: self.url.to_string(), cause }),
             },
+        };
+        if has_won {
+            self.notify().await;
         }
+        Ok(has_won)
     }
 
     async fn entries_after(&self, id: i64) -> Result<Vec<(i64, StoredEntry)>, StoreError> {
@@ -319,15 +342,7 @@ impl Store for PostgresStore {
     }
 
     async fn presence(&self) -> Result<Vec<(SessionId, Presence)>, StoreError> {
-        let content = format!(
-            "SELECT session, value, server IN (SELECT id FROM sealbus_servers WHERE {IS_ALIVE}) FROM sealbus_presence"
-        );
-        let read = |row: &tokio_postgres::Row| {
-            let session = self.column::<i64>(row, 0)?.cast_unsigned();
-            let stored = codec::decode_presence(&self.unwrap(&format!("presence/{session}"), self.column(row, 1)?)?)?;
-            Ok((session, Presence { is_connected: stored.is_connected && self.column(row, 2)?, ..stored }))
-        };
-        self.query(&content, &[]).await?.iter().map(read).collect()
+        self.presence_except(None).await
     }
 
     async fn put_presence(&self, entries: Vec<(SessionId, Option<Presence>)>) -> Result<(), StoreError> {

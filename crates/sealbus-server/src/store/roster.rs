@@ -34,6 +34,25 @@ impl PostgresStore {
         self.query(&content, &[]).await?.iter().map(read).collect()
     }
 
+    /// The presence that other processes have stored.
+    pub(crate) async fn presence_elsewhere(&self) -> Result<Vec<(SessionId, Presence)>, StoreError> {
+        self.presence_except(Some(self.server)).await
+    }
+
+    /// The presence of all sessions but those of one server. A session of a dead server counts as disconnected.
+    pub(super) async fn presence_except(&self, server: Option<i64>) -> Result<Vec<(SessionId, Presence)>, StoreError> {
+        let content = format!(
+            "SELECT session, value, server IN (SELECT id FROM sealbus_servers WHERE {IS_ALIVE}) FROM sealbus_presence
+             WHERE server IS DISTINCT FROM $1"
+        );
+        let read = |row: &tokio_postgres::Row| {
+            let session = self.column::<i64>(row, 0)?.cast_unsigned();
+            let stored = codec::decode_presence(&self.unwrap(&format!("presence/{session}"), self.column(row, 1)?)?)?;
+            Ok((session, Presence { is_connected: stored.is_connected && self.column(row, 2)?, ..stored }))
+        };
+        self.query(&content, &[(&server, Type::INT8)]).await?.iter().map(read).collect()
+    }
+
     /// Records that this process is alive. It also deletes servers that are long dead, and the first server's entry
     /// from before a restart.
     pub(crate) async fn send_heartbeat(&self, address: &str, is_first: bool) -> Result<(), StoreError> {
@@ -54,6 +73,8 @@ pub(crate) struct Roster {
     store: Arc<PostgresStore>,
     /// This server's notes, with their edition, which rises at each change.
     own: (i64, PresenceNotes),
+    /// Whether those have changed since they were written.
+    is_unwritten: bool,
     /// The edition and the notes of each other server, by its id.
     others: BTreeMap<i64, (i64, PresenceNotes)>,
 }
@@ -70,16 +91,26 @@ pub(crate) struct RosterUpdate {
 
 impl Roster {
     pub(crate) fn new(store: Arc<PostgresStore>) -> Self {
-        Self { store, own: Default::default(), others: BTreeMap::new() }
+        Self { store, own: Default::default(), is_unwritten: false, others: BTreeMap::new() }
+    }
+
+    /// Replaces this server's notes. The next exchange publishes them.
+    pub(crate) fn set_notes(&mut self, notes: PresenceNotes) {
+        (self.own, self.is_unwritten) = ((self.own.0 + 1, notes), true);
+    }
+
+    pub(crate) fn has_news(&self) -> bool {
+        self.is_unwritten
     }
 
     /// Publishes this server's notes, and reads the others'. It writes first, so that of two nodes which come to two
     /// servers at once, at least one is told of the other.
-    pub(crate) async fn exchange(&mut self, notes: PresenceNotes) -> Result<RosterUpdate, StoreError> {
+    pub(crate) async fn exchange(&mut self) -> Result<RosterUpdate, StoreError> {
         let store = &*self.store;
-        if notes != self.own.1 {
-            self.write(self.own.0 + 1, &notes).await?;
-            self.own = (self.own.0 + 1, notes);
+        store.listen().await?;
+        if self.is_unwritten {
+            self.write().await?;
+            self.is_unwritten = false;
         }
         let (ids, editions): (Vec<i64>, Vec<i64>) =
             self.others.iter().map(|(id, (edition, _))| (*id, *edition)).chain([(store.server, self.own.0)]).unzip();
@@ -95,7 +126,7 @@ impl Roster {
             if id == store.server {
                 // The table is unlogged, so a database that crashed has lost this server's notes.
                 if edition != self.own.0 {
-                    self.write(self.own.0, &self.own.1).await?;
+                    self.write().await?;
                 }
             } else if let Some(wrapped) = store.column::<Option<&[u8]>>(row, 2)? {
                 let notes = codec::decode_sessions(&store.unwrap(&label(id, edition), wrapped)?)?;
@@ -114,12 +145,14 @@ impl Roster {
         })
     }
 
-    async fn write(&self, edition: i64, notes: &PresenceNotes) -> Result<(), StoreError> {
-        let store = &*self.store;
-        let wrapped = store.wrap(&label(store.server, edition), &codec::encode_sessions(notes));
+    async fn write(&self) -> Result<(), StoreError> {
+        let (store, edition) = (&*self.store, self.own.0);
+        let wrapped = store.wrap(&label(store.server, edition), &codec::encode_sessions(&self.own.1));
         let parameters: Parameters<'_> =
             &[(&store.server, Type::INT8), (&edition, Type::INT8), (&wrapped, Type::BYTEA)];
-        store.query("UPDATE sealbus_servers SET edition = $2, notes = $3 WHERE id = $1", parameters).await.map(drop)
+        store.query("UPDATE sealbus_servers SET edition = $2, notes = $3 WHERE id = $1", parameters).await?;
+        store.notify().await;
+        Ok(())
     }
 }
 

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use rusqlite::{Connection, OpenFlags, TransactionBehavior, params};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, TransactionBehavior, params};
 use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry, codec};
 use sealbus_net::blocking;
 use sealbus_proto::wire::stored::StoredError;
 
-use super::backend::{ENTRIES_AT_ONCE, Store, StoreContents};
+use super::backend::{ENTRIES_AT_ONCE, Store, StoreContents, TOMBSTONE_REVISIONS};
 use super::error::StoreError;
 
 const SCHEMA_VERSION: u16 = 1;
@@ -55,7 +55,7 @@ impl SqliteStore {
     pub(crate) async fn begin_export(&self) -> Result<StoreContents, StoreError> {
         self.with(|connection| {
             connection.execute_batch("BEGIN IMMEDIATE")?;
-            let (revision, rows) = rows_since(connection, 0)?;
+            let (revision, rows) = rows_since(connection, 0, None)?;
             let entries = entries_after(connection, 0, i64::MAX)?.into_iter().map(|(_, entry)| entry).collect();
             Ok(StoreContents { revision, rows, entries })
         })
@@ -101,7 +101,21 @@ impl SqliteStore {
 #[async_trait]
 impl Store for SqliteStore {
     async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
-        self.with(move |connection| rows_since(&*connection.transaction()?, revision)).await
+        self.with(move |connection| rows_since(&*connection.transaction()?, revision, Some(Row::PADS))).await
+    }
+
+    async fn all_rows(&self) -> Result<(u64, Vec<Row>), StoreError> {
+        self.with(move |connection| rows_since(&*connection.transaction()?, 0, None)).await
+    }
+
+    async fn rows_at(&self, keys: Vec<String>) -> Result<Vec<Row>, StoreError> {
+        self.with(move |connection| {
+            let transaction = connection.transaction()?;
+            let mut select = transaction.prepare_cached("SELECT key, value FROM records WHERE key = ?")?;
+            let each = keys.iter().filter_map(|key| select.query_row([key], read_row).optional().transpose());
+            Ok(each.collect::<Result<_, _>>()?)
+        })
+        .await
     }
 
     async fn commit(&self, commit: &Commit) -> Result<bool, StoreError> {
@@ -116,6 +130,8 @@ impl Store for SqliteStore {
                 return Ok(false);
             }
             write(&transaction, revision, &rows, &entries)?;
+            let purge = "DELETE FROM records WHERE revision = ? AND value IS NULL";
+            transaction.prepare_cached(purge)?.execute([revision - TOMBSTONE_REVISIONS.cast_signed()])?;
             transaction.commit()?;
             // The old pages are still in the database or its log. The change stands even if this cannot be done now.
             if erases_secrets && let Err(error) = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)") {
@@ -182,12 +198,15 @@ fn entries_after(connection: &Connection, id: i64, limit: i64) -> Result<Vec<(i6
     Ok(select.query_map([id, limit], entry)?.collect::<Result<_, _>>()?)
 }
 
-fn rows_since(transaction: &Connection, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
+/// The present revision, and the rows that changed after `revision`, apart from those whose keys begin with `except`.
+fn rows_since(transaction: &Connection, revision: u64, except: Option<&str>) -> Result<(u64, Vec<Row>), StoreError> {
     let head: i64 = transaction.prepare_cached("SELECT revision FROM head")?.query_row([], |row| row.get(0))?;
-    let mut select = transaction.prepare_cached("SELECT key, value FROM records WHERE revision > ?")?;
-    let row = |row: &rusqlite::Row<'_>| {
-        Ok(Row { key: row.get(0)?, value: row.get::<_, Option<Vec<u8>>>(1)?.map(Into::into) })
-    };
-    let rows = select.query_map([revision.cast_signed()], row)?.collect::<Result<_, _>>()?;
+    let mut select =
+        transaction.prepare_cached("SELECT key, value FROM records WHERE revision > ? AND instr(key, ?) IS NOT 1")?;
+    let rows = select.query_map(params![revision.cast_signed(), except], read_row)?.collect::<Result<_, _>>()?;
     Ok((head.cast_unsigned(), rows))
+}
+
+fn read_row(row: &rusqlite::Row<'_>) -> rusqlite::Result<Row> {
+    Ok(Row { key: row.get(0)?, value: row.get::<_, Option<Vec<u8>>>(1)?.map(Into::into) })
 }

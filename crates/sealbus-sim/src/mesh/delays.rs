@@ -77,6 +77,7 @@ impl Overlay {
         let index: Vec<String> = (0..attributes).map(|place| format!("a{place}=int:0..{CELLS}")).collect();
         let index: Vec<&str> = index.iter().map(String::as_str).collect();
         let mut mesh = Mesh::new(seed, &index, |options| options.mesh.epoch = Some(Duration::from_secs(86_400)));
+        mesh.authority.is_checked = false;
         let mut points: Vec<Vec<u32>> = Vec::new();
         while points.len() < POINTS {
             let point = (0..attributes).map(|_| mesh.rng().u32(..CELLS)).collect();

@@ -252,8 +252,14 @@ impl Mesh {
             self.authority.change(&mut self.env, |draft| observations.iter().for_each(|one| draft.observe(one)));
         }
         let outbox = dispatch.poll(&self.authority.state, self.env.now);
+        let is_settled = !dispatch.is_holding_back();
         for (session, message) in outbox.messages {
+            let snapshot = self.sent.note(session, self.processes[session as ProcessId].member, &message);
+            let message = snapshot.map_or(message, |snapshot| FromAuthority::Snapshot { snapshot, answers: None });
             self.schedule(AUTHORITY_LATENCY, ScheduledEvent::FromAuthority(session as ProcessId, message));
+        }
+        if self.authority.is_checked {
+            self.sent.check(&self.authority.state, is_settled);
         }
         for (session, order) in outbox.orders {
             let (answer, now) = (order.fill(&mut self.env), self.env.now);

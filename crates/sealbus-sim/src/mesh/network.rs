@@ -18,6 +18,7 @@ use super::process::{Behaviour, LinkEnd, Process, ProcessId};
 use super::timing::{Core, Timing};
 use crate::authority::Authority;
 use crate::network::Environment;
+use crate::oracle::SentSnapshots;
 
 /// A simulated domain with one stream in mesh mode.
 pub struct Mesh {
@@ -25,6 +26,7 @@ pub struct Mesh {
     pub(super) authority: Authority,
     /// The authority's sessions. `None` while the authority is down.
     pub(super) dispatch: Option<Dispatch>,
+    pub(super) sent: SentSnapshots,
     pub(super) stream: (StreamId, StreamName),
     /// The certificate keys that all peers share. `None` until the first member is enrolled.
     pub(super) link_keys: Option<CertifiedKeys>,
@@ -70,6 +72,7 @@ impl Mesh {
             env,
             authority,
             dispatch,
+            sent: SentSnapshots::default(),
             stream: (id, name),
             link_keys,
             processes,
@@ -133,6 +136,7 @@ impl Mesh {
         self.processes[process].behaviour = Behaviour::Dead;
         self.processes[process].link_ids().into_iter().for_each(|link| self.close(process, link));
         self.dispatch.iter_mut().for_each(|dispatch| dispatch.close(process as u64));
+        self.sent.forget(process as u64);
     }
 
     /// Drops all later messages from the authority to this process.
@@ -146,11 +150,12 @@ impl Mesh {
     }
 
     pub fn crash_authority(&mut self) {
-        self.dispatch = None;
+        (self.dispatch, self.sent) = Default::default();
     }
 
     /// Starts the authority afresh, and has every live process connect to it and report.
     pub fn restart_authority(&mut self) {
+        self.crash_authority();
         let dispatch = self.dispatch.insert(Dispatch::default());
         for (process, own) in self.processes.iter_mut().enumerate().filter(|(_, own)| own.behaviour != Behaviour::Dead)
         {

@@ -25,7 +25,7 @@ impl Mesh {
         &mut self,
         decide: impl FnOnce(&mut Draft<'_>, &StreamName) -> Result<T, PolicyError>,
     ) -> Result<T, PolicyError> {
-        self.authority.try_change(&mut self.env, |draft| decide(draft, &self.stream.1))
+        self.authority.try_change(&[], &mut self.env, |draft| decide(draft, &self.stream.1))
     }
 
     /// Adds a grant, and enrols the member if it is new.

@@ -63,6 +63,7 @@ pub fn study(seed: u64, hosts: usize, events: u32, strategy: Strategy, subscribi
     let mut mesh = Mesh::new(seed, &[INDEX], |options| {
         (options.mesh.strategy, options.mesh.epoch) = (Some(strategy), Some(Duration::from_secs(3600)));
     });
+    mesh.authority.is_checked = false;
     mesh.grant("reader", Action::Subscribe, "");
     mesh.grant("source", Action::Publish, "");
     mesh.tapped = Some(Vec::new());

@@ -188,7 +188,10 @@ fn new_keys_and_a_new_pad_lose_nothing_whenever_the_link_breaks() {
         READERS.iter().for_each(|reader| assert_complete(&world, reader, seed));
         let meter = world.record_of("meter").unwrap();
         assert!(!meter.key_history.is_ordered() && !meter.key_history.awaits_use(), "seed {seed}");
-        assert!(fingerprint(&world, "meter") != first && meter.link.current.refill.is_some(), "seed {seed}");
+        assert!(
+            fingerprint(&world, "meter") != first && world.pad_of("meter").unwrap().refill.is_some(),
+            "seed {seed}"
+        );
     }
 }
 

@@ -3,6 +3,7 @@
 mod added_modules;
 mod attestation;
 mod brokered;
+mod changes;
 mod conformance;
 mod cutoffs;
 mod fairness;

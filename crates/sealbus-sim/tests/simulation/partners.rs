@@ -98,7 +98,8 @@ impl FakePeer {
             carried: streams.into_iter().map(assignment).collect(),
             ..FederationUpdate::default()
         });
-        self.world.state().snapshot(relay, now).unwrap().config.carried.split_off(1)
+        let carried = self.world.state().snapshot(relay, now).unwrap().config.carried;
+        carried.into_iter().filter(|assignment| assignment.stream.name != own.name).collect()
     }
 
     fn lists(&mut self, members: &[SharedMember]) -> Vec<NodeId> {

@@ -60,6 +60,7 @@ fn the_promises_hold_in_every_storm() {
         "new keys",
         "refilled pad",
         "pad ran low",
+        "lost delta",
     ];
     assert!(all.delivered > all.missing && all.missing > 0 && kinds.iter().all(|kind| all.kinds.contains(kind)));
 }

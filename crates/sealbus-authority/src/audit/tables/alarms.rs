@@ -6,6 +6,8 @@ use sealbus_proto::wire::pad::ModuleRefusal;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
+use crate::state::Record;
+
 /// The cause of an alarm.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum AlarmCause {
@@ -101,6 +103,10 @@ pub struct Alarm {
 /// One node's alarms, oldest first.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Alarms(pub(in crate::audit) Vec<Alarm>);
+
+impl Record for Alarms {
+    type Tag = ();
+}
 
 impl Stored for Alarms {
     const KIND: [u8; 4] = *b"alrm";

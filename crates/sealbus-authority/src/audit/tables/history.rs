@@ -12,10 +12,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::federation::tables::Exclusions;
 use crate::modes::tables::Allowance;
+use crate::state::Record;
 
 /// The nonces of consecutive heads, by their numbers.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct HistoryPage(pub(in crate::audit) BTreeMap<u64, u64>);
+
+impl Record for HistoryPage {
+    type Tag = ();
+}
 
 impl Stored for HistoryPage {
     const KIND: [u8; 4] = *b"hist";

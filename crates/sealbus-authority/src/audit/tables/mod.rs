@@ -4,11 +4,11 @@ mod alarms;
 mod head;
 mod history;
 
+pub(super) use alarms::Alarms;
 pub use alarms::{Alarm, AlarmCause};
 pub use head::{Head, Text};
 pub(crate) use history::{HeadContent, HistoryPage, Narrowings};
 
-use alarms::Alarms;
 use sealbus_model::NodeId;
 
 use crate::state::Table;

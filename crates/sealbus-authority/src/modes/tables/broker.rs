@@ -12,6 +12,8 @@ use sealbus_proto::wire::broker::BrokerMode;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
+use crate::state::Record;
+
 pub(crate) const DEFAULT_ATTESTATION_PERIOD: Duration = Duration::from_secs(1800);
 
 /// The settings of a stream in broker mode.
@@ -62,6 +64,10 @@ pub struct Attestation {
     /// The latest challenge that the broker asked for.
     pub(crate) challenge: Option<Challenge>,
     pub(crate) process: Option<AttestedProcess>,
+}
+
+impl Record for Attestation {
+    type Tag = ();
 }
 
 impl Stored for Attestation {

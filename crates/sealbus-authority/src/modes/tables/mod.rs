@@ -7,8 +7,6 @@ pub use broker::{Allowance, Attestation, AttestationPass, BrokerSettings, Measur
 pub(crate) use broker::{AttestedProcess, DEFAULT_ATTESTATION_PERIOD};
 pub(crate) use key_server::{GenerationRecord, KeyServer};
 
-use std::sync::Arc;
-
 use sealbus_model::NodeId;
 
 use crate::state::Table;
@@ -25,6 +23,6 @@ pub(crate) type AttestationTable = Table<NodeId, Attestation, ModesOwner>;
 impl AttestationTable {
     /// Gives no broker keys until it has attested again.
     pub(crate) fn void_all_passes(&mut self) {
-        self.edit(OWNER).values_mut().for_each(|known| Arc::make_mut(known).pass = None);
+        self.edit(OWNER).update_where(|_| true, |_, known| known.pass = None);
     }
 }

@@ -8,8 +8,8 @@ use sealbus_proto::wire::snapshot::AccessInterval;
 
 use super::intervals::{CurrentGrant, HistoryLimits, owed_in};
 use super::views::Reconciler;
-use crate::policy::access::{EffectiveAccess, own_view};
-use crate::policy::tables::{IntervalRecord, ReaderRecord};
+use crate::policy::access::EffectiveAccess;
+use crate::policy::tables::{IntervalRecord, ReaderRecord, own_view};
 
 impl Reconciler {
     /// Takes back the closed intervals that the reader's grants do not cover, and gives those that they do.
@@ -105,10 +105,10 @@ impl Reconciler {
     /// `earliest` would open events that the reader was never granted.
     fn substitute_interval(&mut self, view: &View, earliest: u64, lost: AccessInterval) -> Option<AccessInterval> {
         if self.stream.settings.broker.is_some() {
-            return Some(AccessInterval { view: self.want(view)?, ..lost });
+            return Some(AccessInterval { view: self.want_for_past(view)?, ..lost });
         }
         let id = self.live_id(view)?;
-        let mut starts = self.stream.views[&id].keys.iter().map(|key| key.from_policy);
+        let mut starts = self.stream.views[&id].keys.values().map(|key| key.from_policy);
         let start = starts.find(|start| earliest <= *start && Some(*start) < lost.to)?;
         Some(AccessInterval { view: id, from: start.max(lost.from), to: lost.to })
     }

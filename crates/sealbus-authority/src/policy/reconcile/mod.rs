@@ -2,6 +2,9 @@
 //!
 //! Two rules keep views apart. A view's key changes whenever a reader joins it or leaves it. And a reader is given
 //! exactly the key versions that overlap the access intervals that its grants still cover.
+//!
+//! One member's record never depends on another's, unless the stream is at a limit. So it is enough to visit the members
+//! that a change has touched.
 
 mod history;
 mod intervals;
@@ -9,58 +12,82 @@ mod publishers;
 mod readers;
 mod views;
 
+use std::collections::BTreeSet;
+
 use sealbus_crypto::Entropy;
-use sealbus_model::{Action, FilterRules, Grant, StreamId, Time, View};
-use views::Reconciler;
+use sealbus_model::{Action, FilterRules, Grant, NodeId, Time, View};
+use sealbus_proto::wire::snapshot::PolicyHead;
+use views::{HARD_MAX_VIEWS, Reconciler};
 
 use crate::modes::hash_broker_policy;
-use crate::policy::access::{GrantsByHolder, own_view};
-use crate::policy::tables::{OWNER, PolicyStamp, Stream, is_subgrant};
-use crate::state::{Draft, State};
+use crate::policy::access::{StreamGrants, distinct_grants, holders_of, in_order};
+use crate::policy::tables::{OWNER, PolicyStamp, Stream, own_view};
+use crate::state::{Draft, Extent, Member, State, Touched};
 
-/// Brings every stream's views, keys, readers and publishers into line with the grants and the members.
-pub(crate) fn reconcile_streams(draft: &mut Draft<'_>) {
-    let subgrants = draft.state.subgrants(draft.now);
-    for id in draft.state.streams.keys().copied().collect::<Vec<_>>() {
+/// The members at which one reconciliation looks.
+struct Visit<'a> {
+    /// Those that are present, in the order of [`State::everyone`].
+    present: Vec<Member<'a>>,
+    /// Those, and any that have been revoked or have left.
+    ids: BTreeSet<NodeId>,
+}
+
+/// Brings the touched streams' views, keys, readers and publishers into line with the grants and the members.
+pub(crate) fn reconcile_streams(draft: &mut Draft<'_>, touched: &Touched) {
+    for (id, extent) in touched.iter() {
         let rotate_all = draft.streams_to_rotate.contains(&id);
-        let stream = reconcile(&draft.state, &subgrants, id, rotate_all, draft.now, draft.entropy);
-        draft.state.streams.edit(OWNER).insert(id, stream.into());
+        let stream = reconcile(&draft.state, &draft.state.streams[&id], extent, rotate_all, draft.now, draft.entropy);
+        draft.state.streams.edit(OWNER).insert(id, stream);
+    }
+}
+
+/// Records that the next head brings each policy version that is new.
+pub(crate) fn date_new_policies(draft: &mut Draft<'_>) {
+    let (state, next_head) = (draft.state.clone(), PolicyHead::rank_of(draft.state.head()).number + 1);
+    for (old, new) in state.stream_changes(&draft.before) {
+        if let Some(new) = new.filter(|new| old.is_none_or(|old| old.policy != new.policy)) {
+            draft.state.streams.edit(OWNER).update(&new.id, |stream| stream.policy_head = next_head);
+        }
     }
 }
 
 /// The stream as its grants and the members require it to be. Its policy version rises if anything has changed.
 fn reconcile(
     state: &State,
-    subgrants: &[Grant],
-    id: StreamId,
+    before: &Stream,
+    extent: &Extent,
     rotate_all: bool,
     now: Time,
     entropy: &mut dyn Entropy,
 ) -> Stream {
-    let before = &state.streams[&id];
-    let stamp = PolicyStamp { policy: before.policy + 1, at: now };
-    let live = before.live().map(|(id, record, _)| (record.view.to_string(), id)).collect();
-    let (wanted, stale, partners_views) = Default::default();
-    let mut work = Reconciler { stream: Stream::clone(before), stamp, live, wanted, stale, partners_views };
+    let (stamp, subgrants) =
+        (PolicyStamp { policy: before.policy + 1, at: now }, state.subgrants_on(&before.name, now));
+    // The limit of `pairwise-mac` makes readers depend on each other, and a new generation cannot be made twice.
+    let must_visit_all = before.settings.stack.is_pairwise()
+        || (before.settings.mesh.is_some() && (rotate_all || before.key_server.is_none()))
+        || before.live().count() >= HARD_MAX_VIEWS;
+    let extent = if must_visit_all && matches!(extent, Extent::Members(_)) { &Extent::Holders } else { extent };
+    let visit = Visit::new(state, before, &subgrants, extent, now);
+
+    let mut work = Reconciler::new(before, stamp);
     work.want(&View::full());
     work.reconcile_generation(rotate_all, entropy);
-
-    let subscribe = GrantsByHolder::on(state, subgrants, before, Action::Subscribe, now);
-    subscribe
-        .all()
-        .filter(|grant| !is_subgrant(grant))
-        .for_each(|grant| _ = work.want(&before.settings.sealed_view(&own_view(grant))));
-    work.reconcile_readers(state, &subscribe);
-    for grant in subscribe.all().filter(|grant| is_subgrant(grant)) {
-        work.want_for(grant.who.domain(), &own_view(grant));
+    for grant in distinct_grants(state, &before.name) {
+        work.want(&before.settings.sealed_view(&own_view(grant)));
     }
-    work.reconcile_publishers(state, &GrantsByHolder::on(state, subgrants, before, Action::Publish, now));
+    let subscribe = StreamGrants::new(state, &subgrants, &before.name, Action::Subscribe, now);
+    work.reconcile_readers(state, &visit, &subscribe);
+    subscribe.subgrants().for_each(|grant| _ = work.want_for(grant.who.domain(), &own_view(grant)));
+    if work.wanted.len() >= HARD_MAX_VIEWS && matches!(extent, Extent::Members(_)) {
+        return reconcile(state, before, &Extent::Holders, rotate_all, now, entropy);
+    }
+    work.reconcile_publishers(state, &visit, &StreamGrants::new(state, &subgrants, &before.name, Action::Publish, now));
     work.reconcile_keys(rotate_all, entropy);
 
     let mut stream = work.stream;
     stream.rules = FilterRules::V2;
     stream.broker_policy_hash = hash_broker_policy(state, &stream);
-    if stream != **before {
+    if stream != *before {
         stream.policy = stamp.policy;
         if rotate_all || stream.is_narrower_than(before) {
             let mut id = [0; 8];
@@ -69,4 +96,23 @@ fn reconcile(
         }
     }
     stream
+}
+
+impl<'a> Visit<'a> {
+    fn new(state: &'a State, stream: &Stream, subgrants: &[Grant], extent: &Extent, now: Time) -> Self {
+        let (known, named): (BTreeSet<NodeId>, Vec<Member<'_>>) = match extent {
+            // Other domains' members share a limit on views, so they are always visited together.
+            Extent::Members(ids) => (
+                ids.clone(),
+                holders_of(state, state.foreign_grants_on(&stream.name, now).into_iter().chain(subgrants)),
+            ),
+            Extent::Holders => (
+                stream.members().chain(state.admin().map(|admin| admin.id)).collect(),
+                holders_of(state, state.grants_on(&stream.name, now).chain(subgrants)),
+            ),
+            Extent::Everyone => (stream.members().collect(), state.everyone().collect()),
+        };
+        let present = in_order(state, known.iter().filter_map(|id| state.present_member(*id)).chain(named));
+        Self { ids: present.iter().map(|member| member.id).chain(known).collect(), present }
+    }
 }

@@ -1,19 +1,26 @@
 //! Giving each member the view that its grants add up to.
 
+use std::collections::BTreeSet;
+
 use sealbus_crypto::builtin::pairwise;
 use sealbus_model::{Action, View, ViewId};
 use sealbus_proto::wire::snapshot::AccessInterval;
 
+use super::Visit;
 use super::views::Reconciler;
-use crate::policy::access::GrantsByHolder;
-use crate::policy::tables::{IntervalRecord, ReaderRecord};
+use crate::policy::access::StreamGrants;
+use crate::policy::tables::{IntervalRecord, ReaderRecord, ReaderTag};
 use crate::state::State;
 
 impl Reconciler {
-    /// Rebuilds the stream's readers. The views that readers join or leave become stale.
-    pub(super) fn reconcile_readers(&mut self, state: &State, grants: &GrantsByHolder<'_>) {
-        let mut former = std::mem::take(&mut self.stream.readers);
-        let granted: Vec<_> = state.everyone().filter_map(|node| Some((node, grants.access(node)?))).collect();
+    /// Rebuilds the visited members' records as readers. The views that they join or leave become stale.
+    pub(super) fn reconcile_readers(&mut self, state: &State, visit: &Visit<'_>, grants: &StreamGrants<'_>) {
+        let former = self.stream.readers.clone();
+        let has_other_reader =
+            |view: &ViewId| former.tagged(ReaderTag::Reads(*view)).any(|(id, _)| !visit.ids.contains(id));
+        self.wanted.extend(self.live.values().copied().filter(has_other_reader));
+        let granted: Vec<_> = visit.present.iter().filter_map(|node| Some((node, grants.access(*node)?))).collect();
+        let mut kept = BTreeSet::new();
         // Another domain's new members cannot be refused. Past the limit they wait, and displace nobody.
         let limit = if self.stream.settings.stack.is_pairwise() { pairwise::MAX_READERS } else { usize::MAX };
         let mut room = limit.saturating_sub(granted.iter().filter(|(node, _)| former.contains_key(&node.id)).count());
@@ -27,7 +34,7 @@ impl Reconciler {
                 partner => self.want_for(partner, &access.view),
             };
             let Some(id) = wanted else { continue };
-            let mut reader = former.remove(&node.id).unwrap_or(ReaderRecord {
+            let mut reader = former.get(&node.id).map(|reader| ReaderRecord::clone(reader)).unwrap_or(ReaderRecord {
                 granted_since: self.stamp.policy,
                 granted_at: Some(self.stamp.at),
                 ..ReaderRecord::default()
@@ -35,13 +42,14 @@ impl Reconciler {
             self.move_reader(&mut reader, id, self.stream.settings.mesh.is_some().then(|| access.view.clone()));
             self.reconcile_past(&mut reader, id, &access);
             self.stream.readers.insert(node.id, ReaderRecord { until: access.until, ..reader });
+            kept.insert(node.id);
         }
-        let left = former.values().flat_map(|reader| &reader.intervals).filter(|held| held.interval.to.is_none());
-        self.stale.extend(left.map(|held| held.interval.view));
-        if let Some(server) = &mut self.stream.key_server {
-            former
-                .iter()
-                .for_each(|(id, reader)| server.deny(*id, Action::Subscribe, reader.granted_since, self.stamp.at));
+        for id in visit.ids.difference(&kept) {
+            let Some(reader) = self.stream.readers.remove(id) else { continue };
+            self.stale.extend(reader.current_interval().map(|held| held.interval.view));
+            if let Some(server) = &mut self.stream.key_server {
+                server.deny(*id, Action::Subscribe, reader.granted_since, self.stamp.at);
+            }
         }
     }
 

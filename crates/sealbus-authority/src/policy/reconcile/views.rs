@@ -10,7 +10,7 @@ use crate::policy::tables::{KeyVersion, MAX_VIEWS, PolicyStamp, Stream, ViewReco
 
 /// The most views that are ever made. Revoking a broad grant can uncover many narrow ones, and is never refused. A
 /// member whose view would come past this many reads nothing until there is room.
-const HARD_MAX_VIEWS: usize = 2 * MAX_VIEWS;
+pub(super) const HARD_MAX_VIEWS: usize = 2 * MAX_VIEWS;
 /// The most views that one other domain can bring about, by its own grants and by the roles that it gives its members.
 /// They come after this domain's own, and do not count against `MAX_VIEWS`.
 const MAX_PARTNER_VIEWS: usize = 64;
@@ -26,27 +26,48 @@ pub(super) struct Reconciler {
     pub(super) wanted: BTreeSet<ViewId>,
     /// Views whose present key must not seal anything more.
     pub(super) stale: BTreeSet<ViewId>,
+    /// Views in which a broker is to show a reader the past. One that is not wanted too is made with its key ended.
+    past: BTreeSet<ViewId>,
     /// How many views each other domain has brought about.
-    pub(super) partners_views: BTreeMap<Domain, usize>,
+    partners_views: BTreeMap<Domain, usize>,
 }
 
 impl Reconciler {
+    pub(super) fn new(stream: &Stream, stamp: PolicyStamp) -> Self {
+        let live = stream.live().map(|(id, record, _)| (record.view.to_string(), id)).collect();
+        let (wanted, stale, past, partners_views) = Default::default();
+        Self { stream: stream.clone(), stamp, live, wanted, stale, past, partners_views }
+    }
+
     /// Finds or makes the view, and keeps it alive. `None` if there is no room for it.
     pub(super) fn want(&mut self, view: &View) -> Option<ViewId> {
         let text = view.to_string();
         if self.wanted.len() >= HARD_MAX_VIEWS && !self.is_wanted(&text) {
             return None;
         }
-        let id = *self.live.entry(text).or_insert_with(|| {
+        let id = self.find_or_make(view, text);
+        self.wanted.insert(id);
+        Some(id)
+    }
+
+    /// Finds or makes the view, for events that are past.
+    pub(super) fn want_for_past(&mut self, view: &View) -> Option<ViewId> {
+        let text = view.to_string();
+        (self.past.len() < HARD_MAX_VIEWS || self.live.contains_key(&text)).then_some(())?;
+        let id = self.find_or_make(view, text);
+        self.past.insert(id);
+        Some(id)
+    }
+
+    fn find_or_make(&mut self, view: &View, text: String) -> ViewId {
+        *self.live.entry(text).or_insert_with(|| {
             let id = ViewId(self.stream.views_made);
             self.stream.views_made += 1;
             self.stream
                 .views
-                .insert(id, ViewRecord { view: view.clone(), created_at: self.stamp.at, keys: Vec::new() });
+                .insert(id, ViewRecord { view: view.clone(), created_at: self.stamp.at, keys: Default::default() });
             id
-        });
-        self.wanted.insert(id);
-        Some(id)
+        })
     }
 
     /// Like `want`, within the partner's own limit.
@@ -79,27 +100,24 @@ impl Reconciler {
     pub(super) fn reconcile_keys(&mut self, rotate_all: bool, entropy: &mut dyn Entropy) {
         let stack = &self.stream.settings.stack;
         for id in self.live.values() {
-            let Some(record) = self.stream.views.get_mut(id) else { continue };
-            let is_wanted = self.wanted.contains(id);
+            let (is_wanted, stamp) = (self.wanted.contains(id), self.stamp);
             let is_good = |key: &KeyVersion| !rotate_all && !self.stale.contains(id) && key.stack == *stack;
-            if is_wanted && record.keys.last().is_some_and(is_good) {
+            let last = self.stream.views[id].last_key();
+            if is_wanted && last.is_some_and(is_good) {
                 continue;
             }
-            let version = record.keys.last_mut().map_or(1, |last| {
-                last.end = Some(self.stamp);
-                (last.version + 1).max(self.stream.least_version)
+            let last = last.map(|key| key.version);
+            self.stream.views.update(id, |record| {
+                last.iter().for_each(|version| _ = record.keys.update(version, |key| key.end = Some(stamp)));
+                if is_wanted || last.is_none() {
+                    let version = last.map_or(1, |last| (last + 1).max(self.stream.least_version));
+                    let (key, end) = (ViewKey::generate(entropy), (!is_wanted).then_some(stamp));
+                    let (made_at, from_policy) = (stamp.at, stamp.policy);
+                    record
+                        .keys
+                        .insert(version, KeyVersion { version, stack: stack.clone(), key, made_at, from_policy, end });
+                }
             });
-            if is_wanted {
-                let (key, from_policy) = (ViewKey::generate(entropy), self.stamp.policy);
-                record.keys.push(KeyVersion {
-                    version,
-                    stack: stack.clone(),
-                    key,
-                    made_at: self.stamp.at,
-                    from_policy,
-                    end: None,
-                });
-            }
         }
     }
 }

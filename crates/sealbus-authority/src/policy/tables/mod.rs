@@ -1,19 +1,29 @@
 //! The records that `policy/` owns: streams, grants, runs and modules.
 
+mod grant;
 mod module;
 mod publisher;
 mod reader;
+mod runs;
 mod stream;
+mod stream_index;
 mod stream_settings;
 mod view;
 
+pub use grant::is_subgrant;
+pub(crate) use grant::{GrantCount, GrantTag};
+pub(super) use grant::{SUBGRANT, own_view};
 pub use module::AddedModule;
 pub(crate) use module::MAX_MODULES;
-pub(crate) use publisher::{LostRight, PublisherRecord, RecentRuns, ReplacedKeys};
+pub(crate) use publisher::{CUTOFF_TIMEOUT, LostRight, PublisherRecord, ReplacedKeys};
 pub use reader::NARROWING_GRACE;
-pub(crate) use reader::{IntervalRecord, ReaderRecord, all_intervals};
+pub(crate) use reader::{IntervalRecord, ReaderRecord, ReaderTag, all_intervals};
+pub(crate) use runs::{RecentRuns, RunTag, StreamRuns};
 pub(crate) use stream::{ForeignRotation, RemovedStream, cutoff_requests};
 pub use stream::{LogMove, Stream};
+pub(super) use stream_index::FOREIGN_ROTATION_INTERVAL;
+pub use stream_index::MAX_SCHEDULED_KEYS;
+pub(crate) use stream_index::{StreamTag, changed_members};
 pub use stream_settings::StreamSettings;
 pub use view::MAX_VIEWS;
 pub(crate) use view::{KeyVersion, PolicyStamp, ViewRecord};
@@ -36,15 +46,7 @@ pub(crate) type StreamTable = Table<StreamId, Stream, PolicyOwner>;
 pub(crate) type GrantTable = Table<u64, Grant, PolicyOwner>;
 
 /// Each stream's recent runs.
-pub(crate) type RunTable = Table<StreamId, RecentRuns, PolicyOwner>;
+pub(crate) type RunTable = Table<StreamId, StreamRuns, PolicyOwner>;
 
 /// The modules that have been added to the domain, by their hashes.
 pub(crate) type ModuleTable = Table<Digest, AddedModule, PolicyOwner>;
-
-/// The bit that is set in the number of a grant that a partner made, and in none that this domain gives out.
-pub(super) const SUBGRANT: u64 = 1 << 63;
-
-/// Whether a partner made this grant, within a grant to the partner as a whole.
-pub fn is_subgrant(grant: &Grant) -> bool {
-    grant.id & SUBGRANT != 0
-}

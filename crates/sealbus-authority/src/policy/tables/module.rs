@@ -8,6 +8,8 @@ use sealbus_proto::wire;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
+use crate::state::Record;
+
 pub(crate) const MAX_MODULES: usize = 256;
 
 /// A WebAssembly module in the domain's repository.
@@ -28,6 +30,10 @@ pub struct AddedModule {
 
 impl Stored for AddedModule {
     const KIND: [u8; 4] = *b"modl";
+}
+
+impl Record for AddedModule {
+    type Tag = ();
 }
 
 impl AddedModule {

@@ -1,15 +1,20 @@
-//! The records of a stream's publishers and their runs.
+//! The record of a stream's publisher.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::{Digest, KeyId, PublicKeys};
-use sealbus_model::{FilterRules, NodeId, RunId, Time, View, ViewId};
-use sealbus_proto::wire::snapshot::{Cutoff, FormerKeys, ListedRun, RunEnd};
+use sealbus_model::{FilterRules, NodeId, RunId, Time, View};
+use sealbus_proto::wire::snapshot::{Cutoff, FormerKeys, RunEnd};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
 use super::view::PolicyStamp;
+use crate::state::Record;
+
+/// How long the other relays have to report, once one has. Subscribers are waiting for the cutoff.
+pub(crate) const CUTOFF_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One member's right to publish on a stream, with the rights that it has lost.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -32,9 +37,36 @@ pub(crate) struct PublisherRecord {
     /// brings its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(in crate::policy) recovered_keys: Option<PublicKeys>,
+    /// How often its member's keys have changed. Readers are sent those again whenever this record changes.
+    #[serde(default)]
+    pub(in crate::policy) key_changes: u64,
+}
+
+/// What a publisher can be found by.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum PublisherTag {
+    Due(Time),
+}
+
+impl Stored for PublisherRecord {
+    const KIND: [u8; 4] = *b"publ";
+}
+
+impl Record for PublisherRecord {
+    type Tag = PublisherTag;
+
+    fn tags(&self) -> BTreeSet<PublisherTag> {
+        self.next_deadline().map(PublisherTag::Due).into_iter().collect()
+    }
 }
 
 impl PublisherRecord {
+    /// When its right next runs out, or a cutoff stops waiting for relays that have not reported.
+    pub(super) fn next_deadline(&self) -> Option<Time> {
+        let cutoffs = self.former.iter().filter_map(|right| Some(right.reported.as_ref()?.0 + CUTOFF_TIMEOUT));
+        cutoffs.chain(self.until).min()
+    }
+
     /// The keys that it signs with now, given those in its member's record.
     pub(crate) fn signing_keys<'a>(&'a self, recorded: &'a PublicKeys) -> &'a PublicKeys {
         self.recovered_keys.as_ref().unwrap_or(recorded)
@@ -77,17 +109,4 @@ pub(crate) struct LostRight {
     pub(in crate::policy) has_told_runs: bool,
     /// Until there is a cutoff, what the other relays have said, with when the first of them did.
     pub(in crate::policy) reported: Option<(Time, Vec<RunEnd>)>,
-}
-
-/// A stream's runs that are still going, and each publisher's last few. A publisher's highest run is its *mark*, and
-/// stays however old it is.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct RecentRuns {
-    pub(crate) listed: Vec<ListedRun>,
-    /// How many events each of those runs has kept from each view. It is apart from the list, which subscribers get.
-    pub(crate) withheld: BTreeMap<RunId, Vec<(ViewId, u64)>>,
-}
-
-impl Stored for RecentRuns {
-    const KIND: [u8; 4] = *b"runs";
 }

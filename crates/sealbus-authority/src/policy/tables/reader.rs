@@ -3,9 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sealbus_model::{Time, View};
+use sealbus_model::{Time, View, ViewId};
 use sealbus_proto::wire::snapshot::{AccessInterval, Withdrawal, WithdrawnInterval};
+use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
+
+use crate::state::Record;
 
 /// How long a subscription that is running when its grant is narrowed may go on reading its backlog in the wider view.
 pub const NARROWING_GRACE: Duration = Duration::from_secs(60);
@@ -46,7 +49,36 @@ pub(crate) struct IntervalRecord {
     pub(crate) withdrawal: Option<Withdrawal>,
 }
 
+/// What a reader can be found by.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum ReaderTag {
+    /// The view of its present interval.
+    Reads(ViewId),
+    Due(Time),
+    HasWithdrawal,
+}
+
+impl Stored for ReaderRecord {
+    const KIND: [u8; 4] = *b"read";
+}
+
+impl Record for ReaderRecord {
+    type Tag = ReaderTag;
+
+    fn tags(&self) -> BTreeSet<ReaderTag> {
+        let reads = self.current_interval().map(|held| ReaderTag::Reads(held.interval.view));
+        let withdrawal = self.intervals.iter().find_map(|held| held.withdrawal).map(|_| ReaderTag::HasWithdrawal);
+        [reads, self.next_deadline().map(ReaderTag::Due), withdrawal].into_iter().flatten().collect()
+    }
+}
+
 impl ReaderRecord {
+    /// When its view next narrows, or its time to cross over from a wider one ends.
+    pub(super) fn next_deadline(&self) -> Option<Time> {
+        let crossings = self.intervals.iter().filter_map(|held| held.withdrawal).filter(|one| one.is_crossing);
+        crossings.map(|one| one.at + NARROWING_GRACE).chain(self.until).min()
+    }
+
     /// A reader that has this one interval, and no grants behind it.
     pub(crate) fn with_only(interval: AccessInterval) -> Self {
         let only = IntervalRecord { interval, closed_at: None, is_history: false, granted: None, withdrawal: None };

@@ -15,6 +15,7 @@ use super::reader::ReaderRecord;
 use super::stream_settings::StreamSettings;
 use super::view::{KeyVersion, ViewRecord};
 use crate::modes::tables::KeyServer;
+use crate::state::Records;
 
 /// One stream: its settings, its views with their keys, and who reads and publishes it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -68,9 +69,16 @@ pub struct Stream {
     pub(in crate::policy) least_version: u32,
     #[serde(default)]
     pub(in crate::policy) lineage: Lineage,
-    pub(crate) views: BTreeMap<ViewId, ViewRecord>,
-    pub(crate) readers: BTreeMap<NodeId, ReaderRecord>,
-    pub(crate) publishers: BTreeMap<NodeId, PublisherRecord>,
+    /// The number of the head that brought the present policy version.
+    #[serde(default)]
+    pub(in crate::policy) policy_head: u64,
+    /// Each of these, and each reader and publisher, has a row of its own. Only a row of an earlier format holds them.
+    #[serde(default, skip_serializing)]
+    pub(crate) views: Records<ViewId, ViewRecord>,
+    #[serde(default, skip_serializing)]
+    pub(crate) readers: Records<NodeId, ReaderRecord>,
+    #[serde(default, skip_serializing)]
+    pub(crate) publishers: Records<NodeId, PublisherRecord>,
     #[serde(default)]
     pub(in crate::policy) foreign_rotation: ForeignRotation,
 }
@@ -102,7 +110,7 @@ pub(crate) struct RemovedStream {
 
 impl Stored for Stream {
     const KIND: [u8; 4] = *b"strm";
-    const VERSION: u16 = 2;
+    const VERSION: u16 = 3;
 }
 
 impl Stream {
@@ -120,11 +128,32 @@ impl Stream {
 
     /// Whether some reader has lost all or part of what it could read in `earlier`.
     pub(crate) fn is_narrower_than(&self, earlier: &Self) -> bool {
-        let present: BTreeMap<NodeId, (ViewId, &View)> =
-            self.readings().map(|(reader, id, view)| (reader, (id, view))).collect();
-        earlier
-            .readings()
-            .any(|(reader, id, view)| present.get(&reader).is_none_or(|now| now.0 != id && !now.1.includes(view)))
+        let mut changed =
+            self.readers.changes_since(&earlier.readers).filter_map(|(id, ..)| Some((id, earlier.reading(*id)?)));
+        changed.any(|(reader, (id, view))| self.reading(*reader).is_none_or(|now| now.0 != id && !now.1.includes(view)))
+    }
+
+    /// Whether it has a record of this member as a reader or as a publisher.
+    pub(crate) fn has_member(&self, id: NodeId) -> bool {
+        self.readers.contains_key(&id) || self.publishers.contains_key(&id)
+    }
+
+    /// Those members. One that both reads and publishes comes twice.
+    pub(crate) fn members(&self) -> impl Iterator<Item = NodeId> {
+        self.readers.keys().chain(self.publishers.keys()).copied()
+    }
+
+    /// Whether it has a key for each view, and each view that a reader names. Its rows may have been deleted one by one.
+    pub(crate) fn has_views_of(&self, readers: impl Iterator<Item = NodeId>) -> bool {
+        let mut intervals = readers.filter_map(|id| self.readers.get(&id)).flat_map(|reader| &reader.intervals);
+        self.views.contains_key(&ViewId::FULL)
+            && self.views.values().all(|record| !record.keys.is_empty())
+            && intervals.all(|held| self.views.contains_key(&held.interval.view))
+    }
+
+    /// Every key of every view.
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &KeyVersion> {
+        self.views.values().flat_map(|record| record.keys.values()).map(|key| &**key)
     }
 
     /// What every node with a part in the stream is told of it.
@@ -185,10 +214,13 @@ impl Stream {
 
     /// Each reader, with the view that it holds now and what its grants let through of that.
     pub fn readings(&self) -> impl Iterator<Item = (NodeId, ViewId, &View)> {
-        self.readers.iter().filter_map(|(id, reader)| {
-            let held = reader.current_interval()?;
-            Some((*id, held.interval.view, held.granted.as_ref().unwrap_or(&self.views.get(&held.interval.view)?.view)))
-        })
+        self.readers().filter_map(|reader| self.reading(reader).map(|(id, view)| (reader, id, view)))
+    }
+
+    /// The same for one reader.
+    pub(crate) fn reading(&self, reader: NodeId) -> Option<(ViewId, &View)> {
+        let held = self.readers.get(&reader)?.current_interval()?;
+        Some((held.interval.view, held.granted.as_ref().unwrap_or(&self.views.get(&held.interval.view)?.view)))
     }
 
     /// The views that publishers seal now, each with the version of its key.
@@ -200,12 +232,12 @@ impl Stream {
     pub(crate) fn live(&self) -> impl Iterator<Item = (ViewId, &ViewRecord, &KeyVersion)> {
         self.views
             .iter()
-            .filter_map(|(id, record)| Some((*id, record, record.keys.last().filter(|key| key.end.is_none())?)))
+            .filter_map(|(id, record)| Some((*id, &**record, record.last_key().filter(|key| key.end.is_none())?)))
     }
 
     /// The highest number that a key, or a generation of a mesh, has had.
     pub(crate) fn highest_key_version(&self) -> u32 {
-        let keys = self.views.values().flat_map(|record| &record.keys).map(|key| key.version);
+        let keys = self.views.values().filter_map(|record| record.last_key()).map(|key| key.version);
         let generations = self.key_server.iter().flat_map(|server| server.generations()).map(|one| one.public.number);
         keys.chain(generations).max().unwrap_or(0)
     }
@@ -225,7 +257,7 @@ impl Stream {
     /// not seal it now.
     pub fn history_begins_at(&self, view: &View) -> Option<Time> {
         let (_, record, _) = self.live().find(|(_, record, _)| record.view == *view)?;
-        match record.keys.iter().any(|key| key.stack.is_pairwise()) {
+        match record.last_pairwise_version().is_some() {
             true => Some(record.first_provable_key()?.made_at),
             false => Some(record.created_at),
         }

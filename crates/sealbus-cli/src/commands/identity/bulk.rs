@@ -74,9 +74,7 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -
         *holders.entry(role.seen_from(state.domain())).or_default() += 1;
     }
     say!("roles: {}", or_dash(holders.iter().map(|(role, count)| format!("{role} ({count})"))));
-    let voided = state.nodes().filter(|old| {
-        old.revoked_at.is_none() && last.after.node(old.id).is_some_and(|new| new.link != old.link && !new.has_joined())
-    });
+    let voided = requests.iter().filter(|request| state.node_named(&request.name).is_some());
     match voided.count() {
         0 => {}
         count => say!("this replaces {}", counted(count as u64, "earlier invite")),

@@ -1,5 +1,6 @@
 //! `pad`: moves nodes' links to their next keys, to another module, or to new pads.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,9 +37,10 @@ pub(crate) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
         "*" => names::running_nodes(&state).map(|node| node.name.clone()).collect(),
         name => vec![NodeName::parse_in(name, state.domain())?],
     };
-    let (presence, asked_at) = (authority.presence().await?, system_time());
+    let named: Vec<NodeId> = names.iter().filter_map(|name| state.node_named(name)).map(|node| node.id).collect();
+    let (connected, asked_at) = (connected_since(authority, &named, Time::MIN).await?, system_time());
     let committed = authority
-        .change(|draft| {
+        .change_with_pads(&named, |draft| {
             let switched = names.iter().map(|name| match is_refill {
                 true => draft.refill_pad(name, switch.deadline),
                 false => draft.switch_link(name, request.as_ref(), switch.deadline),
@@ -51,21 +53,21 @@ pub(crate) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
     let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
     let is_own_turn = ids.iter().any(is_admin) && authority.is_serving().await?;
     let _own_link = if is_own_turn { Agent::start(home.clone()).await.ok() } else { None };
-    let is_connected = |id: &NodeId| is_admin(id) || presence.iter().any(|one| one.is_connected && one.node == *id);
+    let is_connected = |id: &NodeId| is_admin(id) || connected.contains(id);
     let awaited: Vec<NodeId> = ids.iter().copied().filter(|id| is_connected(id)).collect();
     let state = await_switches(&authority, &awaited, asked_at).await?;
     let nodes: Vec<&Node> = ids.iter().filter_map(|id| state.node(*id)).collect();
     for node in &nodes {
-        let earlier = committed.before.node(node.id).map(|before| before.link.current.first_generation());
-        describe_outcome(node, is_connected(&node.id), earlier != Some(node.link.current.first_generation()));
+        let earlier = committed.before.node(node.id).map(|before| before.link.first_generation);
+        describe_outcome(node, is_connected(&node.id), earlier != Some(node.link.first_generation));
     }
     report::print(switch.json.json, &nodes.iter().map(|node| pads::to_json(node)).collect(), "")?;
-    let refusals = nodes.iter().filter(|node| node.link.is_settled()).filter_map(|node| {
-        let (name, link) = (node.name.local(), &node.link.current);
-        match link.receipt?.refusal {
+    let refusals = nodes.iter().filter(|node| node.link.is_settled).filter_map(|node| {
+        let (name, module) = (node.name.local(), &node.link.keys.module);
+        match node.link.receipt?.refusal {
             Some(refusal) => Some(format!("{name} refused the module: {refusal}")),
-            None if *committed.after.node(node.id)?.link.intended_module() == link.module || request.is_none() => None,
-            None => Some(format!("{name} kept {}, as this authority was restored; run the command again", link.module)),
+            None if committed.after.node(node.id)?.link.intended_module == *module || request.is_none() => None,
+            None => Some(format!("{name} kept {module}, as this authority was restored; run the command again")),
         }
     });
     match refusals.collect::<Vec<_>>() {
@@ -79,12 +81,9 @@ async fn await_switches(authority: &Authority, nodes: &[NodeId], since: Time) ->
     let deadline = Instant::now() + CONFIRMATION_LIMIT;
     loop {
         let state = authority.state().await?;
-        let presence = authority.presence().await?;
-        let is_back = |node: &Node| {
-            node.is_admin()
-                || presence.iter().any(|one| one.node == node.id && one.is_connected && one.leased_at > since)
-        };
-        let is_done = nodes.iter().filter_map(|id| state.node(*id)).all(|node| node.link.is_settled() && is_back(node));
+        let back = connected_since(authority, nodes, since).await?;
+        let is_back = |node: &Node| node.is_admin() || back.contains(&node.id);
+        let is_done = nodes.iter().filter_map(|id| state.node(*id)).all(|node| node.link.is_settled && is_back(node));
         if is_done || Instant::now() >= deadline || !authority.is_serving().await? {
             return Ok(state);
         }
@@ -92,14 +91,20 @@ async fn await_switches(authority: &Authority, nodes: &[NodeId], since: Time) ->
     }
 }
 
+/// Those of the nodes that are connected, and have been given a lease since this time.
+async fn connected_since(authority: &Authority, nodes: &[NodeId], since: Time) -> Result<BTreeSet<NodeId>, Failure> {
+    let presence = authority.presence_of(Some(&nodes.iter().copied().collect())).await?;
+    Ok(presence.iter().filter(|one| one.is_connected && one.leased_at > since).map(|one| one.node).collect())
+}
+
 fn describe_outcome(node: &Node, was_connected: bool, has_new_pad: bool) {
     let (name, link) = (node.name.local(), &node.link);
-    if link.is_settled() {
-        let (generation, module, left) = (link.current.pad.generation(), &link.current.module, link.switches_left());
+    if link.is_settled {
+        let (generation, module, left) = (link.generation, &link.keys.module, link.switches_left);
         let done = if has_new_pad { "refilled the pad" } else { "switched the link" };
         say!("{done} of {name}: generation {generation}, module {module}; switches left: {left}");
     } else {
-        let why = match (was_connected, link.is_refilling()) {
+        let why = match (was_connected, link.is_refilling) {
             (true, _) => "has not confirmed the switch yet",
             (false, true) => "will refill its pad when it next connects",
             (false, false) => "will switch when it next connects",

@@ -1,5 +1,7 @@
 //! Showing the access that someone has: through its own grants, its roles', and those that other domains have made.
 
+use std::collections::BTreeSet;
+
 use sealbus_authority::{Exclusions, Member, State, is_subgrant};
 use sealbus_model::{Grant, NodeName, Principal, StreamName};
 use sealbus_net::system_time;
@@ -8,12 +10,15 @@ use serde_json::{Value, json};
 use crate::failure::Failure;
 use crate::report::{self, counted, or_dash, table, when};
 
-/// The grants on record here that apply to a member, a role or a partner.
-pub(super) fn grants_of(state: &State, who: &Principal) -> Vec<Grant> {
-    let member = state.everyone().find(|member| matches!(who, Principal::Member(_)) && member.is(who));
+/// The grants on record here that apply to a member, a role or a partner, on one stream or on all.
+pub(super) fn grants_of(state: &State, who: &Principal, stream: Option<&StreamName>) -> Vec<Grant> {
+    let member = matches!(who, Principal::Member(_)).then(|| state.members_with(who).next()).flatten();
     // A grant that names the member is listed even if its pin does not fit.
     let is_own = |grant: &Grant| grant.who == *who && !state.is_excluded_from(grant);
-    all_grants(state).filter(|grant| is_own(grant) || member.is_some_and(|member| member.holds(grant))).collect()
+    let named = member.iter().flat_map(Member::principals).chain([who.clone()]).collect();
+    let mut grants = grants_naming(state, &named, stream);
+    grants.retain(|grant| is_own(grant) || member.is_some_and(|member| member.holds(grant)));
+    grants
 }
 
 /// Prints what `who` has after a change. `details` is the rest of the JSON.
@@ -25,14 +30,14 @@ pub(super) fn print(
     mut details: Value,
 ) -> Result<(), Failure> {
     let is_asked = |name: &StreamName| stream.is_none_or(|stream| name == stream);
-    let held: Vec<Grant> = grants_of(state, who).into_iter().filter(|grant| is_asked(&grant.stream)).collect();
+    let held = grants_of(state, who, stream);
     // Ending a role's or a partner's grant leaves its members whatever else they hold.
-    let others: Vec<Grant> = all_grants(state)
-        .filter(|grant| is_asked(&grant.stream) && !held.contains(grant) && is_held_within(state, who, grant))
-        .collect();
-    let members: Vec<Member<'_>> = state.everyone().filter(|member| member.is(who)).collect();
+    let mut others = grants_within(state, who, stream);
+    others.retain(|grant| !held.contains(grant));
     let abroad: Vec<_> = (state.grants_from_abroad())
-        .filter(|(holder, name)| is_asked(name) && (holder == who || members.iter().any(|member| member.is(holder))))
+        .filter(|(holder, name)| {
+            is_asked(name) && (holder == who || state.members_with(who).any(|member| member.is(holder)))
+        })
         .collect();
 
     let (name, home) = (who.seen_from(state.domain()), state.domain());
@@ -62,16 +67,34 @@ pub(super) fn describe_exclusion(name: &NodeName, streams: &Exclusions) -> Strin
     format!("{name} is excluded from the grants of its roles and its domain{place}, until: sealbus readmit {name}")
 }
 
-fn all_grants(state: &State) -> impl Iterator<Item = Grant> {
+/// The grants that name one of these, in order. Partners' own grants come last.
+fn grants_naming(state: &State, named: &BTreeSet<Principal>, stream: Option<&StreamName>) -> Vec<Grant> {
     let now = system_time();
-    state.grants(now).cloned().chain(state.subgrants(now))
+    let mut own: Vec<Grant> = match stream {
+        Some(stream) => named.iter().flat_map(|who| state.grants_between(who, stream, now)).cloned().collect(),
+        None => named.iter().flat_map(|who| state.grants_to(who, now)).cloned().collect(),
+    };
+    own.sort_by_key(|grant| grant.id);
+    let partners = stream.map_or_else(|| state.subgrants(now), |stream| state.subgrants_on(stream, now));
+    own.into_iter().chain(partners.into_iter().filter(|grant| named.contains(&grant.who))).collect()
 }
 
-/// Whether some member of a role, or of a partner's domain, holds the grant.
-fn is_held_within(state: &State, group: &Principal, grant: &Grant) -> bool {
+/// The grants that some member of a role, or of a partner's domain, holds.
+fn grants_within(state: &State, group: &Principal, stream: Option<&StreamName>) -> Vec<Grant> {
     match group {
-        Principal::Role(_) => state.everyone().any(|member| member.is(group) && member.holds(grant)),
-        Principal::Member(name) => state.partner_named(name).is_some_and(|one| one.domain == *grant.who.domain()),
+        Principal::Role(_) => {
+            let members: Vec<Member<'_>> = state.members_with(group).collect();
+            let mut grants = grants_naming(state, &members.iter().flat_map(Member::principals).collect(), stream);
+            grants.retain(|grant| state.members_with(&grant.who).any(|one| one.is(group) && one.holds(grant)));
+            grants
+        }
+        Principal::Member(name) => {
+            let (Some(partner), now) = (state.partner_named(name), system_time()) else { return Vec::new() };
+            let is_asked = |grant: &Grant| {
+                *grant.who.domain() == partner.domain && stream.is_none_or(|stream| grant.stream == *stream)
+            };
+            state.grants(now).cloned().chain(state.subgrants(now)).filter(is_asked).collect()
+        }
     }
 }
 

@@ -176,7 +176,7 @@ pub(super) fn principal(state: &State, text: &str) -> Result<Principal, Failure>
 /// Says what may be surprising about who holds a new grant.
 fn explain_holder(state: &State, grant: &Grant) {
     let (who, theirs) = (grant.who.seen_from(state.domain()), grant.who.domain());
-    let known = state.everyone().find(|member| member.is(&grant.who));
+    let known = state.members_with(&grant.who).next();
     if grant.stream.domain() != state.domain() {
         say!("note: it also has every limit of the grant that this domain holds from {}", grant.stream.domain());
     }

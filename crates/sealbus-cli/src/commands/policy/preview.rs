@@ -182,8 +182,8 @@ fn view_of(state: &State, stream: &StreamName, preview: &Preview) -> Result<View
             _ => {}
         }
     }
-    let held = grants_of(state, &who);
-    let held = held.iter().filter(|grant| grant.action == Action::Subscribe && grant.stream == *stream);
+    let held = grants_of(state, &who, Some(stream));
+    let held = held.iter().filter(|grant| grant.action == Action::Subscribe);
     let kept = held.filter(|grant| !limits.replace || grant.who != who).map(|grant| grant.scope.clone());
     let scopes: Vec<Scope> = kept.chain(tried).collect();
     if scopes.is_empty() {

@@ -30,7 +30,7 @@ pub(crate) async fn check_targets<T>(
     step(&mut draft)?;
     let Some(after) = draft.finish().map(|commit| commit.state) else { return Ok(()) };
     let is_running = |relay: &NodeId| presence.iter().any(|one| one.node == *relay && one.is_connected);
-    for stream in after.streams() {
+    for stream in after.stream_changes(&before).filter_map(|(_, new)| new) {
         let is_new = |from| before.stream(stream.id).is_none_or(|old| !old.moves.contains_key(from));
         let mut begun = stream.moves.iter().filter(|(from, _)| is_new(from) && is_running(from));
         let has_log = |id| before.routing(stream.id).is_some_and(|routing| routing.origins().contains(&id));

@@ -68,6 +68,11 @@ impl RelayStorm<'_> {
                 world.relay(relay).disk.0.borrow_mut().is_full = true;
                 "full disk"
             }
+            13 if coin => {
+                world.lose_delta(member);
+                world.agent(member).refresh();
+                "lost delta"
+            }
             13 => {
                 world.agent(member).gets_outdated_snapshot = true;
                 "outdated snapshot"

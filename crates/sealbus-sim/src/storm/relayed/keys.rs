@@ -20,7 +20,7 @@ impl RelayStorm<'_> {
                 self.note("new keys", node);
             }
             // An order would shut out a home that has been put back, and has yet to connect.
-            4 if self.world.record_of(node).is_some_and(|record| record.link.current == own) => {
+            4 if self.world.pad_of(node).as_ref() == Some(&own) => {
                 self.world.refill_pad(node);
                 self.refilled.insert(node);
                 self.note("refilled pad", node);
@@ -42,7 +42,7 @@ impl RelayStorm<'_> {
     pub(super) fn is_shut_out(&mut self, member: &str, HomeCopy { home, keys, .. }: &HomeCopy) -> bool {
         let agent = self.world.agent(member);
         let (has_other_keys, first) = (agent.identity.signing_keys.id() != *keys, agent.home.pad.first_generation());
-        let is_refilling = self.world.record_of(member).is_some_and(|record| record.link.is_refilling());
+        let is_refilling = self.world.record_of(member).is_some_and(|record| record.link.is_refilling);
         has_other_keys || (self.refilled.contains(member) && (is_refilling || home.pad.first_generation() != first))
     }
 
@@ -61,7 +61,10 @@ impl RelayStorm<'_> {
             if agent.identity.held_signing_keys().count() > 1 {
                 return Err(format!("{name} has not erased its earlier keys"));
             }
-            if !record.link.is_settled() || record.link.is_low() || record.link.current != agent.home.pad {
+            if !record.link.is_settled
+                || record.link.is_low
+                || self.world.pad_of(name).as_ref() != Some(&agent.home.pad)
+            {
                 return Err(format!("the pad of {name} is low, or out of step"));
             }
         }

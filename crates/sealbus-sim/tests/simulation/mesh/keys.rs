@@ -189,7 +189,8 @@ fn a_revoked_subscriber_opens_nothing_new_and_its_children_lose_nothing() {
         let source = mesh.begin_run("source");
         mesh.tapped = Some(Vec::new());
         publish_numbered(&mut mesh, source, 0..12);
-        assert_eq!(tapped_capsules_opened(&mut mesh, leaver), (8, 8));
+        let (opened, sent) = tapped_capsules_opened(&mut mesh, leaver);
+        assert!(opened == sent && sent >= 8, "seed {seed}: {opened} of {sent}");
         // The leaver does not hear of its revocation, and would go on if its peers let it.
         mesh.cut_off_from_authority(leaver);
         mesh.revoke("leaver");

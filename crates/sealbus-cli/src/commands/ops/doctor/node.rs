@@ -8,7 +8,6 @@ use sealbus_model::{StreamName, describe_duration};
 use sealbus_node::{Agent, Home};
 use sealbus_proto::pad::ParentLink;
 use sealbus_server::authority::Authority;
-use sealbus_server::status::is_pad_low;
 
 use super::findings::{Check, FIX_THE_EVENTS, Findings, START_THE_AUTHORITY};
 use crate::failure::Failure;
@@ -55,7 +54,7 @@ pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings
     if expires_at <= now {
         findings.fault(Check::Lease, format!("its certificate expired at {}", when(expires_at)), START_THE_AUTHORITY);
     }
-    if let Some(link) = agent.home().pad().ok().map(ParentLink::new).filter(is_pad_low) {
+    if let Some(link) = agent.home().pad().ok().map(ParentLink::new).filter(ParentLink::is_low) {
         let detail = format!("its pad is running out (switches left: {})", link.switches_left());
         findings.warning(Check::Upkeep, detail, "its next switch refills it, and so does `sealbus pad refill`");
     }

@@ -3,7 +3,7 @@
 use sealbus_authority::{Node, Presence, State};
 use sealbus_proto::wire::management::{RunReport, SubscriptionReport};
 use sealbus_server::authority::Authority;
-use sealbus_server::status::{alarms_json, is_pad_low, limits_json, stream_name};
+use sealbus_server::status::{alarms_json, limits_json, stream_name};
 use serde_json::{Value, json};
 
 use crate::commands::shared::describe::brokers::describe_brokers;
@@ -110,11 +110,11 @@ fn describe_pads(state: &State) -> (Value, String) {
         keys::pending_step(node).inspect(|step| say!("warning: {} {step}", node.name.local()));
     }
     let row = |Node { name, link, .. }: &Node| {
-        let target = if link.is_refilling() { "a new pad" } else { "the next key" };
-        let switching = (!link.is_settled()).then(|| format!("switching to {target}, with {}", link.intended_module()));
-        let notes = switching.into_iter().chain(is_pad_low(link).then(|| "running out".into()));
-        let (generation, module) = (link.current.pad.generation().to_string(), link.current.module.to_string());
-        [name.local().into(), generation, link.switches_left().to_string(), module, or_dash(notes)]
+        let target = if link.is_refilling { "a new pad" } else { "the next key" };
+        let switching = (!link.is_settled).then(|| format!("switching to {target}, with {}", link.intended_module));
+        let notes = switching.into_iter().chain(link.is_low.then(|| "running out".into()));
+        let (generation, module) = (link.generation.to_string(), link.keys.module.to_string());
+        [name.local().into(), generation, link.switches_left.to_string(), module, or_dash(notes)]
     };
     let text =
         table(["PAD OF", "GENERATION", "SWITCHES LEFT", "LINK MODULE", "NOTE"], nodes.iter().map(|node| row(node)));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use sealbus_authority::LinkSummary;
 use sealbus_crypto::certificate::fingerprint;
 use sealbus_model::{Domain, Time, ViewId, describe_duration};
 use sealbus_node::Agent;
@@ -23,6 +24,7 @@ pub(super) fn describe(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) 
         .map_or_else(ToString::to_string, |()| format!("reached at {}", agent.authority_addresses().join(", ")));
     let (root, algorithm) =
         (config.roots.certificates.first().map(|der| fingerprint(der).to_string()), config.certificate.algorithm);
+    let pad = &LinkSummary::of(pad);
     pads::warn_if_low(&identity.name, pad);
     let keys = identity.public_keys().fingerprint();
     let ends = |time: Time| format!("{}{}", when(time), if time <= now { " (ended)" } else { "" });
@@ -35,9 +37,9 @@ pub(super) fn describe(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) 
         or_dash(&roles),
         ends(config.certificate.expires_at),
         or_dash(&root),
-        pad.current.pad.generation(),
-        pad.current.module,
-        pad.switches_left(),
+        pad.generation,
+        pad.keys.module,
+        pad.switches_left,
     );
     let attestation = config
         .provisioning

@@ -1,19 +1,23 @@
-//! The records that `identity/` owns: nodes, and a root that is being retired.
+//! The records that `identity/` owns: nodes, their pads, and a root that is being retired.
+
+mod pads;
+mod unsplit;
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
 use sealbus_crypto::certificate::Certificate;
 use sealbus_model::{NodeId, NodeName, RoleName, Time};
-use sealbus_proto::pad::ParentLink;
-use sealbus_proto::wire::enrol::{KeySuccession, LinkPad, NodeKeys, NodeKind, OrderId};
+use sealbus_proto::wire::enrol::{KeySuccession, NodeKeys, NodeKind, OrderId};
+use sealbus_proto::wire::pad::ChannelKeys;
 use sealbus_proto::wire::partner::RelayHealth;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
-use crate::state::Table;
+pub use self::pads::{LinkSummary, Pads};
+pub(crate) use self::unsplit::NodeWithPads;
+use crate::state::{Record, Table};
 
 /// The token that lets `identity/`, and no other folder, write its records.
 #[derive(Debug, Clone)]
@@ -31,16 +35,12 @@ pub(crate) type NodeTable = Table<NodeId, Node, IdentityOwner>;
 impl NodeTable {
     /// Marks a node as revoked. The caller ends its grants and links.
     pub(crate) fn revoke(&mut self, id: NodeId, now: Time) {
-        if let Some(node) = self.edit(OWNER).get_mut(&id).map(Arc::make_mut) {
-            (node.revoked_at, node.switch_due) = (Some(now), None);
-        }
+        self.edit(OWNER).update(&id, |node| (node.revoked_at, node.switch_due) = (Some(now), None));
     }
 
     /// Sets the relays at which a member attaches.
     pub(crate) fn attach(&mut self, id: NodeId, at: BTreeSet<NodeId>) {
-        if let Some(node) = self.edit(OWNER).get_mut(&id).map(Arc::make_mut) {
-            node.at = at;
-        }
+        self.edit(OWNER).update(&id, |node| node.at = at);
     }
 }
 
@@ -61,8 +61,7 @@ pub struct Node {
     pub health: RelayHealth,
     /// The relays at which a member attaches. Empty for any.
     pub at: BTreeSet<NodeId>,
-    /// The authority's end of the node's management link, with its pad.
-    pub link: ParentLink,
+    pub link: LinkSummary,
     /// When a switch of that link's key or module raises an alarm if it is still not done. `None` if none is awaited.
     pub switch_due: Option<Time>,
     #[serde(default)]
@@ -116,7 +115,44 @@ pub(crate) struct ReplacedCertificate {
 
 impl Stored for Node {
     const KIND: [u8; 4] = *b"node";
-    const VERSION: u16 = 2;
+    const VERSION: u16 = 3;
+}
+
+/// What a node can be found by. One that is revoked has only the last two.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum NodeTag {
+    Named(NodeName),
+    Role(RoleName),
+    /// It is a relay or a broker.
+    Server,
+    /// When its certificate was issued, and when that expires.
+    Issued(Time),
+    Expires(Time),
+    SwitchDue(Time),
+    Revoked(Time),
+    /// Certificates for keys that it has replaced are refused.
+    HasRefusedKeys,
+}
+
+impl Record for Node {
+    type Tag = NodeTag;
+
+    fn tags(&self) -> BTreeSet<NodeTag> {
+        let has_refused_keys = self.key_history.certified.iter().any(|old| old.is_refused);
+        let mut tags = BTreeSet::from_iter(has_refused_keys.then_some(NodeTag::HasRefusedKeys));
+        if let Some(at) = self.revoked_at {
+            tags.insert(NodeTag::Revoked(at));
+            return tags;
+        }
+        tags.extend(self.roles.iter().cloned().map(NodeTag::Role).chain([NodeTag::Named(self.name.clone())]));
+        tags.extend(
+            self.switch_due.map(NodeTag::SwitchDue).into_iter().chain(self.kind.is_server().then_some(NodeTag::Server)),
+        );
+        if let Enrolment::Joined { certificate, .. } = &self.enrolment {
+            tags.extend([NodeTag::Issued(certificate.issued_at), NodeTag::Expires(certificate.expires_at)]);
+        }
+        tags
+    }
 }
 
 /// How far a node has got with joining.
@@ -125,7 +161,7 @@ pub enum Enrolment {
     /// `candidate` is a join that has been answered but not yet confirmed.
     Invited {
         expires_at: Time,
-        candidate: Option<(LinkPad, NodeKeys)>,
+        candidate: Option<(ChannelKeys, NodeKeys)>,
     },
     Joined {
         keys: NodeKeys,
@@ -136,6 +172,11 @@ pub enum Enrolment {
 impl Node {
     pub fn is_admin(&self) -> bool {
         self.name.local() == ADMIN
+    }
+
+    /// Whether it is of this kind, and is not revoked.
+    pub(crate) fn is_a(&self, kind: NodeKind) -> bool {
+        self.kind == kind && self.revoked_at.is_none()
     }
 
     pub fn is_built_in_relay(&self) -> bool {

@@ -1,0 +1,125 @@
+//! The rows of one stream. Each reader, publisher, view and key has its own, so that a change writes little.
+//!
+//! | Row | Record |
+//! |---|---|
+//! | `stream/ID` | The settings and the counters |
+//! | `stream/ID/reader/NODE`, `stream/ID/publisher/NODE` | One member's part |
+//! | `stream/ID/view/VIEW`, `stream/ID/view/VIEW/VERSION` | A view, and one of its keys |
+//! | `runs/ID/NODE` | One publisher's runs |
+
+use std::collections::BTreeMap;
+
+use sealbus_model::{StreamId, ViewId};
+use sealbus_proto::wire::stored::{Stored, StoredError};
+
+use super::domain::State;
+use super::records::Records;
+use super::table::{Row, parse_id};
+use crate::policy::tables::{RecentRuns, Stream, StreamRuns, ViewRecord, changed_members};
+
+/// The rows under one stream's key, by the rest of their keys. In that order each comes after the one that holds it.
+type Parts<'a> = BTreeMap<&'a str, Option<&'a [u8]>>;
+
+impl State {
+    pub(super) fn load_stream(&mut self, id: StreamId, parts: Parts<'_>) -> Result<(), StoredError> {
+        let mut stream = self.stream(id).cloned();
+        for (part, value) in parts {
+            match (part.split_once('/'), &mut stream) {
+                (None, earlier) if part.is_empty() => {
+                    let mut loaded = value.map(Stream::from_stored).transpose()?;
+                    // A row of an earlier format holds all the parts, and the first commit since has written each.
+                    let was_unsplit = self.unsplit_streams.remove(&id).is_some();
+                    match (&mut loaded, earlier.take().filter(|_| !was_unsplit)) {
+                        (Some(new), _) if !new.views.is_empty() => _ = self.unsplit_streams.insert(id),
+                        (Some(new), Some(old)) => {
+                            (new.views, new.readers, new.publishers) = (old.views, old.readers, old.publishers)
+                        }
+                        _ => {}
+                    }
+                    *earlier = loaded;
+                }
+                (_, None) if value.is_none() => {}
+                (_, None) => return Err(StoredError::Damaged),
+                (Some(("reader", node)), Some(stream)) => stream.readers.load(node, value)?,
+                (Some(("publisher", node)), Some(stream)) => stream.publishers.load(node, value)?,
+                (Some(("view", rest)), Some(stream)) => load_view(&mut stream.views, rest, value)?,
+                _ => return Err(StoredError::OtherKind),
+            }
+        }
+        match stream {
+            Some(stream) if !stream.has_views_of(changed_members(self.stream(id), Some(&stream)).into_iter()) => {
+                return Err(StoredError::Damaged);
+            }
+            Some(stream) => self.streams.records.insert(id, stream),
+            None => _ = self.streams.records.remove(&id),
+        }
+        Ok(())
+    }
+
+    pub(super) fn load_runs(&mut self, id: StreamId, parts: Parts<'_>) -> Result<(), StoredError> {
+        let mut runs = self.runs.get(&id).map(|runs| StreamRuns::clone(runs)).unwrap_or_default();
+        for (part, value) in parts {
+            match (part, value) {
+                ("", Some(value)) => {
+                    runs = StreamRuns::from(RecentRuns::from_stored(value)?);
+                    self.unsplit_runs.insert(id);
+                }
+                ("", None) => self.unsplit_runs.remove(&id).into_iter().for_each(|_| runs = StreamRuns::default()),
+                (publisher, value) => runs.0.load(publisher, value)?,
+            }
+        }
+        match runs.0.is_empty() {
+            true => _ = self.runs.records.remove(&id),
+            false => self.runs.records.insert(id, runs),
+        }
+        Ok(())
+    }
+
+    pub(super) fn stream_rows_since(&self, before: &Self) -> Vec<Row> {
+        let mut rows = Vec::new();
+        for (id, old, new) in self.streams.changes_since(&before.streams) {
+            let key = format!("stream/{id}");
+            push_if_changed(&key, old, new, &mut rows);
+            let [old_readers, readers] = [old, new].map(|one| one.map(|one| one.readers.clone()).unwrap_or_default());
+            readers.diff(&old_readers, &format!("{key}/reader"), &mut rows);
+            let [old_publishers, publishers] =
+                [old, new].map(|one| one.map(|one| one.publishers.clone()).unwrap_or_default());
+            publishers.diff(&old_publishers, &format!("{key}/publisher"), &mut rows);
+            let [old_views, views] = [old, new].map(|one| one.map(|one| one.views.clone()).unwrap_or_default());
+            for (ViewId(view), old, new) in views.changes_since(&old_views) {
+                let key = format!("{key}/view/{view}");
+                push_if_changed(&key, old, new, &mut rows);
+                let [old_keys, keys] = [old, new].map(|one| one.map(|one| one.keys.clone()).unwrap_or_default());
+                keys.diff(&old_keys, &key, &mut rows);
+            }
+        }
+        for (id, old, new) in self.runs.changes_since(&before.runs) {
+            let [old, new] = [old, new].map(|runs| runs.cloned().unwrap_or_default());
+            new.0.diff(&old.0, &format!("runs/{id}"), &mut rows);
+        }
+        rows
+    }
+}
+
+fn load_view(views: &mut Records<ViewId, ViewRecord>, rest: &str, value: Option<&[u8]>) -> Result<(), StoredError> {
+    let (id, version) = rest.split_once('/').map_or((rest, None), |(id, version)| (id, Some(version)));
+    let id = ViewId(parse_id(id)?);
+    match (version, value) {
+        (Some(version), _) => {
+            let if_absent = value.map_or(Ok(()), |_| Err(StoredError::Damaged));
+            return views.update(&id, |record| record.keys.load(version, value)).unwrap_or(if_absent);
+        }
+        (None, Some(value)) => {
+            let keys = views.get(&id).map(|record| record.keys.clone()).unwrap_or_default();
+            views.insert(id, ViewRecord { keys, ..ViewRecord::from_stored(value)? });
+        }
+        (None, None) => _ = views.remove(&id),
+    }
+    Ok(())
+}
+
+/// Appends a record's own row, unless only its parts have changed.
+fn push_if_changed<V: Stored>(key: &str, old: Option<&V>, new: Option<&V>, rows: &mut Vec<Row>) {
+    let row = Row::new(key, new);
+    rows.extend((row.value != old.map(Stored::to_stored)).then_some(row));
+}

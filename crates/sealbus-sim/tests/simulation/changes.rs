@@ -1,0 +1,158 @@
+//! What a change costs, and whom it reaches. The simulator checks each commit against the full reconciliation, and
+//! what each node has been sent against a whole snapshot.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use sealbus_authority::{GrantRequest, State, StreamOptions};
+use sealbus_model::{Action, NodeName, Principal, StreamName};
+use sealbus_sim::{World, scope};
+
+use super::{SCOPES, assert_complete, populated, publish_bursts, seconds, seeds, wind_down};
+
+const STREAMS: usize = 20;
+const ROLES: [&str; 3] = ["r0", "r1", "r2"];
+const RELAYS: [&str; 3] = ["relay", "east", "west"];
+
+fn stream(number: usize) -> StreamName {
+    format!("s{number}@sim").parse().unwrap()
+}
+
+fn node(name: &str) -> NodeName {
+    format!("{name}@sim").parse().unwrap()
+}
+
+fn request(who: &str, action: Action, number: usize) -> GrantRequest {
+    let (who, stream) = (Principal::parse_in(who, &"sim".parse().unwrap()).unwrap(), stream(number));
+    GrantRequest { who, action, stream, scope: scope("", ""), until: None, history: false, pin: None, replace: false }
+}
+
+/// A domain with many streams on three relays, and members that are connected.
+fn crowded(seed: u64, members: usize) -> World {
+    let mut world = World::new(seed, &StreamOptions::default());
+    RELAYS[1..].iter().for_each(|relay| world.add_relay(relay));
+    world.settle();
+    RELAYS[1..].iter().for_each(|relay| world.link("relay", relay));
+    for number in 0..STREAMS {
+        let options = StreamOptions { relay: Some(node(RELAYS[number % 3])), copies: Some(1), ..Default::default() };
+        world.change(|draft, _| draft.add_stream(&stream(number), &options).map(drop));
+    }
+    (0..members).for_each(|number| world.add_member(&format!("m{number}"), &ROLES[..number % 4]));
+    world.settle();
+    world
+}
+
+fn change_at_random(world: &mut World, members: &mut usize) {
+    let (now, grants) = (world.now(), Vec::from_iter(world.state().grants(world.now()).map(|grant| grant.id)));
+    let rng = world.rng();
+    let (number, member, relay) = (rng.usize(..STREAMS), format!("m{}", rng.usize(..*members)), RELAYS[rng.usize(..3)]);
+    let who = if rng.bool() { member.clone() } else { format!("role:{}", ROLES[rng.usize(..3)]) };
+    let mut grant = request(&who, if rng.u8(..3) == 0 { Action::Publish } else { Action::Subscribe }, number);
+    let (filter, fields) = SCOPES[rng.usize(..SCOPES.len())];
+    grant.scope = scope(filter, if grant.action == Action::Publish { "" } else { fields });
+    (grant.history, grant.replace) = (rng.u8(..4) == 0, rng.u8(..4) == 0);
+    grant.until = (rng.u8(..5) == 0).then(|| now + seconds(rng.u64(1..20)));
+    let (doomed, period) = (rng.choice(grants).unwrap_or(0), seconds(rng.u64(..3) * 60));
+    match rng.u8(..24) {
+        0..11 => world.try_change(|draft, _| draft.grant(grant.clone()).map(drop)),
+        11..14 => world.try_change(|draft, _| draft.revoke_grant(doomed).map(drop)),
+        14 => world.try_change(|draft, _| draft.rotate(&stream(number))),
+        15 => world.try_change(|draft, _| draft.attach(&node(&member), &[node(relay)])),
+        16 => {
+            let options = StreamOptions { rotate_every: Some(period), ..Default::default() };
+            world.try_change(|draft, _| draft.set_stream(&stream(number), &options).map(drop));
+        }
+        17 if world.state().stream_named(&stream(number)).is_some() => {
+            world.try_change(|draft, _| draft.remove_stream(&stream(number)).map(drop));
+        }
+        17 | 18 => world.try_change(|draft, _| draft.add_stream(&stream(number), &Default::default()).map(drop)),
+        19 => {
+            world.try_change(|draft, _| draft.revoke_node(&node(&member)).map(drop));
+            world.add_member(&format!("m{members}"), &ROLES[*members % 3..]);
+            *members += 1;
+        }
+        20 if world.record_of(&member).is_some_and(|record| record.has_joined()) => {
+            if number % 2 == 0 {
+                world.rekey(&member)
+            } else {
+                world.switch_link(&member)
+            }
+        }
+        21 => {
+            world.set_cut_off(relay, true);
+            world.run_for(seconds(1));
+            world.set_cut_off(relay, false);
+        }
+        22 => world.run_for(seconds(25)),
+        _ => world.restart_authority(),
+    }
+    let pause = world.rng().u64(..300);
+    world.run_for(Duration::from_millis(pause));
+}
+
+#[test]
+fn any_series_of_changes_gives_what_the_full_reconciliation_would() {
+    for seed in seeds(3) {
+        let (mut world, mut members) = (crowded(seed, 12), 12);
+        // A member with many streams has its deltas made in another way.
+        for number in 0..STREAMS {
+            world.change(|draft, _| draft.grant(request("role:r2", Action::Subscribe, number)).map(drop));
+        }
+        (0..150).for_each(|_| change_at_random(&mut world, &mut members));
+        assert!(members > 12 && world.pushes_to("relay") > 30, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_change_to_one_stream_sends_nothing_to_nodes_that_do_not_use_it() {
+    let mut world = crowded(0, 8);
+    for number in 0..8 {
+        let action = if number < 4 { Action::Subscribe } else { Action::Publish };
+        world.change(|draft, _| draft.grant(request(&format!("m{number}"), action, number % 4)).map(drop));
+    }
+    world.settle();
+    let nodes: Vec<String> = (0..8).map(|number| format!("m{number}")).chain(RELAYS.map(String::from)).collect();
+    let mut told_of = |change: &dyn Fn(&mut World)| {
+        let before: Vec<usize> = nodes.iter().map(|name| world.pushes_to(name)).collect();
+        change(&mut world);
+        world.settle();
+        let told = nodes.iter().zip(before).filter(|(name, before)| world.pushes_to(name) > *before);
+        told.map(|(name, _)| name.as_str()).collect::<Vec<_>>()
+    };
+    assert_eq!(told_of(&|world| world.change(|draft, _| draft.rotate(&stream(0)))), ["m0", "m4", "relay"]);
+    let reader = Principal::Member(node("m1"));
+    let revoke =
+        |world: &mut World| world.change(|draft, _| draft.revoke_grants_of(&reader, Some(&stream(1))).map(drop));
+    assert_eq!(told_of(&revoke), ["m1", "m5", "east"]);
+    assert_eq!(told_of(&|world| world.add_member("new", &[])), [""; 0]);
+}
+
+#[test]
+fn a_grant_writes_no_row_of_another_reader_or_stream() {
+    let mut world = crowded(0, 8);
+    world.change(|draft, _| draft.grant(request("role:r0", Action::Subscribe, 0)).map(drop));
+    let before: State = world.state().clone();
+    world.change(|draft, _| draft.grant(request("m0", Action::Subscribe, 0)).map(drop));
+    let (id, reader) = (before.stream_named(&stream(0)).unwrap().id, world.record_of("m0").unwrap().id);
+    let rows: BTreeSet<String> = world.state().rows_since(&before).into_iter().map(|row| row.key).collect();
+    let readers: Vec<&String> = rows.iter().filter(|key| key.contains("/reader/")).collect();
+    assert_eq!(readers, [&format!("stream/{id}/reader/{reader}")]);
+    assert!(rows.iter().all(|key| key.starts_with("grant") || key.contains(&id.to_string())), "{rows:?}");
+}
+
+#[test]
+fn a_node_that_has_missed_a_delta_takes_no_later_one_and_gets_a_whole_snapshot() {
+    for seed in seeds(3) {
+        let mut world = populated(seed, &StreamOptions::default());
+        world.lose_delta("full");
+        world.rotate();
+        world.settle();
+        let held = world.snapshot("full").revision;
+        assert!(held < world.state().revision());
+        world.rotate();
+        publish_bursts(&mut world, &super::PUBLISHERS, 5);
+        wind_down(&mut world);
+        assert!(world.snapshot("full").revision > held);
+        assert_complete(&world, "full", seed);
+    }
+}
