@@ -1,6 +1,6 @@
 //! Saving a lease as the deltas that changed it, so that a renewal or a small change does not rewrite a large file.
 //!
-//! The journal lies beside the lease. Each record is its length in four bytes, and then a [`Record`] in the stored form.
+//! The journal lies beside the lease. Each record is its length in four bytes, and then a stored [`Record`].
 //! Only the process that wrote the lease appends, and writing the lease removes the journal.
 
 use std::fs::{self, File};

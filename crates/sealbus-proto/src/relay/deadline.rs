@@ -15,7 +15,7 @@ const TICK: Duration = Duration::from_millis(250);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a run is remembered once its stream's retention has passed.
 const RUN_MEMORY: Duration = Duration::from_secs(30 * 86_400);
-/// How long after its last write a log gets a checkpoint. Without that, damage to the write would look like a power cut.
+/// How long after its last write a log gets a checkpoint. Otherwise damage to the write would look like a power cut.
 const IDLE_TIME: Duration = Duration::from_secs(10);
 /// How often the falling rate of a log that has gone quiet is reported: if it is at least `FAST_RATE`, and otherwise.
 const RATE_INTERVALS: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(600)];
