@@ -2,6 +2,7 @@
 
 mod browser;
 mod limits;
+mod local_socket;
 mod permissions;
 mod priority;
 mod signals;
@@ -14,6 +15,7 @@ mod waker;
 pub use browser::open_in_browser;
 pub(crate) use limits::open_file_limit;
 pub use limits::raise_open_file_limit;
+pub use local_socket::{LocalListener, LocalStream, connect_local};
 pub(crate) use permissions::{private_file, private_folder};
 pub(crate) use priority::yield_to_other_threads;
 pub use rustix::io::Errno;

@@ -16,6 +16,7 @@ mod migration;
 mod pad_switch;
 mod policy_posts;
 mod presence;
+mod requests;
 mod rollback;
 mod serve;
 #[cfg(test)]
@@ -25,5 +26,6 @@ mod uplink;
 
 pub use audit_log::AuditLog;
 pub use handle::{APPROVAL_KEY, Authority, Committed};
+pub use requests::{Answers, Replies, RequestHandler, Requester, send_request};
 pub use serve::{ServeOptions, Server};
 pub use traffic::TrafficLog;

@@ -19,6 +19,7 @@ use super::handle::{Authority, take_lock};
 use super::joins::JoinQueue;
 use super::link::{self, LinkContext};
 use super::link_modules::LinkModules;
+use super::requests::{RequestHandler, RequestListener};
 use super::traffic::TrafficLog;
 use crate::ServerError;
 use crate::store::{HEARTBEAT_TIMEOUT, LiveServer, PostgresStore};
@@ -43,6 +44,8 @@ pub struct Server {
     /// The streams that depend on the first server, because they are on its relay. Empty in the first server itself.
     pub streams_on_first_server: Vec<String>,
     relay: Option<Relay>,
+    /// `None` in a further server that shares its home with another, or if the home cannot hold a socket.
+    requests: Option<RequestListener>,
     _tasks: Vec<OwnedTask>,
     _lock: Option<Lock>,
 }
@@ -88,6 +91,8 @@ impl Server {
             let streams_on_first_server =
                 if is_first { Vec::new() } else { authority.streams_on_built_in_relay().await? };
 
+            // This comes before the event loop first reads the store, so that no commit falls between the two.
+            let requests = lock.as_ref().and_then(|_| listen_for_requests(&authority));
             let ((events, inbox), service) = (mpsc::channel(EVENT_QUEUE), Arc::new(OnceLock::new()));
             let (joins, modules) = (JoinQueue::start(authority.clone()), LinkModules::new());
             let port = SharedPort {
@@ -104,10 +109,23 @@ impl Server {
                 address,
                 streams_on_first_server,
                 relay,
+                requests,
                 _tasks: tasks,
                 _lock: lock,
             })
         })
+    }
+
+    /// Runs the requests that come through the socket in the home with `handler`, from now on.
+    pub fn take_requests(&self, handler: RequestHandler) {
+        self.requests.iter().for_each(|requests| requests.open(handler));
+    }
+
+    /// Takes no more requests, and gives those that are running a few seconds to finish.
+    pub async fn finish_requests(&self) {
+        if let Some(requests) = &self.requests {
+            requests.close().await;
+        }
     }
 
     /// The built-in relay, or `None` if this server runs none.
@@ -125,6 +143,11 @@ impl Server {
 }
 
 impl Authority {
+    /// The home in which this handle was opened.
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
     /// Whether this is the home that the domain was made in. A copy of that home is told apart by seeing that the
     /// original's server is alive.
     async fn is_first(&self, options: &ServeOptions, settings: &Settings) -> Result<bool, ServerError> {
@@ -173,6 +196,13 @@ impl Authority {
         let on_it = state.streams().filter(|stream| built_in.is_some() && stream.relay == built_in);
         Ok(on_it.map(|stream| stream.name.local().to_owned()).collect())
     }
+}
+
+/// Listens in the home. Some file systems hold no sockets, and commands there can still open the database.
+fn listen_for_requests(authority: &Arc<Authority>) -> Option<RequestListener> {
+    let home = authority.home.path().display();
+    let warn = |error: &_| tracing::warn!("cannot make a socket in {home}: {error}; commands there will be slower");
+    RequestListener::bind(authority.clone()).inspect_err(warn).ok()
 }
 
 /// Listens, and returns the address to remember. A port that the system chose is part of it, since nodes must find the
