@@ -4,8 +4,11 @@ use std::fmt::Display;
 use std::io;
 use std::process::ExitCode;
 
+use sealbus_program::messages::say;
+use serde::{Deserialize, Serialize};
+
 /// The exit code of a command that has failed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Exit {
     /// The reader of the output has closed it, which is no error.
     Quietly = 0,
@@ -18,7 +21,7 @@ pub(crate) enum Exit {
 }
 
 /// The error of any command: its exit code, its message, and the `note:` and `help:` lines that follow.
-#[derive(Debug)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Failure {
     pub(crate) exit: Exit,
     /// Whether the store may have taken the change all the same.
@@ -57,9 +60,9 @@ impl Failure {
     /// Prints the failure, and returns its exit code.
     pub(crate) fn report(self) -> ExitCode {
         if self.exit != Exit::Quietly {
-            say!("error: {}", self.message);
-            self.notes.iter().for_each(|note| say!("note: {note}"));
-            self.remedies.iter().for_each(|remedy| say!("help: {remedy}"));
+            say(&format!("error: {}", self.message));
+            self.notes.iter().for_each(|note| say(&format!("note: {note}")));
+            self.remedies.iter().for_each(|remedy| say(&format!("help: {remedy}")));
         }
         ExitCode::from(self.exit as u8)
     }

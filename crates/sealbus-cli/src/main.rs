@@ -1,9 +1,14 @@
 //! The `sealbus` command. Data goes to standard output, and all else to standard error.
 
-#[macro_use(say)]
-extern crate sealbus_program;
+/// Like `eprintln!`, but for the command's caller, which may be another process.
+macro_rules! say {
+    ($($message:tt)*) => {
+        $crate::caller::say(format!($($message)*))
+    };
+}
 
 mod args;
+mod caller;
 mod commands;
 mod diagnosis;
 mod failure;
@@ -25,8 +30,18 @@ fn main() -> ExitCode {
         Command::Serve(_) | Command::Relay { .. } | Command::Broker(_) | Command::Gateway(_) => Style::Server,
         _ => Style::Command,
     };
-    logging::start(&arguments.global, style);
-    let outcome = tokio::runtime::Runtime::new().map_err(Failure::from).and_then(|runtime| {
+    let logger = logging::logger(&arguments.global, style);
+    logging::install(if matches!(arguments.command, Command::Serve(_)) {
+        commands::copy_warnings(logger)
+    } else {
+        logger
+    });
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    // Only a command that moves events has work for every core, and each thread takes time to start.
+    if style == Style::Command && !matches!(arguments.command, Command::Pub(_) | Command::Sub(_) | Command::Bench(_)) {
+        runtime.worker_threads(1);
+    }
+    let outcome = runtime.enable_all().build().map_err(Failure::from).and_then(|runtime| {
         let outcome = runtime.block_on(commands::run(arguments));
         // A lease that is being saved gets a moment to finish.
         runtime.shutdown_timeout(std::time::Duration::from_millis(500));

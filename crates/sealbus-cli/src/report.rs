@@ -1,13 +1,11 @@
 //! Reports on standard output, for people or as JSON.
 
-use std::io::{self, Write};
-
 use sealbus_model::Time;
 use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
 
+use crate::caller::{self, output::Output};
 use crate::failure::Failure;
-use crate::terminal::escape_controls;
 
 /// Why a limited view withholds events, as words that follow their count.
 pub(crate) const WITHHELD: &str = "for having no fields, or lacking one that is to get a pseudonym";
@@ -15,7 +13,7 @@ pub(crate) const WITHHELD: &str = "for having no fields, or lacking one that is 
 /// Prints `json` if it was asked for, and `text` otherwise.
 pub(crate) fn print(as_json: bool, json: &Value, text: &str) -> Result<(), Failure> {
     let output = if as_json { format!("{json}\n") } else { text.to_owned() };
-    Ok(io::stdout().write_all(escape_controls(&output, true).as_bytes())?)
+    caller::show(Output::Report(output))
 }
 
 /// Aligned columns, or nothing at all if there are no rows.

@@ -12,8 +12,10 @@ mod network;
 mod ops;
 mod policy;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
+use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use sealbus_crypto::Digest;
 use sealbus_model::Domain;
@@ -53,7 +55,18 @@ pub(crate) fn command() -> clap::Command {
 }
 
 pub(crate) fn parse() -> Arguments {
-    Arguments::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit())
+    // Only help shows the examples, so they are added only if it may have been asked for.
+    let parsed = Arguments::try_parse().or_else(|error| match error.kind() {
+        ErrorKind::DisplayVersion => Err(error),
+        _ => Arguments::from_arg_matches(&command().get_matches()),
+    });
+    parsed.unwrap_or_else(|error| error.exit())
+}
+
+/// Parses the command line of a request to this server, whose own environment has no say in it.
+pub(crate) fn parse_request(words: Vec<OsString>) -> Option<Command> {
+    let matches = Arguments::command().mut_args(|flag| flag.env(None)).try_get_matches_from(words).ok()?;
+    Command::from_arg_matches(&matches).ok()
 }
 
 /// Publish/subscribe between organisations, over infrastructure that cannot read or forge the data.

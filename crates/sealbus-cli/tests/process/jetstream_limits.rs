@@ -244,6 +244,8 @@ fn an_apply_that_fails_keeps_what_another_command_has_committed_meanwhile() {
         silent.local_addr().unwrap()
     );
     fs::write(domain.path("policy.toml"), format!("version = 1\ndomain = 'acme'\n{streams}")).unwrap();
+    // Without the socket, `apply` runs in its own process, which can be stopped.
+    fs::remove_file(domain.path("admin/serve.sock")).unwrap();
     let apply = domain.spawn("admin", "apply policy.toml --discard");
     silent.set_nonblocking(true).unwrap();
     let mut held = None;

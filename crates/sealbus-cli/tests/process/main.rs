@@ -54,6 +54,7 @@ mod rates;
 mod real_data;
 mod rekeying;
 mod relocation;
+mod requests;
 mod rogue;
 mod roots;
 mod secrecy;

@@ -54,6 +54,7 @@ fn a_stream_that_moves_keeps_the_runs_that_the_authority_never_heard_of() {
     domain.authority = None;
     domain.publish("alice", &numbered(0..1));
     domain.serve_again();
+    domain.await_status("processes", "second", "/connected", true);
     domain.admin("stream set s --relay second");
     eventually(|| "the earlier log".into(), || domain.history("bob") == numbered(0..1));
 }

@@ -23,7 +23,7 @@ pub(crate) fn is_stored(domain: &Domain, home: &str, slice: &[u8]) -> bool {
 
 pub(crate) fn copy_files(domain: &Domain, from: &str, to: &str) {
     fs::create_dir_all(domain.path(to)).unwrap();
-    for file in files_under(&domain.path(from)) {
+    for file in files_under(&domain.path(from)).into_iter().filter(|file| file.is_file()) {
         let target = domain.path(to).join(file.strip_prefix(domain.path(from)).unwrap());
         fs::create_dir_all(target.parent().unwrap()).unwrap();
         fs::copy(file, target).unwrap();

@@ -96,8 +96,10 @@ fn killing_either_server_during_joins_rotations_and_pad_switches_leaves_every_me
         domain.write("list", names.join("\n"));
         domain.run(home, &format!("invite --from list --out invites{round} --role late"), 0);
         let join = |name: &String| domain.spawn(name, &format!("join invites{round}/{name}.invite"));
-        let (joins, rotation) = (names.iter().map(join).collect::<Vec<_>>(), domain.spawn("second", "rotate s"));
-        let switches = standing.map(|node| domain.spawn("admin", &format!("pad rekey {node} --deadline 10m")));
+        // A command runs in the server of its home, so these go to the one that will survive.
+        let survivor = ["second", "admin"][victim];
+        let (joins, rotation) = (names.iter().map(join).collect::<Vec<_>>(), domain.spawn(survivor, "rotate s"));
+        let switches = standing.map(|node| domain.spawn(survivor, &format!("pad rekey {node} --deadline 10m")));
         // The kill comes once the work has begun, and before it has ended.
         eventually(
             || "a join to be answered".into(),

@@ -163,6 +163,18 @@ fn a_commit_waits_for_the_standby_whatever_the_default_and_says_if_that_is_gone(
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn a_command_that_runs_in_the_server_is_told_that_the_standby_is_gone() {
+    let mut domain = Domain::serving("");
+    domain.enrol("bob", "");
+    let primary = Postgres::start(&domain.host);
+    let standby = primary.standby();
+    domain = served_from(domain, &format!("{}?connect_timeout=2", primary.url()));
+    standby.halt();
+    domain.admin("revoke bob").says("its standby has not confirmed");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn a_serialization_failure_is_retried() {
     let domain = Domain::new("", &["bob"]);
     let database = Postgres::start(&domain.host);

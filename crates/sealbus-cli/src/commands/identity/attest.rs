@@ -4,54 +4,52 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sealbus_attest::Rejected;
-use sealbus_authority::{Allowance, Draft, PolicyError, State};
+use sealbus_authority::{Allowance, Draft, PolicyError};
 use sealbus_broker::{BrokerError, hardware_evidence, simulated_measurement};
 use sealbus_model::{Time, describe_duration};
 use sealbus_net::{blocking, system_time};
 use sealbus_node::Home;
-use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Measurement, Platform, VerifiedEvidence};
+use sealbus_proto::wire::attest::{Evidence, MAX_EVIDENCE_BYTES, Measurement, PatchLevel, Platform, VerifiedEvidence};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 
-use crate::args::{AttestCommand, Verify};
+use crate::args::Verify;
 use crate::commands::shared::describe::brokers::describe_brokers;
 use crate::commands::shared::effect::await_effect;
 use crate::failure::{Exit, Failure};
 use crate::report::{self, or_dash, table, when};
 
-pub(crate) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: AttestCommand) -> Result<(), Failure> {
-    match command {
-        AttestCommand::Verify(flags) => verify(&flags),
-        AttestCommand::Measure { platform, program, json } => {
-            measure(&home()?, platform.into(), program, json.json).await
-        }
-        AttestCommand::List(json) => list(&*Authority::open(&home()?).await?.state().await?, json.json),
-        AttestCommand::Allow { measurement, min_patch, accept, until } => {
-            let done = format!(
-                "allowed {measurement}, on these terms alone: least patch level {}; concerns accepted {}; until {}",
-                or_dash(&min_patch),
-                or_dash(&accept),
-                or_dash(until.map(when))
-            );
-            let allowance = Allowance { measurement, min_patch, accepted: accept.into_iter().collect(), until };
-            change(&home()?, |draft| draft.allow(allowance.clone()), &done).await
-        }
-        AttestCommand::Deny { measurement } => {
-            change(&home()?, |draft| draft.deny(&measurement), &format!("{measurement} is no longer allowed")).await
-        }
-        AttestCommand::Period { period } => {
-            let done = format!("brokers attest every {}, from their next attestation on", describe_duration(period));
-            change(&home()?, |draft| draft.set_attestation_period(period), &done).await
-        }
-    }
+pub(crate) async fn allow(
+    authority: &Authority,
+    measurement: Measurement,
+    min_patch: Option<PatchLevel>,
+    accept: Vec<String>,
+    until: Option<Time>,
+) -> Result<(), Failure> {
+    let done = format!(
+        "allowed {measurement}, on these terms alone: least patch level {}; concerns accepted {}; until {}",
+        or_dash(&min_patch),
+        or_dash(&accept),
+        or_dash(until.map(when))
+    );
+    let allowance = Allowance { measurement, min_patch, accepted: accept.into_iter().collect(), until };
+    change(authority, |draft| draft.allow(allowance.clone()), &done).await
+}
+
+pub(crate) async fn deny(authority: &Authority, measurement: Measurement) -> Result<(), Failure> {
+    change(authority, |draft| draft.deny(&measurement), &format!("{measurement} is no longer allowed")).await
+}
+
+pub(crate) async fn set_period(authority: &Authority, period: Duration) -> Result<(), Failure> {
+    let done = format!("brokers attest every {}, from their next attestation on", describe_duration(period));
+    change(authority, |draft| draft.set_attestation_period(period), &done).await
 }
 
 async fn change(
-    home: &Home,
+    authority: &Authority,
     decide: impl Fn(&mut Draft<'_>) -> Result<(), PolicyError> + Sync,
     done: &str,
 ) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
     let committed = authority.change(decide).await??;
     say!("{done}");
     let (before, after) = (&committed.before, &committed.after);
@@ -62,10 +60,15 @@ async fn change(
             broker.name.local()
         );
     }
-    await_effect(&authority, &committed).await
+    await_effect(authority, &committed).await
 }
 
-async fn measure(home: &Home, platform: Platform, program: Option<PathBuf>, as_json: bool) -> Result<(), Failure> {
+pub(crate) async fn measure(
+    home: &Home,
+    platform: Platform,
+    program: Option<PathBuf>,
+    as_json: bool,
+) -> Result<(), Failure> {
     if platform == Platform::Trusted {
         return Err(Failure::new(Exit::BadInput, "a trusted broker is not measured")
             .help("a stream accepts one with --trust-broker"));
@@ -91,7 +94,7 @@ async fn measure(home: &Home, platform: Platform, program: Option<PathBuf>, as_j
     )
 }
 
-fn verify(flags: &Verify) -> Result<(), Failure> {
+pub(crate) fn verify(flags: &Verify) -> Result<(), Failure> {
     let read = |path: &PathBuf| {
         let mut bytes = Vec::new();
         let file = std::fs::File::open(path).map(|file| std::io::Read::take(file, MAX_EVIDENCE_BYTES as u64 + 1));
@@ -143,7 +146,8 @@ fn print_proof(proof: &VerifiedEvidence, as_json: bool) -> Result<(), Failure> {
     report::print(as_json, &json, &format!("{text}{:<18}{}\n", "concerns", or_dash(&proof.concerns)))
 }
 
-fn list(state: &State, as_json: bool) -> Result<(), Failure> {
+pub(crate) async fn list(authority: &Authority, as_json: bool) -> Result<(), Failure> {
+    let state = authority.state().await?;
     let (allowances, period) = (&state.settings().allowances, state.settings().attestation_period);
     let json = |one: &Allowance| {
         json!({
@@ -157,7 +161,7 @@ fn list(state: &State, as_json: bool) -> Result<(), Failure> {
     if allowances.is_empty() && !as_json {
         say!("no measurement is allowed; `sealbus attest allow` adds one");
     }
-    let (brokers, broker_table) = describe_brokers(state);
+    let (brokers, broker_table) = describe_brokers(&state);
     let allowed: Vec<Value> = allowances.iter().map(json).collect();
     let text = table(["MEASUREMENT", "MIN PATCH", "ACCEPTS", "UNTIL"], allowances.iter().map(row));
     let text = format!("{text}{broker_table}brokers attest every {}\n", describe_duration(period));

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Read};
+use std::path::Path;
 
 use sealbus_authority::{Draft, InviteRequest};
 use sealbus_crypto::SystemEntropy;
 use sealbus_formats::{bom, split_csv_line};
 use sealbus_model::Domain;
-use sealbus_net::{files, system_time};
-use sealbus_proto::wire::enrol;
+use sealbus_net::system_time;
 use sealbus_server::authority::Authority;
 
 use super::request::invite_request;
 use crate::args::{Invite, InviteKind};
+use crate::caller::{self, invites::InviteStep, messages::Question};
 use crate::commands::shared::effect::await_effect;
 use crate::failure::{Exit, Failure};
 use crate::report::{counted, or_dash, when};
@@ -26,7 +26,7 @@ const MAX_LIST_BYTES: u64 = 64 << 20;
 const PAD_BYTES_AT_ONCE: u64 = 16 << 20;
 
 /// Checks the whole list, and only then invites those on it.
-pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -> Result<(), Failure> {
+pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path, text: &str) -> Result<(), Failure> {
     if matches!(flags.kind, InviteKind::Authority | InviteKind::Peer) {
         return Err(Failure::new(
             Exit::BadInput,
@@ -34,11 +34,9 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -
         ));
     }
     let state = authority.state().await?;
-    let (lines, requests) = read(list, flags, state.domain())?;
-    if let Some(taken) = requests.iter().map(|request| file_for(flags, request)).find(|file| file.exists()) {
-        return Err(Failure::new(Exit::BadInput, format!("{} exists", taken.display()))
-            .help("name a new folder with --out; no invite is ever overwritten"));
-    }
+    let (lines, requests) = parse(list, text, flags, state.domain())?;
+    let names = requests.iter().map(|request| request.name.clone()).collect();
+    caller::ask(Question::Invite(InviteStep::CheckFolder(names))).await?;
     Draft::new(&state, system_time(), &mut SystemEntropy).invite_all(&requests).map_err(
         |(index, refused)| match index {
             Some(index) => Failure::from(refused).at(place(list, lines[index])).note("nobody was invited"),
@@ -46,14 +44,13 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -
         },
     )?;
     let out = flags.out.display();
-    files::create_folder(&flags.out)
-        .map_err(|error| Failure::new(Exit::BadInput, format!("cannot create {out}: {error}")))?;
+    caller::ask(Question::Invite(InviteStep::CreateFolder)).await?;
 
     let (mut done, mut last) = (0, None);
     for group in requests.chunks((PAD_BYTES_AT_ONCE / flags.pad) as usize) {
         let work = async {
             let committed = authority.change(|draft| draft.invite_all(group).map_err(|(_, refused)| refused)).await??;
-            write(flags, group, &committed.outcome).map_err(|error| Failure::from(error).at(&out))?;
+            caller::ask(Question::Invite(InviteStep::WriteFolder(committed.outcome.clone()))).await?;
             Ok(committed)
         };
         let rest = match done {
@@ -84,8 +81,8 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path) -
     await_effect(authority, &last).await
 }
 
-/// Reads the list. Returns the line number of each request, and the requests.
-fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec<InviteRequest>), Failure> {
+/// Reads a list from its file, or from standard input.
+pub(crate) fn text_of(list: &Path) -> Result<String, Failure> {
     let (mut text, bad) = (String::new(), |problem: String| Failure::new(Exit::BadInput, problem));
     let open = || {
         Ok::<Box<dyn Read>, io::Error>(if list == Path::new("-") {
@@ -94,13 +91,25 @@ fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec
             Box::new(File::open(list)?)
         })
     };
-    let length = open().and_then(|input| input.take(MAX_LIST_BYTES).read_to_string(&mut text));
-    let length = length.map_err(|error| match error.kind() {
-        io::ErrorKind::InvalidData => bad(format!("{} is not UTF-8", list.display())).help("save it as UTF-8"),
-        _ => bad(format!("cannot read {}: {error}", list.display())),
+    open().and_then(|input| input.take(MAX_LIST_BYTES).read_to_string(&mut text)).map_err(|error| {
+        match error.kind() {
+            io::ErrorKind::InvalidData => bad(format!("{} is not UTF-8", list.display())).help("save it as UTF-8"),
+            _ => bad(format!("cannot read {}: {error}", list.display())),
+        }
     })?;
+    Ok(text)
+}
+
+/// Returns the line number of each request in the list's `text`, and the requests.
+fn parse(
+    list: &Path,
+    text: &str,
+    flags: &Invite,
+    domain: &Domain,
+) -> Result<(Vec<usize>, Vec<InviteRequest>), Failure> {
+    let bad = |problem: String| Failure::new(Exit::BadInput, problem);
     let (mut seen, mut found) = (BTreeMap::new(), (Vec::new(), Vec::new()));
-    for (number, line) in (1..).zip(bom::trim(&text).replace("\r\n", "\n").split(['\r', '\n'])) {
+    for (number, line) in (1..).zip(bom::trim(text).replace("\r\n", "\n").split(['\r', '\n'])) {
         let words = words_of(&without_comment(line))
             .map_err(|cause| bad(cause.into()).at(place(list, number)).help("close the quote, or remove it"))?;
         let Some((name, roles)) = words.split_first() else { continue };
@@ -115,7 +124,7 @@ fn read(list: &Path, flags: &Invite, domain: &Domain) -> Result<(Vec<usize>, Vec
     }
     match seen.len() as u64 {
         0 => Err(bad(format!("{} names nobody", list.display())).help("write one name on each line")),
-        count if count.saturating_mul(flags.pad) > MAX_PAD_BYTES || length as u64 == MAX_LIST_BYTES => {
+        count if count.saturating_mul(flags.pad) > MAX_PAD_BYTES || text.len() as u64 >= MAX_LIST_BYTES => {
             Err(bad(format!("a list has at most {} names with pads of this size", MAX_PAD_BYTES / flags.pad.max(1)))
                 .help("split it"))
         }
@@ -146,18 +155,6 @@ fn words_of(line: &str) -> Result<Vec<String>, &'static str> {
 fn is_header(first: &str, rest: &[String]) -> bool {
     let is_among = |word: &str, headings: [&str; 2]| headings.iter().any(|heading| word.eq_ignore_ascii_case(heading));
     is_among(first, ["name", "sep="]) || rest.iter().any(|word| is_among(word, ["role", "roles"]))
-}
-
-fn write(flags: &Invite, requests: &[InviteRequest], invites: &[enrol::Invite]) -> io::Result<()> {
-    for (request, invite) in requests.iter().zip(invites) {
-        files::private().create_new(true).open(file_for(flags, request))?.write_all(invite.to_text().as_bytes())?;
-    }
-    // The files are synced after all are written, so that the disk can take them together.
-    requests.iter().try_for_each(|request| File::open(file_for(flags, request))?.sync_all())
-}
-
-fn file_for(flags: &Invite, request: &InviteRequest) -> PathBuf {
-    flags.out.join(format!("{}.invite", request.name.local()))
 }
 
 fn place(list: &Path, line: usize) -> String {

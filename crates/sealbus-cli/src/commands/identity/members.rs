@@ -2,7 +2,6 @@
 
 use sealbus_authority::{Enrolment, Node};
 use sealbus_net::system_time;
-use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 use serde_json::json;
 
@@ -10,8 +9,8 @@ use crate::commands::shared::describe::keys;
 use crate::failure::Failure;
 use crate::report::{self, or_dash, table};
 
-pub(crate) async fn list(home: &Home, as_json: bool) -> Result<(), Failure> {
-    let state = Authority::open(home).await?.state().await?;
+pub(crate) async fn list(authority: &Authority, as_json: bool) -> Result<(), Failure> {
+    let state = authority.state().await?;
     let mut nodes: Vec<&Node> =
         state.nodes().filter(|node| state.settings().has_relay || !node.is_built_in_relay()).collect();
     nodes.sort_by_key(|node| (&node.name, node.revoked_at.is_none()));

@@ -1,7 +1,7 @@
 //! The commands for who is in the domain, and the keys that prove it.
 
 pub(super) mod attest;
-mod bulk;
+pub(super) mod bulk;
 pub(super) mod enrol;
 pub(super) mod invite;
 pub(super) mod locate;

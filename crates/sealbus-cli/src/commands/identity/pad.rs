@@ -6,7 +6,7 @@ use std::time::Duration;
 use sealbus_authority::{Node, PolicyError, State};
 use sealbus_model::{NodeId, NodeName, Time};
 use sealbus_net::system_time;
-use sealbus_node::{Agent, Home};
+use sealbus_node::Agent;
 use sealbus_server::authority::Authority;
 use tokio::time::Instant;
 
@@ -19,13 +19,12 @@ use crate::report::{self, or_dash, when};
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
-pub(crate) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure> {
+pub(crate) async fn run(authority: &Authority, command: PadCommand) -> Result<(), Failure> {
     let is_refill = matches!(command, PadCommand::Refill { .. });
     let (switch, request) = match command {
         PadCommand::Rekey { switch } | PadCommand::Refill { switch } => (switch, None),
         PadCommand::Remodule { switch, module } => (switch, Some(module)),
     };
-    let authority = Authority::open(home).await?;
     let state = authority.state().await?;
     if let Some(request) = &request {
         let layers = [state.link_module(request)?];
@@ -50,10 +49,10 @@ pub(crate) async fn run(home: &Home, command: PadCommand) -> Result<(), Failure>
     // The admin member has no process of its own, so this one connects as it to make the switch.
     let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
     let is_own_turn = ids.iter().any(is_admin) && authority.is_serving().await?;
-    let _own_link = if is_own_turn { Agent::start(home.clone()).await.ok() } else { None };
+    let _own_link = if is_own_turn { Agent::start(authority.home().clone()).await.ok() } else { None };
     let is_connected = |id: &NodeId| is_admin(id) || presence.iter().any(|one| one.is_connected && one.node == *id);
     let awaited: Vec<NodeId> = ids.iter().copied().filter(|id| is_connected(id)).collect();
-    let state = await_switches(&authority, &awaited, asked_at).await?;
+    let state = await_switches(authority, &awaited, asked_at).await?;
     let nodes: Vec<&Node> = ids.iter().filter_map(|id| state.node(*id)).collect();
     for node in &nodes {
         let earlier = committed.before.node(node.id).map(|before| before.link.current.first_generation());

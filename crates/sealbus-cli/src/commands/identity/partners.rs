@@ -60,16 +60,15 @@ pub(crate) async fn join(home: &Home, invite: &Invite) -> Result<Digest, Failure
     Ok(fingerprint)
 }
 
-pub(crate) async fn list(home: &Home, as_json: bool) -> Result<(), Failure> {
-    let (json, text) = describe_partners(&*Authority::open(home).await?.state().await?);
+pub(crate) async fn list(authority: &Authority, as_json: bool) -> Result<(), Failure> {
+    let (json, text) = describe_partners(&*authority.state().await?);
     if text.is_empty() && !as_json {
         say!("there are no peers or children; `sealbus invite DOMAIN --kind peer --out FILE` invites one");
     }
     report::print(as_json, &json, &text)
 }
 
-pub(crate) async fn limit(home: &Home, limit: Limit) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn limit(authority: &Authority, limit: Limit) -> Result<(), Failure> {
     let state = authority.state().await?;
     let name = local_name(&state, &limit.child)?;
     let role = |role: &String| {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sealbus_authority::{NewKeys, Node, PolicyError, State};
 use sealbus_model::{NodeId, NodeName};
-use sealbus_node::{Agent, Home};
+use sealbus_node::Agent;
 use sealbus_server::authority::Authority;
 use serde_json::json;
 use tokio::time::Instant;
@@ -18,24 +18,23 @@ use crate::report;
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
-pub(crate) async fn run(home: &Home, name: &str, admits_copy: bool, as_json: bool) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn run(authority: &Authority, name: &str, admits_copy: bool, as_json: bool) -> Result<(), Failure> {
     let (state, presence) = (authority.state().await?, authority.presence().await?);
     let ids = match name {
         "*" if admits_copy => {
             let refusal = Failure::new(Exit::BadInput, "--admit-copy is for one node, and not for '*'");
             return Err(refusal.help("name the node for which `sealbus status` shows the alarm"));
         }
-        "*" => order_all(&authority, &state).await?,
-        name => vec![order_one(&authority, &names::local_name(&state, name)?, admits_copy).await?],
+        "*" => order_all(authority, &state).await?,
+        name => vec![order_one(authority, &names::local_name(&state, name)?, admits_copy).await?],
     };
     // The admin member has no process of its own, so this one connects as it.
     let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
     let is_own_turn = ids.iter().any(is_admin) && authority.is_serving().await?;
-    let _own_link = if is_own_turn { Agent::start(home.clone()).await.ok() } else { None };
+    let _own_link = if is_own_turn { Agent::start(authority.home().clone()).await.ok() } else { None };
     let is_connected =
         |id: &NodeId| (is_own_turn && is_admin(id)) || presence.iter().any(|one| one.is_connected && one.node == *id);
-    let state = await_new_keys(&authority, &Vec::from_iter(ids.iter().copied().filter(is_connected))).await?;
+    let state = await_new_keys(authority, &Vec::from_iter(ids.iter().copied().filter(is_connected))).await?;
     let nodes: Vec<&Node> = ids.iter().filter_map(|id| state.node(*id)).collect();
     nodes.iter().for_each(|node| describe_outcome(node, is_connected(&node.id)));
     let json = |node: &&Node| {

@@ -2,7 +2,6 @@
 
 use sealbus_authority::{MAX_OVERLAP, PolicyError};
 use sealbus_crypto::certificate::Algorithm;
-use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 
 use crate::args::{RootAlgorithm, RootCommand};
@@ -11,7 +10,7 @@ use crate::commands::shared::effect::await_effect;
 use crate::failure::{Exit, Failure};
 use crate::report;
 
-pub(crate) async fn run(home: &Home, command: RootCommand) -> Result<(), Failure> {
+pub(crate) async fn run(authority: &Authority, command: RootCommand) -> Result<(), Failure> {
     let RootCommand::Rotate { algorithm, overlap, json } = command;
     if overlap > MAX_OVERLAP {
         return Err(Failure::new(Exit::BadInput, "an overlap is at most 366d"));
@@ -20,7 +19,6 @@ pub(crate) async fn run(home: &Home, command: RootCommand) -> Result<(), Failure
         RootAlgorithm::Ed25519 => Algorithm::Ed25519,
         RootAlgorithm::MlDsa65 => Algorithm::MlDsa65,
     });
-    let authority = Authority::open(home).await?;
     let before = authority.state().await?;
     if before.settings().is_child()
         && algorithm.is_some_and(|algorithm| algorithm != before.settings().root.certificate.algorithm)
@@ -36,6 +34,6 @@ pub(crate) async fn run(home: &Home, command: RootCommand) -> Result<(), Failure
     if overlap.is_zero() {
         say!("certificates under the old root are refused; each node gets a new one from the authority");
     }
-    await_effect(&authority, &committed).await?;
+    await_effect(authority, &committed).await?;
     report::print(json.json, &roots::to_json(settings), "")
 }

@@ -2,7 +2,6 @@
 
 use sealbus_authority::Node;
 use sealbus_model::NodeName;
-use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 
 use crate::args::Drain;
@@ -11,22 +10,17 @@ use crate::commands::shared::moves::{await_moves, check_targets};
 use crate::failure::Failure;
 use crate::report::or_dash;
 
-pub(crate) async fn run(home: &Home, drain: Drain) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn run(authority: &Authority, drain: Drain) -> Result<(), Failure> {
     let domain = authority.state().await?.domain().clone();
     let relay = NodeName::parse_in(&drain.relay, &domain)?;
     let to = drain.to.map(|name| NodeName::parse_in(&name, &domain)).transpose()?;
-    check_targets(
-        &authority,
-        |draft| draft.drain(&relay, to.as_ref()),
-        "start it, or name a relay that runs with --to",
-    )
-    .await?;
+    check_targets(authority, |draft| draft.drain(&relay, to.as_ref()), "start it, or name a relay that runs with --to")
+        .await?;
     let committed = authority.change(|draft| draft.drain(&relay, to.as_ref())).await??;
     let (old, id) = (relay.local(), committed.after.node_named(&relay).map(|node| node.id));
     say!("{} takes over the attachments, links and logs of {old}", committed.outcome.local());
-    await_effect(&authority, &committed).await?;
-    await_moves(&authority, |_, from| Some(from) == id).await?;
+    await_effect(authority, &committed).await?;
+    await_moves(authority, |_, from| Some(from) == id).await?;
 
     let state = authority.state().await?;
     let foreign = id.into_iter().flat_map(|id| state.foreign_logs_at(id)).map(|stream| stream.name.to_string());

@@ -1,7 +1,6 @@
 //! `link` and `attach`: the links between relays, and the relays that members use.
 
 use sealbus_model::{NameError, NodeName, describe_duration};
-use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 
 use crate::args::{Attach, LinkCommand, LinkEnds};
@@ -11,8 +10,7 @@ use crate::commands::shared::names::{local_name, relay_names};
 use crate::failure::Failure;
 use crate::report::{self, or_dash};
 
-pub(crate) async fn link(home: &Home, command: LinkCommand) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn link(authority: &Authority, command: LinkCommand) -> Result<(), Failure> {
     let state = authority.state().await?;
     let parse = |LinkEnds { one, other }: &LinkEnds| {
         Ok::<_, NameError>([NodeName::parse_in(one, state.domain())?, NodeName::parse_in(other, state.domain())?])
@@ -29,7 +27,7 @@ pub(crate) async fn link(home: &Home, command: LinkCommand) -> Result<(), Failur
             } else if [&one, &other].iter().all(|end| state.node_named(end).is_some_and(|relay| !relay.listens())) {
                 say!("note: neither relay has a port yet, and the link is down until one runs with --listen");
             }
-            await_effect(&authority, &committed).await
+            await_effect(authority, &committed).await
         }
         LinkCommand::Remove(ends) => {
             let [one, other] = parse(&ends)?;
@@ -46,7 +44,7 @@ pub(crate) async fn link(home: &Home, command: LinkCommand) -> Result<(), Failur
                      joins the two domains"
                 );
             }
-            await_effect(&authority, &committed).await
+            await_effect(authority, &committed).await
         }
         LinkCommand::List(json) => {
             let (links, text) = describe_links(&state, &authority.presence().await?);
@@ -58,8 +56,7 @@ pub(crate) async fn link(home: &Home, command: LinkCommand) -> Result<(), Failur
     }
 }
 
-pub(crate) async fn attach(home: &Home, attach: Attach) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn attach(authority: &Authority, attach: Attach) -> Result<(), Failure> {
     let state = authority.state().await?;
     let (name, at) = (local_name(&state, &attach.name)?, relay_names(&attach.at, state.domain())?);
     let committed = authority.change(|draft| draft.attach(&name, &at)).await??;
@@ -72,5 +69,5 @@ pub(crate) async fn attach(home: &Home, attach: Attach) -> Result<(), Failure> {
     for relay in at.iter().filter(is_portless).filter(|_| state.partner_named(&name).is_none()) {
         say!("warning: {} has no port, and serves no member until it runs with --listen", relay.local());
     }
-    await_effect(&authority, &committed).await
+    await_effect(authority, &committed).await
 }

@@ -8,7 +8,7 @@ use sealbus_net::system_time;
 use sealbus_node::Home;
 use sealbus_program::StopSignal;
 use sealbus_relay::Relay;
-use sealbus_server::authority::{Authority, ServeOptions, Server, TrafficLog};
+use sealbus_server::authority::{Authority, RequestHandler, ServeOptions, Server, TrafficLog};
 use sealbus_server::metrics::MetricsSource;
 
 use super::store;
@@ -18,7 +18,8 @@ use crate::commands::shared::monitoring::{ConsolePort, MetricsPort};
 use crate::failure::Failure;
 use crate::report::or_dash;
 
-pub(crate) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
+/// Runs the authority's server, in which `handler` runs the policy commands that are given in its home.
+pub(crate) async fn serve(home: &Home, serve: Serve, handler: RequestHandler) -> Result<(), Failure> {
     let mut stop = StopSignal::listen()?;
     let Serve {
         addresses: Addresses { listen, advertise },
@@ -45,6 +46,7 @@ pub(crate) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
         started = Server::start(home, ServeOptions { listen, advertise, no_relay, certificate_lifetime, traffic }) => started?,
     };
     let _uptime = Uptime::begin(home)?;
+    server.take_requests(handler);
     let own_relay = server.relay().map(|relay| MetricsSource::Relay(relay.monitor()));
     let _metrics = metrics.serve(
         [MetricsSource::Authority(server.authority.clone(), log.clone())].into_iter().chain(own_relay).collect(),
@@ -63,7 +65,9 @@ pub(crate) async fn serve(home: &Home, serve: Serve) -> Result<(), Failure> {
     }
     let what = if server.relay().is_some() { "the authority and relay" } else { "the authority" };
     say!("ready: {what} of {}, listening on {}", server.domain, server.address);
-    until_stopped(stop, server.failure()).await
+    let outcome = until_stopped(stop, server.failure()).await;
+    server.finish_requests().await;
+    outcome
 }
 
 /// Refuses `--no-relay` if it would put stored events out of reach, unless `--discard` was given. A further server has

@@ -6,7 +6,6 @@ use std::time::Duration;
 use sealbus_authority::{Member, Node, RecoveryStatus, State};
 use sealbus_model::View;
 use sealbus_net::{Backoff, system_time};
-use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -18,18 +17,17 @@ use crate::report::{or_dash, table, when};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-pub(crate) async fn run(home: &Home, confirm: bool, discard: bool, as_json: bool) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn run(authority: &Authority, confirm: bool, discard: bool, as_json: bool) -> Result<(), Failure> {
     let mut state = authority.state().await?;
     let is_confirmed = confirm && state.is_recovering();
     if is_confirmed {
         if !discard && authority.is_serving().await? {
-            await_copy(&authority).await?;
+            await_copy(authority).await?;
         } else if !discard {
             require_no_copy_is_lost(&state)?;
         }
         let committed = authority.change(|draft| draft.confirm_recovery()).await??;
-        await_effect(&authority, &committed).await?;
+        await_effect(authority, &committed).await?;
         state = committed.before;
     }
     let Some(recovery) = state.recovery() else {

@@ -6,7 +6,6 @@ use sealbus_model::{
     Action, FieldList, Fields, Filter, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View,
 };
 use sealbus_net::system_time;
-use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 use serde_json::json;
 
@@ -19,8 +18,7 @@ use crate::failure::{Exit, Failure};
 use crate::report::{self, when};
 use crate::values;
 
-pub(crate) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn grant(authority: &Authority, grant: args::Grant) -> Result<(), Failure> {
     let state = authority.state().await?;
     let domain = state.domain().clone();
     let request = request_of(&grant, &state)?;
@@ -51,20 +49,19 @@ pub(crate) async fn grant(home: &Home, grant: args::Grant) -> Result<(), Failure
     {
         say!("note: it cannot be used yet: {}", describe_unserved(&unserved));
     }
-    await_effect(&authority, &committed).await?;
+    await_effect(authority, &committed).await?;
     let details =
         json!({ "grant": access::grant_json(state, made), "history_from": history_from.map(|time| time.to_string()) });
     access::print(state, &made.who, Some(&made.stream), grant.json.json, details)
 }
 
-pub(crate) async fn revoke(home: &Home, revoke: args::Revoke) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn revoke(authority: &Authority, revoke: args::Revoke) -> Result<(), Failure> {
     let state = authority.state().await?;
     let domain = state.domain().clone();
     let who = revoke.who.map(|who| principal(&state, &who)).transpose()?;
     let stream = revoke.stream.map(|stream| StreamName::parse_in(&stream, &domain)).transpose()?;
-    let committed = DiscardGuard::new(home, revoke.discard)?
-        .change(&authority, |draft| match (&who, &stream) {
+    let committed = DiscardGuard::new(authority.home(), revoke.discard)?
+        .change(authority, |draft| match (&who, &stream) {
             (Some(Principal::Member(name)), None) if *name.domain() == domain => draft.revoke_node(name),
             (Some(who), stream) => draft.revoke_grants_of(who, stream.as_ref()),
             (None, _) => draft.revoke_grant(revoke.grant.unwrap_or_default()).map(|grant| vec![grant]),
@@ -85,23 +82,22 @@ pub(crate) async fn revoke(home: &Home, revoke: args::Revoke) -> Result<(), Fail
     });
     let excluded = state.exclusions().find(|(name, _)| who == Some(Principal::Member((*name).clone())));
     excluded.into_iter().for_each(|(name, streams)| say!("{}", access::describe_exclusion(name, streams)));
-    await_effect(&authority, &committed).await?;
+    await_effect(authority, &committed).await?;
     let Some(who) = who.as_ref().or(ended.first().map(|grant| &grant.who)) else { return Ok(()) };
     let details = json!({ "revoked": ended.iter().map(|grant| access::grant_json(state, grant)).collect::<Vec<_>>() });
     access::print(state, who, stream.as_ref(), revoke.json.json, details)
 }
 
-pub(crate) async fn readmit(home: &Home, member: &str, as_json: bool) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn readmit(authority: &Authority, member: &str, as_json: bool) -> Result<(), Failure> {
     let name = NodeName::parse_in(member, authority.state().await?.domain())?;
     let committed = authority.change(|draft| draft.readmit(&name)).await??;
     say!("readmitted {name}");
-    await_effect(&authority, &committed).await?;
+    await_effect(authority, &committed).await?;
     access::print(&committed.after, &Principal::Member(name), None, as_json, json!({}))
 }
 
-pub(crate) async fn list(home: &Home, stream: Option<&str>, as_json: bool) -> Result<(), Failure> {
-    let state = Authority::open(home).await?.state().await?;
+pub(crate) async fn list(authority: &Authority, stream: Option<&str>, as_json: bool) -> Result<(), Failure> {
+    let state = authority.state().await?;
     let stream = stream.map(|stream| StreamName::parse_in(stream, state.domain())).transpose()?;
     if let Some(unknown) =
         stream.as_ref().filter(|stream| stream.domain() == state.domain() && state.stream_named(stream).is_none())

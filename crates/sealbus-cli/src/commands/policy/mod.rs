@@ -1,7 +1,7 @@
 //! The commands for who may do what on which stream, and with which modules.
 
 mod access;
-mod carrier;
+pub(super) mod carrier;
 pub(super) mod file;
 pub(super) mod grants;
 pub(super) mod module;

@@ -7,12 +7,11 @@ use sealbus_authority::{BrokerOptions, Draft, MAX_SCHEDULED_KEYS, PolicyError, S
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_model::{Domain, NodeName, StreamName, describe_duration};
 use sealbus_net::system_time;
-use sealbus_node::Home;
 use sealbus_proto::wire::snapshot::Overflow;
 use sealbus_server::authority::Authority;
 use serde_json::json;
 
-use super::carrier;
+use super::carrier::{self, CredentialFiles};
 use crate::args::{self, StreamCommand};
 use crate::commands::shared::describe::mesh;
 use crate::commands::shared::describe::streams::{describe_streams, stream_row};
@@ -23,8 +22,7 @@ use crate::commands::shared::moves::{await_moves, check_targets};
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, or_dash};
 
-pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn run(authority: &Authority, command: StreamCommand, files: CredentialFiles) -> Result<(), Failure> {
     let domain = authority.state().await?.domain().clone();
     let (is_new, stream, discard) = match command {
         StreamCommand::Add(stream) => (true, stream, args::Discard::default()),
@@ -35,12 +33,12 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
             return carrier::print_permissions(stream, json.json);
         }
         StreamCommand::Remove { name, discard } => {
-            return remove(home, &authority, &StreamName::parse_in(&name, &domain)?, discard).await;
+            return remove(authority, &StreamName::parse_in(&name, &domain)?, discard).await;
         }
     };
     let name = StreamName::parse_in(&stream.name, &domain)?;
     let dangers = stream.carrier_flags.dangers;
-    let mut options = options_of(stream, &domain)?;
+    let mut options = options_of(stream, &domain, &files)?;
     if !is_new && options == StreamOptions::default() {
         return Err(Failure::new(Exit::BadInput, "no setting was given").help("`sealbus stream set --help` lists them"));
     }
@@ -55,7 +53,7 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
         true => draft.add_seeded_stream(&name, seed, options),
         false => draft.set_stream(&name, options),
     };
-    let guard = DiscardGuard::new(home, discard)?;
+    let guard = DiscardGuard::new(authority.home(), discard)?;
     // The rehearsal is checked too, so that a change which will be refused leaves the carrier alone.
     let rehearse = |options: &StreamOptions| {
         let mut entropy = SystemEntropy;
@@ -63,15 +61,15 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
         let id = guard.check(&mut draft, |draft| decide(draft, options))?;
         draft.state().stream(id).cloned().ok_or_else(|| PolicyError::NoSuchStream(name.clone()).into())
     };
-    let mut logs = carrier::PendingLogs::new(&authority);
+    let mut logs = carrier::PendingLogs::new(authority);
     let prepared = carrier::prepare(&mut logs, &mut options, state.stream_named(&name), dangers, rehearse).await;
     logs.check(prepared).await?;
     let may_move = options.relay.is_some() || options.copies.is_some();
     if may_move {
         let remedy = "start it, or name a relay that runs with --relay";
-        logs.check(check_targets(&authority, |draft| decide(draft, &options), remedy).await).await?;
+        logs.check(check_targets(authority, |draft| decide(draft, &options), remedy).await).await?;
     }
-    let committed = logs.conclude(guard.change(&authority, |draft| decide(draft, &options)).await).await?;
+    let committed = logs.conclude(guard.change(authority, |draft| decide(draft, &options)).await).await?;
     if let Some(stream) = committed.after.stream(committed.outcome) {
         let [name, mode, relay, rate, retention, lease, stack, rotation, _] = stream_row(&committed.after, stream);
         let delivery = match stream.facts().mesh {
@@ -105,9 +103,9 @@ pub(crate) async fn run(home: &Home, command: StreamCommand) -> Result<(), Failu
             say!("help: rotate every {} or more, or shorten --retain and --lease", describe_duration(sustainable));
         }
     }
-    await_effect(&authority, &committed).await?;
+    await_effect(authority, &committed).await?;
     if may_move {
-        await_moves(&authority, |stream, _| stream.name == name).await?;
+        await_moves(authority, |stream, _| stream.name == name).await?;
     }
     if options.relay.is_some() {
         note_log_left(&committed.before, &*authority.state().await?, &name);
@@ -126,8 +124,9 @@ fn note_log_left(before: &State, after: &State, name: &StreamName) -> Option<()>
     Some(())
 }
 
-async fn remove(home: &Home, authority: &Authority, name: &StreamName, discard: args::Discard) -> Result<(), Failure> {
-    let (guard, state, mut entropy) = (DiscardGuard::new(home, discard)?, authority.state().await?, SystemEntropy);
+async fn remove(authority: &Authority, name: &StreamName, discard: args::Discard) -> Result<(), Failure> {
+    let (guard, state, mut entropy) =
+        (DiscardGuard::new(authority.home(), discard)?, authority.state().await?, SystemEntropy);
     guard.check(&mut Draft::new(&state, system_time(), &mut entropy), |draft| draft.remove_stream(name))?;
     // Once the stream is gone, nothing remembers how to reach its carrier.
     let stream = state.stream_named(name).expect("its removal has been tried");
@@ -145,18 +144,21 @@ async fn remove(home: &Home, authority: &Authority, name: &StreamName, discard: 
     Ok(())
 }
 
-pub(crate) async fn rotate(home: &Home, stream: &str, as_json: bool) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn rotate(authority: &Authority, stream: &str, as_json: bool) -> Result<(), Failure> {
     let name = StreamName::parse_in(stream, authority.state().await?.domain())?;
     let committed = authority.change(|draft| draft.rotate(&name)).await??;
     let views = || committed.after.stream_named(&name).into_iter().flat_map(|stream| stream.live_views());
     say!("rotated {}: {}", name.local(), or_dash(views().map(|(id, _, key)| format!("view {id} now has key {key}"))));
-    await_effect(&authority, &committed).await?;
+    await_effect(authority, &committed).await?;
     let views: Vec<_> = views().map(|(id, _, key)| json!({ "id": id.0, "key_version": key })).collect();
     report::print(as_json, &json!({ "stream": name.local(), "views": views }), "")
 }
 
-pub(super) fn options_of(stream: args::Stream, domain: &Domain) -> Result<StreamOptions, Failure> {
+pub(super) fn options_of(
+    stream: args::Stream,
+    domain: &Domain,
+    files: &CredentialFiles,
+) -> Result<StreamOptions, Failure> {
     Ok(StreamOptions {
         stack: stream.stack,
         rotate_every: stream.rotate_every,
@@ -180,13 +182,13 @@ pub(super) fn options_of(stream: args::Stream, domain: &Domain) -> Result<Stream
             accepts_simulated: stream.broker_flags.danger_simulated,
             accepts_trusted: stream.broker_flags.trust_broker,
         },
-        carrier: carrier::options(stream.carrier_flags)?,
+        carrier: carrier::options(stream.carrier_flags, files)?,
         mesh: stream.mesh_flags.into_options(stream.mode),
     })
 }
 
-pub(crate) async fn list(home: &Home, as_json: bool) -> Result<(), Failure> {
-    let state = Authority::open(home).await?.state().await?;
+pub(crate) async fn list(authority: &Authority, as_json: bool) -> Result<(), Failure> {
+    let state = authority.state().await?;
     if state.streams().next().is_none() && !as_json {
         say!("there are no streams; `sealbus stream add NAME` makes one");
     }

@@ -9,9 +9,9 @@ use sealbus_proto::wire::stored::Stored;
 use sealbus_server::authority::{Authority, Committed};
 use serde::{Deserialize, Serialize};
 
-use crate::args;
 use crate::failure::{Exit, Failure};
 use crate::values::describe_size;
+use crate::{args, caller};
 
 /// A check that refuses changes which discard stored events, unless `--discard` was given.
 pub(crate) struct DiscardGuard {
@@ -51,7 +51,12 @@ impl DiscardGuard {
         authority: &Authority,
         step: impl Fn(&mut Draft<'_>) -> Result<T, E> + Sync,
     ) -> Result<Committed<T>, Failure> {
-        let committed = authority.change(|draft| self.check(draft, &step)).await??;
+        // Its rehearsal may have been long, and so may the step. An interrupted command then changes nothing.
+        let checked = |draft: &mut Draft<'_>| {
+            let outcome = self.check(draft, &step)?;
+            caller::require_present().map(|()| outcome)
+        };
+        let committed = authority.change(checked).await??;
         self.announce(&committed.before, &committed.after);
         Ok(committed)
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use indicatif::{HumanBytes, ProgressBar};
+use indicatif::HumanBytes;
 use sealbus_authority::{Draft, PolicyError, Presence, State, Stream};
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::NodeId;
@@ -12,6 +12,7 @@ use sealbus_proto::wire::management::{CopyProgress, LogReport};
 use sealbus_server::authority::Authority;
 use tokio::time::Instant;
 
+use crate::caller::{self, output::Output};
 use crate::failure::{Exit, Failure};
 use crate::report::or_dash;
 
@@ -53,8 +54,9 @@ pub(crate) async fn await_moves(
     authority: &Authority,
     is_awaited: impl Fn(&Stream, NodeId) -> bool,
 ) -> Result<(), Failure> {
-    let (bar, mut copied_at, mut begun) = (ProgressBar::new_spinner(), Instant::now(), Vec::new());
+    let (mut copied_at, mut begun) = (Instant::now(), Vec::new());
     let outcome = loop {
+        caller::require_present()?;
         let (state, presence) = (authority.state().await?, authority.presence().await?);
         let each = state.streams().flat_map(|stream| stream.moves.keys().map(move |from| (stream, *from)));
         let moves: Vec<(&Stream, NodeId)> = each.filter(|(stream, from)| is_awaited(stream, *from)).collect();
@@ -66,10 +68,8 @@ pub(crate) async fn await_moves(
         let left: Vec<u64> = moves.iter().flat_map(|(stream, from)| bytes_left(&presence, stream, *from)).collect();
         if !left.is_empty() {
             copied_at = Instant::now();
-            bar.set_message(format!(
-                "copying, with up to {} left",
-                HumanBytes(left.into_iter().fold(0, u64::saturating_add))
-            ));
+            let left = HumanBytes(left.into_iter().fold(0, u64::saturating_add));
+            caller::show(Output::Progress(Some(format!("copying, with up to {left} left"))))?;
         }
         let is_serving = authority.is_serving().await?;
         if copied_at.elapsed() >= PATIENCE || !is_serving {
@@ -87,7 +87,7 @@ pub(crate) async fn await_moves(
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     };
-    bar.finish_and_clear();
+    caller::show(Output::Progress(None))?;
     let state = outcome?;
     for (stream, from, one) in begun {
         let is_left = state.routing(stream).is_some_and(|routing| !routing.origins().contains(&from));

@@ -1,10 +1,12 @@
 //! Reading the files of `--via-credentials` and `--via-setup-credentials`.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use sealbus_proto::wire::carrier::Credentials;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::failure::{Exit, Failure};
 
@@ -12,6 +14,26 @@ use crate::failure::{Exit, Failure};
 const MAX_FILE_BYTES: u64 = 32 << 10;
 const FORM: &str = "it is a NATS .creds file, an nkey seed, or lines like user = \"NAME\", for any of user, \
                     password, token, nats_creds, nkey, ca, certificate and key";
+
+/// The credentials in each file that a command names, or why they cannot be read. That is reported where they are used.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct CredentialFiles(BTreeMap<OsString, Result<Credentials, Failure>>);
+
+impl CredentialFiles {
+    /// Reads the files, each once.
+    pub(crate) fn read(paths: impl Iterator<Item = impl AsRef<Path>>) -> Self {
+        let mut files = BTreeMap::new();
+        for path in paths {
+            files.entry(path.as_ref().into()).or_insert_with(|| read_credentials(path.as_ref()));
+        }
+        Self(files)
+    }
+
+    pub(super) fn get(&self, path: &Path) -> Result<Credentials, Failure> {
+        let unread = || Failure::new(Exit::BadInput, format!("the request lacks {}", path.display()));
+        self.0.get(path.as_os_str()).ok_or_else(unread)?.clone()
+    }
+}
 
 /// Credentials as TOML. Its paths are relative to the file.
 #[derive(Deserialize)]
@@ -29,7 +51,7 @@ struct CredentialsFile {
 }
 
 /// Reads credentials. No error quotes the file, since it holds secrets.
-pub(super) fn read_credentials(path: &Path) -> Result<Credentials, Failure> {
+fn read_credentials(path: &Path) -> Result<Credentials, Failure> {
     let text = read(path)?;
     if text.contains("BEGIN NATS USER JWT") {
         return Ok(Credentials { nats_creds: Some(text), ..Credentials::default() });

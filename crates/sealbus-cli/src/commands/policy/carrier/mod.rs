@@ -11,14 +11,14 @@ use sealbus_carrier::{CarrierSession, MemberPermissions};
 use sealbus_proto::wire::carrier::{Protocol, UrlError};
 use serde_json::json;
 
-use self::credentials::read_credentials;
+pub(crate) use self::credentials::CredentialFiles;
 pub(super) use self::logs::PendingLogs;
 pub(super) use self::prepare::prepare;
 use crate::args::CarrierFlags;
 use crate::failure::{Exit, Failure};
 use crate::report;
 
-pub(super) fn options(flags: CarrierFlags) -> Result<CarrierOptions, Failure> {
+pub(super) fn options(flags: CarrierFlags, files: &CredentialFiles) -> Result<CarrierOptions, Failure> {
     let url = flags.via.map(|url| url.parse()).transpose().map_err(|error| match error {
         UrlError::HasSecret => {
             Failure::new(Exit::BadInput, error).help("put them in a file, and name it with --via-credentials")
@@ -27,10 +27,10 @@ pub(super) fn options(flags: CarrierFlags) -> Result<CarrierOptions, Failure> {
     })?;
     Ok(CarrierOptions {
         url,
-        credentials: flags.via_credentials.as_deref().map(read_credentials).transpose()?,
+        credentials: flags.via_credentials.map(|path| files.get(&path)).transpose()?,
         replicas: flags.replicas,
         max_message_bytes: flags.via_limit.map(|bytes| bytes.try_into().unwrap_or(u32::MAX)),
-        setup_credentials: flags.via_setup_credentials.as_deref().map(read_credentials).transpose()?,
+        setup_credentials: flags.via_setup_credentials.map(|path| files.get(&path)).transpose()?,
         max_rate: flags.via_rate,
         max_bandwidth: flags.via_bandwidth,
         jetstream_domain: flags.via_domain,

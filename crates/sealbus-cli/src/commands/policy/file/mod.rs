@@ -2,38 +2,39 @@
 
 mod omissions;
 mod read;
+mod wanted;
 mod write;
 
-use std::io::{self, Write};
+use std::collections::{BTreeMap, BTreeSet};
 
 use read::DeclaredStream;
-use sealbus_authority::{Draft, GrantRequest, PolicyError, State, Stream, StreamOptions};
+pub(crate) use read::{PolicyFile, read_file};
+use sealbus_authority::{Draft, PolicyError, State, Stream, StreamOptions};
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::{Grant, StreamName};
 use sealbus_net::system_time;
-use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
+use wanted::WantedGrants;
 
 use super::{access, carrier};
 use crate::args::{Apply, Discard};
+use crate::caller::{self, output::Output};
 use crate::commands::shared::discards::DiscardGuard;
 use crate::commands::shared::effect::await_effect;
 use crate::commands::shared::modules;
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, when};
-use crate::terminal::print_events;
 
-pub(crate) async fn export(home: &Home) -> Result<(), Failure> {
-    let state = Authority::open(home).await?.state().await?;
-    Ok(print_events(&mut io::stdout(), write::policy(&state).as_bytes()).and_then(|()| io::stdout().flush())?)
+pub(crate) async fn export(authority: &Authority) -> Result<(), Failure> {
+    let state = authority.state().await?;
+    caller::show(Output::Document(write::policy(&state)))
 }
 
-pub(crate) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn apply(authority: &Authority, flags: Apply, file: PolicyFile) -> Result<(), Failure> {
     let state = authority.state().await?;
     state.require_recovered()?;
-    let read::DeclaredPolicy { mut streams, mut grants } = read::policy(&flags.file, &state)?;
+    let read::DeclaredPolicy { mut streams, mut grants } = read::policy(&flags.file, &file, &state)?;
     for ended in grants.extract_if(.., |grant| grant.until.is_some_and(|until| until <= system_time())) {
         say!(
             "note: a grant to {} on {} has expired, and can be taken out",
@@ -41,7 +42,8 @@ pub(crate) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
             ended.stream.local()
         );
     }
-    for left in state.streams().filter(|stream| streams.iter().all(|wanted| wanted.name != stream.name)) {
+    let (grants, declared) = (WantedGrants::new(grants), BTreeSet::from_iter(streams.iter().map(|one| &one.name)));
+    for left in state.streams().filter(|stream| !declared.contains(&stream.name)) {
         say!(
             "note: the file lacks the stream {}, which stays as it is, with the grants that the file has",
             left.name.local()
@@ -49,7 +51,7 @@ pub(crate) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
     }
     // A dry run shows what would be discarded, so it needs no flag.
     let discard = Discard { discard: flags.discard.discard || flags.dry_run };
-    let guard = DiscardGuard::new(home, discard)?;
+    let guard = DiscardGuard::new(authority.home(), discard)?;
     let rehearsed = rehearse(&state, &guard, &streams, &grants).map_err(|failure| failure.at(flags.file.display()))?;
     streams.retain(|wanted| state.stream_named(&wanted.name) != rehearsed.stream_named(&wanted.name));
     let mut differences = difference(&state, &rehearsed);
@@ -59,15 +61,21 @@ pub(crate) async fn apply(home: &Home, flags: Apply) -> Result<(), Failure> {
             modules::check_parameters(&state, stack.layers()).await.map_err(|failure| failure.at(name.local()))?;
             modules::warn_of_legacy(&state, stack.layers());
         }
-        let mut logs = carrier::PendingLogs::new(&authority);
-        for DeclaredStream { name, options, seed, dangers, .. } in &mut streams {
-            let rehearse = |options: &_| rehearse_stream(&state, &grants, name, *seed, options).map_err(Failure::from);
+        let mut logs = carrier::PendingLogs::new(authority);
+        let mut unwanted = BTreeMap::<_, Vec<u64>>::new();
+        grants.unwanted(&state).for_each(|grant| unwanted.entry(&grant.stream).or_default().push(grant.id));
+        let has_carrier = |name: &StreamName| rehearsed.stream_named(name).and_then(Stream::via).is_some();
+        for DeclaredStream { name, options, seed, dangers, .. } in
+            streams.iter_mut().filter(|one| has_carrier(&one.name))
+        {
+            let unwanted = unwanted.get(name).map_or(&[][..], Vec::as_slice);
+            let rehearse = |options: &_| rehearse_stream(&state, unwanted, name, *seed, options).map_err(Failure::from);
             let prepared = carrier::prepare(&mut logs, options, state.stream_named(name), *dangers, rehearse).await;
             logs.check(prepared.map_err(|failure| failure.at(name.local()))).await?;
         }
-        let committed = logs.conclude(guard.change(&authority, |draft| decide(draft, &streams, &grants)).await).await?;
+        let committed = logs.conclude(guard.change(authority, |draft| decide(draft, &streams, &grants)).await).await?;
         differences = difference(&committed.before, &committed.after);
-        await_effect(&authority, &committed).await?;
+        await_effect(authority, &committed).await?;
     }
     for lost in guard.describe(&state, &rehearsed).iter().filter(|_| flags.dry_run) {
         say!("warning: this would discard {lost}, and so needs --discard");
@@ -87,7 +95,7 @@ fn rehearse(
     state: &State,
     guard: &DiscardGuard,
     streams: &[DeclaredStream],
-    grants: &[GrantRequest],
+    grants: &WantedGrants,
 ) -> Result<State, Failure> {
     let mut entropy = SystemEntropy;
     let mut draft = Draft::new(state, system_time(), &mut entropy);
@@ -96,22 +104,24 @@ fn rehearse(
     guard.check(&mut draft, step).map(|()| draft.state().clone())
 }
 
+/// The stream as it would be with these options, once its `unwanted` grants are revoked.
 fn rehearse_stream(
     state: &State,
-    grants: &[GrantRequest],
+    unwanted: &[u64],
     name: &StreamName,
     seed: [u8; 16],
     options: &StreamOptions,
 ) -> Result<Stream, PolicyError> {
     let mut entropy = SystemEntropy;
     let mut draft = Draft::new(state, system_time(), &mut entropy);
-    revoke_others(&mut draft, grants)?;
+    revoke(&mut draft, unwanted)?;
     put_stream(&mut draft, name, seed, options).cloned()
 }
 
 /// Makes the draft what the file says. Revocations come first, since a stream's new settings may rule those grants out.
-fn decide(draft: &mut Draft<'_>, streams: &[DeclaredStream], grants: &[GrantRequest]) -> Result<(), Failure> {
-    revoke_others(draft, grants)?;
+fn decide(draft: &mut Draft<'_>, streams: &[DeclaredStream], grants: &WantedGrants) -> Result<(), Failure> {
+    let unwanted: Vec<u64> = grants.unwanted(draft.state()).map(|grant| grant.id).collect();
+    revoke(draft, &unwanted)?;
     for DeclaredStream { name, given, options, seed, .. } in streams {
         let old = draft.state().stream_named(name).map(|stream| stream.settings.clone());
         let place = format!("the stream {}", name.local());
@@ -130,19 +140,16 @@ fn decide(draft: &mut Draft<'_>, streams: &[DeclaredStream], grants: &[GrantRequ
             omissions::check(name.local(), given, &old, settings).map_err(|failure| failure.at(place))?;
         }
     }
-    for request in grants {
-        if !draft.state().grants(system_time()).any(|grant| request.is_met_by(grant)) {
-            let place =
-                format!("the grant to {} on {}", request.who.seen_from(draft.state().domain()), request.stream.local());
-            draft.grant(request.clone()).map_err(|refused| Failure::from(refused).at(place))?;
-        }
+    for request in grants.missing(draft.state()) {
+        let place =
+            format!("the grant to {} on {}", request.who.seen_from(draft.state().domain()), request.stream.local());
+        draft.grant(request.clone()).map_err(|refused| Failure::from(refused).at(place))?;
     }
     Ok(())
 }
 
-fn revoke_others(draft: &mut Draft<'_>, wanted: &[GrantRequest]) -> Result<(), PolicyError> {
-    let others = draft.state().grants(system_time()).filter(|grant| !wanted.iter().any(|one| one.is_met_by(grant)));
-    others.map(|grant| grant.id).collect::<Vec<_>>().into_iter().try_for_each(|id| draft.revoke_grant(id).map(drop))
+fn revoke(draft: &mut Draft<'_>, grants: &[u64]) -> Result<(), PolicyError> {
+    grants.iter().try_for_each(|id| draft.revoke_grant(*id).map(drop))
 }
 
 fn put_stream<'a>(
@@ -165,7 +172,8 @@ fn difference(before: &State, after: &State) -> Vec<(Value, String)> {
     let mut all: Vec<_> =
         streams.into_iter().filter_map(|stream| stream_difference(before.stream(stream.id), stream, after)).collect();
     for (sign, change, state, other) in [('-', "revoke", before, after), ('+', "grant", after, before)] {
-        for grant in state.grants(now).filter(|grant| other.grants(now).all(|same| same.id != grant.id)) {
+        let in_other: BTreeSet<u64> = other.grants(now).map(|grant| grant.id).collect();
+        for grant in state.grants(now).filter(|grant| !in_other.contains(&grant.id)) {
             let Grant { who, action, stream, scope, until, history, pin, .. } = grant;
             let (who, stream) = (who.seen_from(state.domain()), stream.seen_from(state.domain()));
             let terms = [

@@ -25,7 +25,7 @@ pub(super) fn policy(state: &State) -> String {
     let table = |grant: &Grant| (grant.stream.clone(), lines(&grant_keys(grant, state.domain())));
     let mut grants: Vec<_> = state.grants(system_time()).map(table).collect();
     grants.sort();
-    grants.iter().fold(text, |text, (_, table)| format!("{text}\n[[grants]]\n{table}"))
+    grants.iter().fold(text, |text, (_, table)| text + "\n[[grants]]\n" + table)
 }
 
 pub(super) fn stream_keys(settings: &StreamSettings) -> TomlKeys {

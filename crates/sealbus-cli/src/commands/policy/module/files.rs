@@ -4,16 +4,53 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
-use sealbus_crypto::module::{ModuleSummary, Package, Parameters};
+use sealbus_crypto::module::{ApprovalKey, ModuleSummary, Package, Parameters, SignedPackage};
 use sealbus_net::files;
+use sealbus_node::Home;
 use sealbus_proto::wire::stored::Stored;
+use sealbus_server::authority::APPROVAL_KEY;
 use sealbus_wasm::Policy;
+use serde::{Deserialize, Serialize};
 
 use crate::args::ModuleFiles;
 use crate::commands::shared::modules::{GUIDE, refusal, rehearse, within_limit};
 use crate::failure::{Exit, Failure};
 
 const MAX_RECORD_BYTES: usize = 64 << 10;
+
+/// A module that has passed its tests, with its approval. The key that signed that stays with the caller.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ApprovedModule {
+    pub(super) signed_package: SignedPackage,
+    /// The name of the file that held the approval, or its key.
+    pub(super) source: String,
+}
+
+impl ApprovedModule {
+    /// Reads and tests a module. It is approved with `key`, or else by the file beside it, or else with the home's key.
+    pub(crate) async fn read(home: &Home, files: &ModuleFiles, key: Option<&Path>) -> Result<Self, Failure> {
+        let on_disk = ModuleOnDisk::read(files).await?;
+        on_disk.vet().await?;
+        let (beside, in_home) = (on_disk.approval_path(), home.path().join(APPROVAL_KEY));
+        let (approval, source) = match key {
+            None if beside.exists() => (read_record(&beside)?, beside.as_path()),
+            None if !in_home.exists() => {
+                let code = on_disk.code.display();
+                let cause = format!("{code} is not approved, and this home has no approval key");
+                return Err(Failure::new(Exit::BadInput, cause).help(format!(
+                    "where the key is kept, run `sealbus module approve {code} --key KEY`, and bring {} here",
+                    beside.display()
+                )));
+            }
+            key => {
+                let key = key.unwrap_or(&in_home);
+                (read_record::<ApprovalKey>(key)?.approve(&on_disk.package.hash()), key)
+            }
+        };
+        let source = source.display().to_string();
+        Ok(Self { signed_package: SignedPackage { package: on_disk.package, approval }, source })
+    }
+}
 
 /// A module that has been read from its files.
 pub(super) struct ModuleOnDisk {
@@ -23,10 +60,10 @@ pub(super) struct ModuleOnDisk {
 }
 
 impl ModuleOnDisk {
-    pub(super) async fn read(ModuleFiles { file, policy }: ModuleFiles) -> Result<Self, Failure> {
+    pub(super) async fn read(ModuleFiles { file, policy }: &ModuleFiles) -> Result<Self, Failure> {
         let is_policy = file.extension().is_some_and(|extension| extension == "toml");
         let code_path = if is_policy { file.with_extension("wasm") } else { file.clone() };
-        let policy_path = policy.unwrap_or_else(|| file.with_extension("toml"));
+        let policy_path = policy.clone().unwrap_or_else(|| file.with_extension("toml"));
         let code = read(&code_path, Package::MAX_CODE_BYTES)?;
         let policy = match read(&policy_path, Package::MAX_POLICY_BYTES) {
             Ok(policy) => policy,

@@ -4,58 +4,32 @@ mod files;
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use files::ApprovedModule;
 use files::ModuleOnDisk;
 use sealbus_authority::{PolicyError, State};
-use sealbus_crypto::module::{ApprovalKey, Kind, ModuleId, SignedPackage};
+use sealbus_crypto::module::{ApprovalKey, Kind, ModuleId};
 use sealbus_crypto::stack::Catalogue;
 use sealbus_crypto::{Digest, SystemEntropy, builtin};
 use sealbus_node::Home;
 use sealbus_proto::wire::stored::Stored;
 use sealbus_server::authority::{APPROVAL_KEY, Authority};
+use sealbus_wasm::Policy;
 use serde_json::{Value, json};
 
-use crate::args::{ModuleCommand, ModuleFiles};
+use crate::args::ModuleFiles;
+use crate::commands::shared::modules::refusal;
 use crate::failure::{Exit, Failure};
 use crate::report::{self, or_dash, table};
 
-pub(crate) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: ModuleCommand) -> Result<(), Failure> {
-    match command {
-        ModuleCommand::Add { files, key, json } => add(&home()?, files, key, json.json).await,
-        ModuleCommand::List(json) => list(&home()?, json.json).await,
-        ModuleCommand::Ban { module } => set_banned(&home()?, &module, true).await,
-        ModuleCommand::Unban { module } => set_banned(&home()?, &module, false).await,
-        ModuleCommand::Approve { files, key } => approve(files, &key).await,
-        ModuleCommand::Keygen { file } => keygen(&file),
-        ModuleCommand::Rekey { new, key } => rekey(&home()?, &new, key).await,
-    }
-}
-
-async fn add(home: &Home, files: ModuleFiles, key: Option<PathBuf>, as_json: bool) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
-    let on_disk = ModuleOnDisk::read(files).await?;
-    let (summary, hash, in_home) = (on_disk.vet().await?, on_disk.package.hash(), home.path().join(APPROVAL_KEY));
-    let source = key.clone().or(Some(on_disk.approval_path()).filter(|path| path.exists())).unwrap_or(in_home.clone());
-    let approval = match key {
-        None if on_disk.approval_path().exists() => files::read_record(&on_disk.approval_path())?,
-        None if !in_home.exists() => {
-            let (code, approval) = (on_disk.code.display(), on_disk.approval_path());
-            return Err(Failure::new(
-                Exit::BadInput,
-                format!("{code} is not approved, and this home has no approval key"),
-            )
-            .help(format!(
-                "where the key is kept, run `sealbus module approve {code} --key KEY`, and bring {} here",
-                approval.display()
-            )));
-        }
-        key => files::read_record::<ApprovalKey>(&key.unwrap_or(in_home))?.approve(&hash),
-    };
-    let signed_package = SignedPackage { package: on_disk.package, approval };
+/// Adds a module. Its caller has tested it, and its approval vouches for that.
+pub(crate) async fn add(authority: &Authority, module: ApprovedModule, as_json: bool) -> Result<(), Failure> {
+    let ApprovedModule { signed_package, source } = module;
+    let package = &signed_package.package;
+    let policy = Policy::parse(&package.policy).map_err(|defect| refusal("the module", &defect))?;
+    let (summary, hash) = (policy.summary(), package.hash());
     let committed = authority.change(|draft| draft.add_module(&signed_package, &summary)).await?.map_err(
         |refused| match refused {
-            PolicyError::Unapproved(_) => {
-                Failure::from(refused).note(format!("the signature came from {}", source.display()))
-            }
+            PolicyError::Unapproved(_) => Failure::from(refused).note(format!("the signature came from {source}")),
             _ => refused.into(),
         },
     )?;
@@ -72,9 +46,9 @@ async fn add(home: &Home, files: ModuleFiles, key: Option<PathBuf>, as_json: boo
     report::print(as_json, &ModuleRow::added(state, hash).map(|entry| entry.json(state)).unwrap_or_default(), "")
 }
 
-async fn approve(files: ModuleFiles, key: &Path) -> Result<(), Failure> {
+pub(crate) async fn approve(files: ModuleFiles, key: &Path) -> Result<(), Failure> {
     let key: ApprovalKey = files::read_record(key)?;
-    let on_disk = ModuleOnDisk::read(files).await?;
+    let on_disk = ModuleOnDisk::read(&files).await?;
     let (summary, hash, out) = (on_disk.vet().await?, on_disk.package.hash(), on_disk.approval_path());
     sealbus_net::files::replace(&out, &key.approve(&hash).to_stored())
         .map_err(|error| Failure::new(Exit::Other, format!("cannot write {}: {error}", out.display())))?;
@@ -87,14 +61,15 @@ async fn approve(files: ModuleFiles, key: &Path) -> Result<(), Failure> {
     Ok(())
 }
 
-fn keygen(file: &Path) -> Result<(), Failure> {
+pub(crate) fn keygen(file: &Path) -> Result<(), Failure> {
     let key = ApprovalKey::generate(&mut SystemEntropy);
     files::create_record(file, &key)?;
     say!("wrote the secret key {}. Its fingerprint, for `sealbus init --approver`, is:", file.display());
     report::print(false, &Value::Null, &format!("{}\n", key.approver().0))
 }
 
-async fn rekey(home: &Home, new: &Path, key: Option<PathBuf>) -> Result<(), Failure> {
+/// Replaces the approval key. It signs with both keys, which never go to a server, so it opens the database itself.
+pub(crate) async fn rekey(home: &Home, new: &Path, key: Option<PathBuf>) -> Result<(), Failure> {
     let authority = Authority::open(home).await?;
     let old = key.unwrap_or_else(|| home.path().join(APPROVAL_KEY));
     let present: ApprovalKey =
@@ -110,8 +85,7 @@ async fn rekey(home: &Home, new: &Path, key: Option<PathBuf>) -> Result<(), Fail
     Ok(())
 }
 
-async fn set_banned(home: &Home, module: &str, is_banned: bool) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
+pub(crate) async fn set_banned(authority: &Authority, module: String, is_banned: bool) -> Result<(), Failure> {
     let committed = authority.change(|draft| draft.set_banned(&module.to_ascii_lowercase(), is_banned)).await??;
     for (module, name) in &committed.outcome {
         let hash = if let ModuleId::Added(hash) = module { format!(" ({hash:.12})") } else { String::new() };
@@ -136,8 +110,8 @@ async fn set_banned(home: &Home, module: &str, is_banned: bool) -> Result<(), Fa
     Ok(())
 }
 
-async fn list(home: &Home, as_json: bool) -> Result<(), Failure> {
-    let state = Authority::open(home).await?.state().await?;
+pub(crate) async fn list(authority: &Authority, as_json: bool) -> Result<(), Failure> {
+    let state = authority.state().await?;
     let mut added: Vec<ModuleRow<'_>> =
         state.modules().filter_map(|(hash, _)| ModuleRow::added(&state, hash)).collect();
     added.sort_by_key(|entry| (entry.name, entry.version));

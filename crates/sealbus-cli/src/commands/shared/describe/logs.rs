@@ -8,6 +8,7 @@ use sealbus_model::StreamId;
 use sealbus_net::system_time;
 use sealbus_node::{Home, HomeError};
 use sealbus_server::status::{DiskStatus, LogStatus, disks, logs};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::report::{or_dash, table, when};
@@ -54,17 +55,28 @@ pub(crate) fn describe_disks(state: &State, presence: &[Presence]) -> (Value, St
 
 /// The events that wait in a home's spools. `name_of` names a stream on which the home's member may publish.
 pub(crate) fn describe_spools(
-    home: &Home,
+    spools: Vec<WaitingSpool>,
     name_of: impl Fn(StreamId) -> Option<String>,
-) -> Result<(Value, String), HomeError> {
-    let describe = |(id, events): (StreamId, u64)| {
-        let (name, folder) = (name_of(id), home.path().join(format!("spools/{id}")));
+) -> (Value, String) {
+    let describe = |WaitingSpool { stream, events, folder }| {
+        let name = name_of(stream);
         let stream = name.clone().unwrap_or("one that is removed, or not granted".into());
-        (
-            json!({ "stream": name, "events": events, "folder": folder.to_string_lossy() }),
-            [stream, events.to_string(), folder.display().to_string()],
-        )
+        (json!({ "stream": name, "events": events, "folder": folder }), [stream, events.to_string(), folder])
     };
-    let (all, rows): (Vec<Value>, Vec<_>) = home.spooled_events()?.into_iter().map(describe).unzip();
-    Ok((all.into(), table(["SPOOL OF", "EVENTS WAITING", "FOLDER"], rows)))
+    let (all, rows): (Vec<Value>, Vec<_>) = spools.into_iter().map(describe).unzip();
+    (all.into(), table(["SPOOL OF", "EVENTS WAITING", "FOLDER"], rows))
+}
+
+/// A stream's spool in which events wait.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct WaitingSpool {
+    stream: StreamId,
+    events: u64,
+    folder: String,
+}
+
+pub(crate) fn waiting_spools(home: &Home) -> Result<Vec<WaitingSpool>, HomeError> {
+    let folder = |stream| home.path().join(format!("spools/{stream}")).display().to_string();
+    let spool = |(stream, events)| WaitingSpool { stream, events, folder: folder(stream) };
+    Ok(home.spooled_events()?.into_iter().map(spool).collect())
 }
