@@ -17,7 +17,6 @@ use zeroize::Zeroizing;
 
 use crate::audit::AuditKey;
 use crate::bundle::BundleKey;
-use crate::head::HeadKey;
 use crate::{Digest, Entropy, Secret, digest};
 
 const NAME_SUFFIX: &str = ".node.sealbus.invalid";
@@ -157,8 +156,9 @@ impl Root {
         AuditKey(self.key.0.derive("sealbus/v1/audit-key", &[]))
     }
 
-    pub fn head_key(&self) -> HeadKey {
-        HeadKey(self.key.0.derive("sealbus/v1/head-key", &[]), self.certificate.algorithm)
+    /// The seed and the algorithm of the key that signs heads.
+    pub(crate) fn head_seed(&self) -> (Secret, Algorithm) {
+        (self.key.0.derive("sealbus/v1/head-key", &[]), self.certificate.algorithm)
     }
 
     /// The key of what nodes keep for a recovery: heads and recovery copies.

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use sealbus_crypto::certificate::{Algorithm, fingerprint};
 use sealbus_crypto::exchange::Envelope;
+use sealbus_crypto::head::HeadKey;
 use sealbus_crypto::{Digest, Secret};
 use sealbus_model::{NodeId, Time};
 use sealbus_proto::wire;
@@ -43,7 +44,7 @@ pub(crate) fn extend_history(draft: &mut Draft<'_>, has_entries: bool) {
     let (pages, page) = (state.history.edit(OWNER), rank.number / HEADS_PER_PAGE);
     pages.update_or_default(page, |page| page.0.insert(rank.number, nonce));
     pages.retain(|kept, _| kept + MAX_PAGES > page);
-    let head = PolicyHead::sign(rank, sealed, &state.settings.root.head_key());
+    let head = PolicyHead::sign(rank, sealed, &HeadKey::of(&state.settings.root));
     state.set_head(head, OWNER);
 }
 

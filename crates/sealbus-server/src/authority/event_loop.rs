@@ -26,8 +26,8 @@ use super::traffic::TrafficLog;
 use super::uplink::Uplinks;
 use crate::store::{Roster, StoreError};
 
-/// How often the store is checked for changes of which nobody has told the server. That is the rule behind a pooler, so
-/// it leaves time for a revocation to take effect within a second.
+/// How often the store is checked for changes of which nobody has told the server. Behind a pooler nobody does,
+/// so it leaves time for a revocation to take effect within a second.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// The least time between two attempts at a deadline that the first did not meet.
 const DEADLINE_RETRY: Duration = Duration::from_secs(1);
