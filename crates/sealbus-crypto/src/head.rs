@@ -4,14 +4,14 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::builtin::Signature;
-use crate::certificate::Algorithm;
+use crate::certificate::{Algorithm, Root};
 use crate::module::Authenticator;
 use crate::{Digest, Secret, digest};
 
 const LABEL: &[u8] = b"sealbus/v1/head\n";
 
 /// The key that signs heads. It is derived from the root's key, and has the root's algorithm.
-pub struct HeadKey(pub(crate) Secret, pub(crate) Algorithm);
+pub struct HeadKey(Secret, Algorithm);
 
 /// A signature by a [`HeadKey`], with the public key that checks it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -22,6 +22,11 @@ pub struct HeadSignature {
 }
 
 impl HeadKey {
+    pub fn of(root: &Root) -> Self {
+        let (seed, algorithm) = root.head_seed();
+        Self(seed, algorithm)
+    }
+
     pub fn sign(&self, statement: &[u8]) -> HeadSignature {
         let signer = scheme(self.1).signer(&self.0);
         let signature = signer.sign(&[LABEL, statement].concat()).expect("a built-in module does not fail");

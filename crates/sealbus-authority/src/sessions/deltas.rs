@@ -12,7 +12,8 @@ use sealbus_proto::wire::snapshot::{
     AccessChange, AssignmentChange, Delta, Edits, RelayAssignment, StreamAccess, StreamInfo,
 };
 
-use super::snapshots::{general_config, own_access};
+use super::general::general_config;
+use super::snapshots::own_access;
 use crate::federation::{assignments_for, imports_for};
 use crate::identity::tables::Node;
 use crate::policy::tables::Stream;

@@ -6,6 +6,7 @@ pub mod codec;
 mod deltas;
 mod dispatch;
 mod effect;
+mod general;
 mod holders;
 mod mesh_directory;
 mod network_watch;

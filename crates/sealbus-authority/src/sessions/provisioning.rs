@@ -14,7 +14,7 @@ use sealbus_proto::wire::snapshot::{
     AccessInterval, CarriedReader, NodeConfig, RelayAssignment, Snapshot, StreamAccess,
 };
 
-use super::snapshots::general_config;
+use super::general::general_config;
 use crate::federation::{imports_for, neighbour_roots};
 use crate::identity::tables::Node;
 use crate::modes::{broker_neighbours, broker_proxies};

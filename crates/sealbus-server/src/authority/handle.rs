@@ -18,7 +18,8 @@ use sealbus_proto::wire::snapshot::{HeadRank, PolicyHead};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use tokio::sync::{Mutex, watch};
 
-use super::presence::OwnPresence;
+use super::own_presence::OwnPresence;
+use super::requests::nudge;
 use super::rollback;
 use crate::ServerError;
 use crate::store::{
@@ -114,6 +115,11 @@ impl Authority {
             has_caught_up: false.into(),
             has_gone_back: false.into(),
         }
+    }
+
+    /// The home in which this handle was opened.
+    pub fn home(&self) -> &Home {
+        &self.home
     }
 
     /// Whether `home` is an authority's.
@@ -216,6 +222,9 @@ impl Authority {
                     Some(commit) if self.store.commit(&commit).await? => {
                         *state = commit.state.into();
                         self.latest.send_replace(state.clone());
+                        if self.own_presence.get().is_none() {
+                            nudge(&self.home).await;
+                        }
                     }
                     Some(_) => {
                         tokio::time::sleep(Duration::from_millis(u64::from(attempt % 10))).await;

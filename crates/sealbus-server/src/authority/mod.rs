@@ -13,10 +13,12 @@ mod link;
 mod link_modules;
 mod logging;
 mod migration;
+mod own_presence;
 mod pad_switch;
 mod policy_posts;
 mod presence;
 mod presence_queue;
+mod requests;
 mod rollback;
 mod serve;
 #[cfg(test)]
@@ -26,5 +28,6 @@ mod uplink;
 
 pub use audit_log::AuditLog;
 pub use handle::{APPROVAL_KEY, Authority, Committed};
+pub use requests::{Answers, Replies, RequestHandler, Requester, send_request};
 pub use serve::{ServeOptions, Server};
 pub use traffic::TrafficLog;

@@ -2,37 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use parking_lot::Mutex;
 use sealbus_authority::{Presence, SessionId, State};
 use sealbus_model::{NodeId, RunId, Time};
 use sealbus_net::system_time;
 
 use super::handle::Authority;
+use super::own_presence::OwnPresence;
 use crate::ServerError;
 use crate::store::StoreError;
-
-/// The presence of one server's sessions. With SQLite, it also has what an earlier server left.
-#[derive(Default)]
-pub(super) struct OwnPresence(Mutex<BTreeMap<(NodeId, SessionId), Presence>>);
-
-impl OwnPresence {
-    pub(super) fn put(&self, session: SessionId, presence: &Presence) {
-        match presence.is_worth_keeping() {
-            true => self.0.lock().insert((presence.node, session), presence.clone()),
-            false => self.0.lock().remove(&(presence.node, session)),
-        };
-    }
-
-    /// That of these nodes, or of all.
-    fn of(&self, nodes: Option<&BTreeSet<NodeId>>) -> Vec<(SessionId, Presence)> {
-        let all = self.0.lock();
-        let copy = |((_, session), one): (&(NodeId, SessionId), &Presence)| (*session, one.clone());
-        match nodes {
-            Some(nodes) => nodes.iter().flat_map(|id| all.range((*id, 0)..=(*id, SessionId::MAX))).map(copy).collect(),
-            None => all.iter().map(copy).collect(),
-        }
-    }
-}
 
 impl Authority {
     /// The processes that are connected, and those that were publishing when they were last heard from.
@@ -80,7 +57,7 @@ impl Authority {
         let is_departed = |(_, one): &(_, &Presence)| !one.is_connected && !may_be_cut_off(one, &leases, &state);
         let departed: Vec<(SessionId, &Presence)> = sessions.into_iter().zip(&all).filter(is_departed).collect();
         if let Some(own) = self.own_presence.get() {
-            departed.iter().for_each(|(session, one)| _ = own.0.lock().remove(&(one.node, *session)));
+            departed.iter().for_each(|(session, one)| own.remove(one.node, *session));
         }
         self.store.put_presence(departed.into_iter().map(|(session, _)| (session, None)).collect()).await
     }
