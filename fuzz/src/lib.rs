@@ -35,7 +35,9 @@ pub static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     let mut relay = state.snapshot(id, now).unwrap();
     // The relay stands for another copy of its own log.
     let sources = vec![CopySource { id, name, path: None, is_whole: true, is_moving: false, is_paused: false }];
-    relay.config.carried[0].copying = Copying { sources, copiers: [id].into(), moving_since: None };
+    let mut assignment = relay.config.carried[0].clone();
+    assignment.copying = Copying { sources, copiers: [id].into(), moving_since: None };
+    relay.config.carried.insert(assignment);
     Fixture {
         relay,
         stream: reader.config.streams[0].stream.id,

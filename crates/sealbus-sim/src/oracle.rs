@@ -87,6 +87,9 @@ fn urgent(config: &NodeConfig) -> NodeConfig {
         access.read.iter_mut().for_each(|read| (read.runs, read.withheld, read.has_unread_past) = Default::default());
     }
     config.imported.iter_mut().for_each(|export| export.stream.leased_at = None);
-    config.carried.iter_mut().for_each(|assignment| assignment.stream.leased_at = None);
+    for mut assignment in config.carried.clone().iter().filter(|one| one.stream.leased_at.is_some()).cloned() {
+        assignment.stream.leased_at = None;
+        config.carried.insert(assignment);
+    }
     config
 }

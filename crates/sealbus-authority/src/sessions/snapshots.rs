@@ -2,7 +2,7 @@
 
 use sealbus_model::{NodeId, Time};
 use sealbus_proto::wire::enrol::NodeKind;
-use sealbus_proto::wire::snapshot::{NodeConfig, RelayAssignment, Snapshot, StreamAccess};
+use sealbus_proto::wire::snapshot::{NodeConfig, Snapshot, StreamAccess};
 
 use super::general::general_config;
 use super::provisioning::provisioning_for;
@@ -18,9 +18,7 @@ impl State {
         let node = self.node(id)?;
         let streams = self.streams_of(id).filter(|_| node.is_a(NodeKind::Member));
         let carried = streams_at(self, id).filter_map(|stream| relay_assignment(self, stream, id, Lists::Whole));
-        let mut carried: Vec<RelayAssignment> =
-            carried.chain(assignments_for(self, id, now)).filter(|_| node.is_a(NodeKind::Relay)).collect();
-        carried.sort_by_key(|assignment| assignment.stream.id);
+        let carried = carried.chain(assignments_for(self, id, now)).filter(|_| node.is_a(NodeKind::Relay)).collect();
         let config = NodeConfig {
             streams: streams.filter_map(|stream| own_access(self, stream, id, Lists::Whole)).collect(),
             imported: imports_for(self, node, now),

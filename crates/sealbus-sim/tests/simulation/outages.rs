@@ -248,7 +248,10 @@ fn a_policy_that_is_forged_stale_or_anothers_changes_nothing() {
 fn a_relay_raises_a_runs_number_only_by_a_batch_that_its_publisher_signed() {
     let mut world = world();
     run_once(&mut world, 0);
-    let (snapshot, real) = (world.snapshot("meter").clone(), world.relayed().last().unwrap().clone());
+    world.settle();
+    let real = world.relayed().last().unwrap().clone();
+    // The publisher may have left before the snapshot that lists its run came.
+    let snapshot = world.state().snapshot(real.header().signer, world.now()).unwrap();
     let (mut header, chunk) = (*real.header(), *real.chunks().next().unwrap().header());
     header.link.as_mut().unwrap().serial = 1000;
     let own = world.forger("bob", "meter");

@@ -88,7 +88,7 @@ impl FakePeer {
                     stream,
                     publishers: Vec::new(),
                     policies: Default::default(),
-                    readers: Vec::new(),
+                    readers: Default::default(),
                     cutoff_requests: Vec::new(),
                     feeds,
                 },
@@ -99,7 +99,7 @@ impl FakePeer {
             ..FederationUpdate::default()
         });
         let carried = self.world.state().snapshot(relay, now).unwrap().config.carried;
-        carried.into_iter().filter(|assignment| assignment.stream.name != own.name).collect()
+        carried.iter().filter(|assignment| assignment.stream.name != own.name).cloned().collect()
     }
 
     fn lists(&mut self, members: &[SharedMember]) -> Vec<NodeId> {
