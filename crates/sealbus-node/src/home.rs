@@ -33,6 +33,7 @@ const IDENTITY: &str = "identity";
 const PAD: &str = "pad";
 const LEASE: &str = "lease";
 const JOURNAL: &str = "lease-journal";
+const MARK: &str = "lease-mark";
 const APPROVER: &str = "approver";
 const LOCATION: &str = "location";
 const LEDGERS: &str = "runs";
@@ -79,13 +80,13 @@ impl Home {
     /// Reads the last saved lease. `None` until the node has once heard from its authority.
     #[cfg(feature = "full")]
     pub fn lease(&self) -> Result<Option<Lease>, HomeError> {
-        // The journal is read first. If the lease is rewritten meanwhile, it has all that the journal had.
-        let path = self.0.join(JOURNAL);
+        // The lease is read last. If it is rewritten meanwhile, it has all that the other two had.
+        let (mark, path) = (self.read(MARK)?, self.0.join(JOURNAL));
         let records = match fs::read(&path) {
             Err(source) if source.kind() != io::ErrorKind::NotFound => return Err(HomeError::Io { path, source }),
             records => records.unwrap_or_default(),
         };
-        let lease = self.read(LEASE)?.map(|lease| journal::replay(lease, &records));
+        let lease = self.read(LEASE)?.map(|lease| journal::replay(lease, &records, mark));
         lease.transpose().map_err(|source| HomeError::Unreadable { path, source })
     }
 
@@ -157,13 +158,26 @@ impl Home {
         deltas: Vec<Delta>,
         journal: &mut Option<Journal>,
     ) -> Result<(), HomeError> {
-        let (earlier, [base, path]) = (journal.take(), [LEASE, JOURNAL].map(|name| self.0.join(name)));
+        let (earlier, [base, path, mark]) = (journal.take(), [LEASE, JOURNAL, MARK].map(|name| self.0.join(name)));
         let _lock = self.lock(LEASE)?;
-        *journal = earlier.and_then(|journal| journal.append(lease, deltas, [&base, &path]));
-        if journal.is_none() && self.write_newer_lease(lease)? {
+        *journal = earlier.and_then(|journal| journal.append(lease, deltas, [&base, &path, &mark]));
+        if journal.is_none() && self.write_newer_lease(lease).inspect_err(|_| self.remove_outdated_lease(lease))? {
             *journal = Journal::begin(lease, &base).ok();
         }
         Ok(())
+    }
+
+    /// Removes a relay's stored lease if one with later policies could not be saved. After a restart, the relay would
+    /// otherwise offer publishers a key that has been revoked. The caller holds the lease's lock.
+    #[cfg(feature = "full")]
+    pub(crate) fn remove_outdated_lease(&self, unsaved: &Lease) {
+        let policy_in = |id| unsaved.snapshot.config.carried.get(id).map(|assignment| assignment.stream.policy);
+        let is_outdated = |stored: Lease| {
+            stored.snapshot.config.carried.iter().any(|old| policy_in(old.stream.id) != Some(old.stream.policy))
+        };
+        if self.lease().ok().flatten().is_some_and(is_outdated) {
+            let _ = fs::remove_file(self.0.join(LEASE));
+        }
     }
 
     /// Returns whether the lease was written. The caller holds its lock.
@@ -177,7 +191,8 @@ impl Home {
 
     fn write_lease(&self, lease: &Lease) -> Result<(), HomeError> {
         self.write(LEASE, lease)?;
-        self.with_file(JOURNAL, |path| if path.exists() { fs::remove_file(path) } else { Ok(()) })
+        let remove = |name| self.with_file(name, |path| if path.exists() { fs::remove_file(path) } else { Ok(()) });
+        [MARK, JOURNAL].into_iter().try_for_each(remove)
     }
 
     /// Marks the stored lease as lacking a revocation, until a newer one replaces it.

@@ -1,7 +1,8 @@
 //! Saving a lease as the deltas that changed it, so that a renewal or a small change does not rewrite a large file.
 //!
 //! The journal lies beside the lease. Each record is its length in four bytes, and then a stored [`Record`].
-//! Only the process that wrote the lease appends, and writing the lease removes the journal.
+//! Only the process that wrote the lease appends, and writing the lease removes the journal. A third file holds the
+//! journal's [`Mark`].
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use sealbus_model::Time;
 use sealbus_net::files;
 use sealbus_proto::link::Lease;
-use sealbus_proto::wire::snapshot::Delta;
+use sealbus_proto::wire::snapshot::{Delta, PolicyHead};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,24 @@ struct Record {
 
 impl Stored for Record {
     const KIND: [u8; 4] = *b"ldlt";
+}
+
+/// How far the journal reached at its last change that was more than a renewal. Without it, damage to the journal's end
+/// would pass for a torn append, and could undo a revocation.
+#[derive(PartialEq, PartialOrd, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    epoch: Time,
+    revision: u64,
+}
+
+impl Stored for Mark {
+    const KIND: [u8; 4] = *b"lmrk";
+}
+
+impl Mark {
+    fn of(Lease { snapshot, .. }: &Lease) -> Self {
+        Self { epoch: PolicyHead::rank_of(&snapshot.head).epoch, revision: snapshot.revision }
+    }
 }
 
 /// What one process has saved. It may append for as long as the files are as it left them.
@@ -42,10 +61,11 @@ impl Journal {
     }
 
     /// Appends the deltas that lead to `lease`, durably. Returns `None` if the whole lease must be written.
-    pub(crate) fn append(self, lease: &Lease, deltas: Vec<Delta>, [base, path]: [&Path; 2]) -> Option<Self> {
+    pub(crate) fn append(self, lease: &Lease, deltas: Vec<Delta>, [base, path, mark]: [&Path; 3]) -> Option<Self> {
         let earlier = &self.saved.snapshot;
         let follows = deltas.first()?.base == (earlier.revision, earlier.issued_at) && lease.supersedes(&self.saved);
         (follows && deltas.iter().all(|delta| delta.leaves_secrets_of(earlier))).then_some(())?;
+        let is_change = !deltas.iter().all(Delta::is_renewal);
         let record = Record { deltas, clock_offset: lease.clock_offset, booted_at: lease.booted_at }.to_stored();
         let framed = [&u32::try_from(record.len()).ok()?.to_be_bytes(), record.as_slice()].concat();
         let length = self.length + framed.len() as u64;
@@ -59,19 +79,20 @@ impl Journal {
                 file.sync_data()
             }),
         };
-        written.ok().map(|()| Self { saved: lease.clone(), length, ..self })
+        let marked =
+            written.and_then(|()| if is_change { files::replace(mark, &Mark::of(lease).to_stored()) } else { Ok(()) });
+        marked.ok().map(|()| Self { saved: lease.clone(), length, ..self })
     }
 }
 
-/// Brings a lease up to date. A journal of another lease is ignored, and so is a last record that is torn.
-pub(crate) fn replay(mut lease: Lease, mut journal: &[u8]) -> Result<Lease, StoredError> {
+/// Brings a lease up to date. It stops at a record that is damaged or is of another lease, and fails if that is short of
+/// the mark.
+pub(crate) fn replay(mut lease: Lease, mut journal: &[u8], mark: Option<Mark>) -> Result<Lease, StoredError> {
     while let Some((length, rest)) = journal.split_first_chunk() {
         let (stored, later) = rest.split_at(rest.len().min(u32::from_be_bytes(*length) as usize));
         let Record { deltas, clock_offset, booted_at } = match Record::from_stored(stored) {
             Ok(record) => record,
             Err(newer @ StoredError::Newer(_)) => return Err(newer),
-            // A record after the damage shows that this one was whole once, and its policy may have been confirmed.
-            Err(_) if rest.windows(4).skip(5).any(|word| word == Record::KIND) => return Err(StoredError::Damaged),
             Err(_) => break,
         };
         let applied =
@@ -79,7 +100,7 @@ pub(crate) fn replay(mut lease: Lease, mut journal: &[u8]) -> Result<Lease, Stor
         let Ok(snapshot) = applied else { break };
         (lease, journal) = (Lease { snapshot, clock_offset, booted_at, is_behind: false }, later);
     }
-    Ok(lease)
+    if mark.is_some_and(|mark| Mark::of(&lease) < mark) { Err(StoredError::Damaged) } else { Ok(lease) }
 }
 
 fn length_and_checksum(path: &Path) -> io::Result<(u64, [u8; 4])> {

@@ -82,7 +82,7 @@ fn a_relays_changes_are_appended_until_they_outgrow_its_lease() {
 }
 
 #[test]
-fn a_torn_append_costs_only_itself_and_earlier_damage_is_not_passed_over() {
+fn a_torn_renewal_costs_only_itself_and_the_loss_of_a_change_is_not_passed_over() {
     let folder = TempDir::new().unwrap();
     let (mut relay, path) = (Process::new(&folder, RELAY), folder.path().join("lease-journal"));
     relay.save(raise_policy);
@@ -93,15 +93,36 @@ fn a_torn_append_costs_only_itself_and_earlier_damage_is_not_passed_over() {
         fs::write(&path, [&whole[..end], &vec![0; zeros]].concat()).unwrap();
         assert_eq!(relay.home.lease().unwrap().unwrap().snapshot, confirmed);
     }
+    let is_refused = || matches!(relay.home.lease(), Err(HomeError::Unreadable { source: StoredError::Damaged, .. }));
     for at in [0, 3, 8, length / 2, length - 1] {
         let mut damaged = whole.clone();
         damaged[at] ^= 1;
-        fs::write(&path, damaged).unwrap();
-        assert!(matches!(relay.home.lease(), Err(HomeError::Unreadable { source: StoredError::Damaged, .. })), "{at}");
+        for content in [&damaged, &damaged[..length - 1], &whole[..at]] {
+            fs::write(&path, content).unwrap();
+            assert!(is_refused(), "{at}");
+        }
     }
+    fs::remove_file(&path).unwrap();
+    assert!(is_refused());
     fs::write(&path, &whole[..length + 9]).unwrap();
     relay.renew();
     assert!(relay.is_saved());
+}
+
+#[test]
+fn a_relay_that_cannot_save_a_new_policy_keeps_no_older_one() {
+    let folder = TempDir::new().unwrap();
+    let Process { home, mut lease, .. } = Process::new(&folder, RELAY);
+    let snapshot = Arc::make_mut(&mut lease.snapshot);
+    snapshot.revision += 1;
+    home.remove_outdated_lease(&lease);
+    assert!(home.lease().unwrap().is_some());
+    let carried = &mut Arc::make_mut(&mut lease.snapshot).config.carried;
+    let mut assignment = carried[0].clone();
+    assignment.stream.policy += 1;
+    carried.insert(assignment);
+    home.remove_outdated_lease(&lease);
+    assert!(home.lease().unwrap().is_none());
 }
 
 #[test]

@@ -31,7 +31,13 @@ pub(crate) fn check_deliveries<'a>(
     for record in runs {
         let project = |(index, AcceptedEvent { event, policy, .. }): (usize, &AcceptedEvent)| {
             let view = views.range(..=policy).next_back()?.1.as_ref()?;
-            Some((view.project(&ParsedEvent::new(event))?.into_owned(), index < record.acknowledged))
+            let parsed = ParsedEvent::new(event);
+            view.project(&parsed)?;
+            // A reader that has fallen behind and then lost a grant may read the past by those that it has kept.
+            let later = views.range(policy..).filter_map(|(_, later)| later.as_ref());
+            let kept = later.filter(|later| later.scopes().iter().all(|scope| view.scopes().contains(scope)));
+            let forms = [view].into_iter().chain(kept).filter_map(|view| Some(view.project(&parsed)?.into_owned()));
+            Some((Vec::from_iter(forms), index < record.acknowledged))
         };
         let mut expected = record.events.iter().enumerate().filter_map(project);
         let mut is_noticed = false;
@@ -44,7 +50,7 @@ pub(crate) fn check_deliveries<'a>(
                 Delivery::Event(received) if received.run == record.run => {
                     let mut skipped = 0;
                     let mut next = expected.by_ref().inspect(|_| skipped += 1);
-                    next.find(|(event, _)| *event == received.event)
+                    next.find(|(forms, _)| forms.contains(&received.event))
                         .ok_or_else(|| format!("false, repeated or reordered: {received:?}"))?;
                     note_missing(skipped - 1, std::mem::take(&mut is_noticed));
                     stats.delivered += 1;

@@ -62,9 +62,11 @@ impl Draft<'_> {
             |stream: &Stream| stream.settings.copies > 1 && stream.copy_relays.len() < stream.settings.copies.into();
         for stream in touched.streams().filter_map(|id| state.stream(id)) {
             let away = stream.copy_relays.iter().filter(|id| state.node(**id).is_some_and(|node| node.health.is_away));
-            away.for_each(|relay| self.raise(*relay, AlarmCause::FewCopies { stream: stream.name.clone() }));
-            lacks_relays(stream)
-                .then(|| self.raise_at_authority(AlarmCause::FewRelays { stream: stream.name.clone() }));
+            let away = away.map(|relay| (*relay, AlarmCause::FewCopies { stream: stream.name.clone() }));
+            let admin = state.admin().filter(|_| lacks_relays(stream));
+            let missing = admin.map(|admin| (admin.id, AlarmCause::FewRelays { stream: stream.name.clone() }));
+            let new = away.chain(missing).filter(|(node, cause)| !state.has_alarm(*node, cause));
+            new.for_each(|(node, cause)| self.raise(node, cause));
         }
         let is_over = |(node, alarm): &(&Node, &Alarm)| match &alarm.cause {
             AlarmCause::FewCopies { stream } => {
@@ -75,6 +77,14 @@ impl Draft<'_> {
             _ => false,
         };
         state.alarms().filter(is_over).for_each(|(node, alarm)| self.end_alarm(node.id, alarm.cause.clone()));
+    }
+
+    /// Notes that the alarms about copies still stand.
+    pub(crate) fn repeat_copy_alarms(&mut self) {
+        let state = self.state.clone();
+        let is_about_copies = |cause| matches!(cause, &AlarmCause::FewCopies { .. } | &AlarmCause::FewRelays { .. });
+        let standing = state.alarms().filter(|(_, alarm)| is_about_copies(&alarm.cause));
+        standing.for_each(|(node, alarm)| self.raise(node.id, alarm.cause.clone()));
     }
 
     /// Raises an alarm about the authority itself, which `admin` stands for.

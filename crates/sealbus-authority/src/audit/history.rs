@@ -63,6 +63,12 @@ impl State {
     }
 }
 
+/// Whether the head of `state` takes back something that the head of `before` did not.
+pub(crate) fn has_new_narrowings(before: &State, state: &State) -> bool {
+    let of = |state| Narrowings { highest_counter: 0, ..narrowings(state) };
+    before.head() != state.head() && of(before) != of(state)
+}
+
 fn context(rank: HeadRank) -> Vec<u8> {
     wire::encode(&("sealbus/v1/head", rank))
 }

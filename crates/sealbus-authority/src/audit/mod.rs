@@ -14,7 +14,7 @@ pub(crate) mod tables;
 mod verify;
 
 pub(crate) use append::append_to_audit_log;
-pub(crate) use history::{ended_grants, extend_history, join_ranges, open_head, root_summary};
+pub(crate) use history::{ended_grants, extend_history, has_new_narrowings, join_ranges, open_head, root_summary};
 pub use log::{AuditEntry, Fact};
 pub use readers::{AccessHistory, AccessPeriod};
 pub use tables::{Head, Text};

@@ -151,7 +151,7 @@ fn seal_part(before: &State, state: &State, follows: Option<Digest>, now: Time) 
 
 /// Decrypts the parts that a node holds, and adds them up. Also returns the recovery key that opened them.
 ///
-/// A later part that is torn, or does not follow the last, is passed over. Two servers may have written to one home.
+/// A torn part ends the copy. One that does not follow the last is passed over, as two servers may write to one home.
 pub(super) fn open_parts(
     state: &State,
     backup_key: Option<&BackupKey>,

@@ -19,11 +19,16 @@ use super::observation::Observation;
 use super::outbox::{DispatchOutput, PresenceChange};
 use super::presence::{Presence, SessionId};
 use super::session::ManagementSession;
+use crate::audit::has_new_narrowings;
 use crate::recovery::is_news;
 use crate::state::State;
 
 /// How long publishers are kept from a new key while subscribers and relays take it up.
 const HEAD_START: Duration = Duration::from_millis(200);
+/// The most subscribers that are told of a change in one round, so that their deltas are not all in memory at once.
+const MAX_TOLD_AT_ONCE: usize = 128;
+/// The most logs of one relay that are watched.
+const MAX_REPORTED_LOGS: usize = 65_536;
 /// How often every session is looked at, for states that they keep in memory.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -42,12 +47,16 @@ pub struct Dispatch {
     heard: BTreeSet<SessionId>,
     /// The sessions at which the next `poll` looks.
     due: BTreeSet<SessionId>,
+    /// The sessions of subscribers that a change may concern, until a round has room for them.
+    backlog: BTreeSet<SessionId>,
     /// The sessions of subscribers and relays that have yet to confirm what they were sent.
     lagging: BTreeSet<SessionId>,
     /// The state at the last call, which sessions share.
     state: Option<Arc<State>>,
     /// Since when some publisher has been kept from a change.
     holding_back_since: Option<Time>,
+    /// Whether there is a narrowing whose head no node outside the authority's home has been sent.
+    has_unheard_narrowing: bool,
     swept_at: Option<Time>,
     network: NetworkWatch,
     registry: PeerRegistry,
@@ -136,7 +145,7 @@ impl Dispatch {
                 report.publishing.truncate(MAX_REPORTED);
                 report.subscribing.truncate(MAX_REPORTED);
                 report.links.iter_mut().for_each(|links| links.truncate(MAX_REPORTED));
-                report.storage.iter_mut().for_each(|storage| storage.logs.truncate(4 * MAX_REPORTED));
+                report.storage.iter_mut().for_each(|storage| storage.logs.truncate(MAX_REPORTED_LOGS));
                 session.observe_runs(&report.publishing);
                 session.confirm(report.revision);
                 session.presence.report = report.into();
@@ -204,6 +213,7 @@ impl Dispatch {
             self.swept_at = Some(now);
             self.sessions.values_mut().for_each(|session| session.forget_old_base(&state, now));
         }
+        self.due.extend(std::iter::from_fn(|| self.backlog.pop_first()).take(MAX_TOLD_AT_ONCE));
         let (due, mut updates, mut publishers) = (std::mem::take(&mut self.due), Vec::new(), Vec::new());
         for &id in &due {
             let Some(session) = self.sessions.get_mut(&id) else { continue };
@@ -225,6 +235,7 @@ impl Dispatch {
         }
         self.poll_publishers(&state, &publishers, now, &mut updates);
         if !state.is_recovering() {
+            self.spread_narrowing(&state, now, &mut updates);
             // Recovery copies go first, so that a new key is in one by the time that it is used.
             let addressed = updates.iter().map(|(id, _)| *id).chain(self.due.iter().copied()).collect();
             outbox.messages.extend(self.copy_holders.poll(&state, &addressed, now));
@@ -246,12 +257,16 @@ impl Dispatch {
             |one: &Presence| one.is_connected && state.is_some_and(|state| state.relay_name(one.node).is_some());
         let servers = self.servers.iter().filter_map(|id| self.sessions.get(id));
         let reviews = servers.filter(|one| is_relay(&one.presence)).map(|one| one.storage.wake_at);
-        reviews.chain([self.network.wake_at, self.holding_back_since.map(|since| since + HEAD_START)]).flatten().min()
+        let backlog = self.backlog.first().map(|_| Time::MIN);
+        reviews
+            .chain([backlog, self.network.wake_at, self.holding_back_since.map(|since| since + HEAD_START)])
+            .flatten()
+            .min()
     }
 
-    /// Whether some publisher is being kept from a change.
+    /// Whether some process is being kept from a change until a later round.
     pub fn is_holding_back(&self) -> bool {
-        self.holding_back_since.is_some()
+        self.holding_back_since.is_some() || !self.backlog.is_empty()
     }
 
     /// Polls the publishers that are due, each of which comes with whether a change concerns it. While they are held
@@ -263,7 +278,8 @@ impl Dispatch {
         now: Time,
         updates: &mut Vec<(SessionId, FromAuthority)>,
     ) {
-        let must_wait = publishers.iter().any(|(_, is_stale)| *is_stale) && !self.lagging.is_empty();
+        let must_wait =
+            publishers.iter().any(|(_, is_stale)| *is_stale) && !(self.lagging.is_empty() && self.backlog.is_empty());
         if must_wait && now.distance(*self.holding_back_since.get_or_insert(now)) < HEAD_START {
             return self.due.extend(publishers.iter().map(|(id, _)| *id));
         }
@@ -271,6 +287,18 @@ impl Dispatch {
         for (id, _) in publishers {
             updates
                 .extend(self.sessions.get_mut(id).and_then(|one| one.poll(state, now)).map(|message| (*id, message)));
+        }
+    }
+
+    /// Sees that some lasting process is sent the head of a narrowing, even one that concerns none of them. Otherwise a
+    /// rollback could undo it unnoticed.
+    fn spread_narrowing(&mut self, state: &Arc<State>, now: Time, updates: &mut Vec<(SessionId, FromAuthority)>) {
+        self.has_unheard_narrowing &= !updates.iter().any(|(id, _)| self.copy_holders.is_candidate(*id));
+        if !self.is_holding_back() && std::mem::take(&mut self.has_unheard_narrowing) {
+            let Some(id) = self.copy_holders.first_candidate() else { return };
+            let Some(session) = self.sessions.get_mut(&id) else { return };
+            session.is_owed = true;
+            updates.extend(session.poll(state, now).map(|message| (id, message)));
         }
     }
 
@@ -287,6 +315,7 @@ impl Dispatch {
         }
         let state = Arc::new(state.clone());
         let Some(before) = self.state.replace(state.clone()) else { return state };
+        self.has_unheard_narrowing |= has_new_narrowings(&before, &state);
         let is_urgent = before.urgent_revision() != state.urgent_revision() || before.revision() >= state.revision();
         let members: Vec<SessionId> = match is_urgent.then(|| audience(&before, &state, self.by_node.keys())) {
             None => Vec::new(),
@@ -298,8 +327,14 @@ impl Dispatch {
             |id| self.node_of(id).and_then(|node| state.node(node)).is_some_and(|one| one.kind == NodeKind::Relay);
         let servers: Vec<SessionId> = self.servers.iter().copied().filter(|id| is_urgent || !is_relay(*id)).collect();
         for id in members.into_iter().chain(servers) {
-            self.sessions.entry(id).and_modify(|session| session.is_stale = true);
-            self.due.insert(id);
+            let Some(session) = self.sessions.get_mut(&id) else { continue };
+            session.is_stale = true;
+            let can_wait = !session.is_publishing() && !self.servers.contains(&id);
+            if can_wait {
+                self.backlog.insert(id)
+            } else {
+                self.due.insert(id)
+            };
         }
         state
     }

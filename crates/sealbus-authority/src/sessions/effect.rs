@@ -116,7 +116,7 @@ impl<'a> PendingChange<'a> {
         // A process that has reported no run yet may be just about to begin one.
         let may_seal =
             presence.may_be_publishing() && (runs.is_empty() || runs.iter().any(|run| run.stream == stream.id));
-        let lease_end = presence.leased_at + before.stream(stream.id).unwrap_or(stream).settings.lease;
+        let lease_end = before.stream(stream.id).unwrap_or(stream).lease_end(presence.leased_at);
         let is_broker = stream.settings.broker.is_some() && stream.relay == Some(node.id);
         let relays = presence.report.links.is_some()
             && (is_broker || after.routing(stream.id).is_some_and(|routing| routing.is_on_a_route(node.id)));
@@ -156,7 +156,7 @@ impl<'a> PendingChange<'a> {
         (!publishers.is_empty()).then(|| Unaware {
             stream: stream.name.clone(),
             publishers,
-            lease_end: now + old.settings.lease,
+            lease_end: old.leases_end(now),
         })
     }
 }

@@ -40,6 +40,14 @@ impl CopyHolders {
         }
     }
 
+    pub(super) fn is_candidate(&self, id: SessionId) -> bool {
+        [false, true].iter().any(|is_member| self.candidates.contains_key(&(*is_member, id)))
+    }
+
+    pub(super) fn first_candidate(&self) -> Option<SessionId> {
+        self.candidates.keys().next().map(|(_, id)| *id)
+    }
+
     /// The parts that holders lack, for those that are due to be sent them.
     ///
     /// A holder that is about to be sent something else, as `addressed` says, is brought up to date with it. Of a change

@@ -18,8 +18,8 @@ use super::general::general_config;
 use crate::federation::{imports_for, neighbour_roots};
 use crate::identity::tables::Node;
 use crate::modes::{broker_neighbours, broker_proxies};
-use crate::policy::Reading;
 use crate::policy::tables::{ReaderRecord, Stream, StreamTag, cutoff_requests};
+use crate::policy::{Reading, policy_room};
 use crate::state::State;
 
 /// The least that a bundle is padded to. The host sees its length, which would otherwise change with each member's
@@ -42,11 +42,25 @@ pub(super) fn provisioning_for(state: &State, broker: &Node, outer: &Snapshot) -
 
 /// Whether a broker would be given the same at two times, but for the revision and the time. It is false of any other node.
 pub(super) fn is_provisioned_alike(earlier: (&State, Time), later: (&State, Time), broker: NodeId) -> bool {
+    let is_concerned = || may_concern_enclaves(earlier.0, later.0);
     let given = |(state, now): (&State, Time)| {
         let general = general_config(state, state.node(broker).filter(|node| node.is_a(NodeKind::Broker))?, now)?;
-        Some((state.attestations.get(&broker).cloned(), enclave_config(state, broker, &general, now), general))
+        Some((is_concerned().then(|| enclave_config(state, broker, &general, now)), general))
     };
-    given(later).is_some_and(|later| Some(later) == given(earlier))
+    earlier.0.attestation(broker) == later.0.attestation(broker)
+        && given(later).is_some_and(|later| Some(later) == given(earlier))
+}
+
+/// Whether the streams in a bundle may differ between two states. With partners, any change counts.
+fn may_concern_enclaves(before: &State, state: &State) -> bool {
+    let is_brokered = |stream: &Stream| stream.settings.broker.is_some();
+    let with_runs = state.runs.changes_since(&before.runs).map(|(id, ..)| *id);
+    let mut streams = state.changed_streams(before).into_iter().chain(with_runs);
+    before.shared_revision() != state.shared_revision()
+        || state.all_partners().next().is_some()
+        || policy_room(before) != policy_room(state)
+        || streams.any(|id| before.stream(id).into_iter().chain(state.stream(id)).any(is_brokered))
+        || state.changed_nodes(before).into_iter().any(|id| state.streams_of(id).any(is_brokered))
 }
 
 /// The config in a broker's bundle. `None` while it has no pass.

@@ -38,8 +38,8 @@ pub(super) struct ManagementSession {
     pub(super) head: Option<Option<PolicyHead>>,
     /// Whether that head has been looked for in the history.
     pub(super) is_head_checked: bool,
-    /// Whether it has been told of a recovery, and so is owed a snapshot when that ends.
-    is_owed: bool,
+    /// Whether it is owed a renewal for which it has not asked, as at the end of a recovery.
+    pub(super) is_owed: bool,
     /// How many more recovery copies it may hand in. `None` until it has been asked for them.
     pub(super) recovery_copies_allowed: Option<usize>,
     /// How its presence has changed since that was last given out, if it has.

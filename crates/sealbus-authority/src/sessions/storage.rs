@@ -40,7 +40,10 @@ impl StorageWatch {
         report: &Arc<Report>,
         now: Time,
     ) -> Vec<Observation> {
-        let Some(storage) = &report.storage else { return Vec::new() };
+        let Some(storage) = &report.storage else {
+            self.wake_at = None;
+            return Vec::new();
+        };
         let is_due = self.wake_at.is_some_and(|at| now >= at || now + REVIEW_INTERVAL < at);
         let last = self.last.replace((report.clone(), state.clone()));
         let is_alike = |(seen, before): &(Arc<Report>, Arc<State>)| {

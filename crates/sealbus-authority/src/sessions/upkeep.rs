@@ -33,6 +33,7 @@ impl Draft<'_> {
     pub fn upkeep(&mut self) {
         self.meet_deadlines();
         self.drop_recovery_keys();
+        self.repeat_copy_alarms();
         forget_old_routes(self);
         forget_departed_members(self);
         sweep_streams(self);

@@ -117,6 +117,8 @@ struct Connection {
     download: Option<ModuleDownload>,
     /// The last status of the node's keys that called for a message, and the request whose answer shows the outcome.
     key_step: Option<(KeyStatus, u64)>,
+    /// Whether the last part of the recovery copy could not be saved.
+    has_lost_part: bool,
     /// Whether another domain, in `newest`, still knows the node by keys that it has replaced.
     needs_earlier_keys: bool,
 }
@@ -146,6 +148,7 @@ impl Connection {
             missing,
             download,
             key_step,
+            has_lost_part: false,
             needs_earlier_keys,
         }
     }
@@ -168,7 +171,7 @@ impl Connection {
                     #[cfg(feature = "full")]
                     FromAuthority::Mesh(answer) => self.state.handle_answer(&answer),
                     FromAuthority::Keep { epoch, recovery_copy, is_appended } => {
-                        self.save_recovery_copy(epoch, recovery_copy, is_appended).await;
+                        self.save_recovery_copy(epoch, recovery_copy, is_appended).await?;
                     }
                     FromAuthority::Recall => {
                         self.send(self.state.home.recovery_copies().into_iter().map(ToAuthority::RecoveryCopy)).await?;
@@ -218,11 +221,17 @@ impl Connection {
         Ok(())
     }
 
-    async fn save_recovery_copy(&mut self, epoch: Time, recovery_copy: Bytes, is_appended: bool) {
+    /// Fails if the home can be written again after a part was lost, since a new connection brings a whole copy.
+    async fn save_recovery_copy(&mut self, epoch: Time, recovery_copy: Bytes, is_appended: bool) -> io::Result<()> {
         let home = self.state.home.clone();
-        if let Err(error) = blocking(move || home.save_recovery_copy(epoch, &recovery_copy, is_appended)).await {
-            tracing::warn!("{error}; so this node could not help its authority after a restore");
+        let saved = blocking(move || home.save_recovery_copy(epoch, &recovery_copy, is_appended)).await;
+        let has_hole = std::mem::replace(&mut self.has_lost_part, saved.is_err()) && is_appended;
+        match saved {
+            Ok(()) if has_hole => return Err(io::Error::other("the recovery copy lacks a part")),
+            Ok(()) => {}
+            Err(error) => tracing::warn!("{error}; so this node could not help its authority after a restore"),
         }
+        Ok(())
     }
 
     /// Counts the link as down, though it stays open, so that callers go on with the lease in hand.

@@ -102,7 +102,10 @@ impl Agent {
             let lease = match home.lease() {
                 _ if enclave.is_some() => None,
                 // A lease is only a copy of what the authority holds.
-                Err(HomeError::Unreadable { source: StoredError::Damaged, .. }) => None,
+                Err(error @ HomeError::Unreadable { source: StoredError::Damaged, .. }) => {
+                    tracing::warn!("{error}; so this node needs its authority, which will replace its lease");
+                    None
+                }
                 lease => lease?,
             };
             let clock = Arc::new(Clock::default());

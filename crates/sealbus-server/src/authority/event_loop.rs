@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use super::cutoff_scans::CutoffScans;
 use super::evidence;
 use super::handle::Authority;
-use super::link::LinkEvent;
+use super::link::{LinkEvent, LinkSender};
 use super::logging::log_changes;
 use super::policy_posts::PolicyPosts;
 use super::presence_queue::PresenceQueue;
@@ -52,7 +52,7 @@ pub(super) struct EventLoop {
     roster: Option<Roster>,
     /// The state of the last step. `None` before the first.
     state: Option<Arc<State>>,
-    links: BTreeMap<SessionId, mpsc::Sender<FromAuthority>>,
+    links: BTreeMap<SessionId, LinkSender>,
     /// Where nodes' traffic is added up. `None` if neither the console nor metrics are served.
     traffic: Option<Arc<TrafficLog>>,
     traffic_requested_at: Time,
@@ -145,10 +145,12 @@ impl EventLoop {
                 self.links.insert(session, sender);
                 self.dispatch.open(session, greeting.node, greeting.generation, system_time());
             }
-            LinkEvent::Message(ToAuthority::Traffic(reports)) => {
-                self.dispatch.node_of(session).into_iter().for_each(|node| self.count(node, &reports));
-            }
-            LinkEvent::Message(message) => self.dispatch.handle(session, message),
+            LinkEvent::Message(message) => match *message {
+                ToAuthority::Traffic(reports) => {
+                    self.dispatch.node_of(session).into_iter().for_each(|node| self.count(node, &reports));
+                }
+                message => self.dispatch.handle(session, message),
+            },
             LinkEvent::Closed => {
                 self.links.remove(&session);
                 self.dispatch.close(session);
@@ -172,7 +174,7 @@ impl EventLoop {
         if let Some(log) = self.traffic.as_ref().filter(|_| now.distance(self.traffic_requested_at) >= interval) {
             self.traffic_requested_at = now;
             log.end_round(state.streams().map(|stream| stream.id), now);
-            self.links.values().for_each(|link| _ = link.try_send(FromAuthority::ReportTraffic));
+            self.links.values().for_each(|link| _ = link.try_send(FromAuthority::ReportTraffic.into()));
         }
     }
 
@@ -205,7 +207,7 @@ impl EventLoop {
         for (session, message) in outbox.messages {
             // Dropping the sender closes the link, once what is queued has gone out.
             let is_last = matches!(message, FromAuthority::Switch);
-            if self.links.get(&session).is_some_and(|link| link.try_send(message).is_err()) || is_last {
+            if self.links.get(&session).is_some_and(|link| link.try_send(message.into()).is_err()) || is_last {
                 self.links.remove(&session);
             }
         }
@@ -248,7 +250,7 @@ impl EventLoop {
                 let answer = FromAuthority::Mesh(blocking(move || order.fill(&mut SystemEntropy)).await);
                 if let Some(link) = link.upgrade() {
                     drop(turn);
-                    let _ = link.send(answer).await;
+                    let _ = link.send(answer.into()).await;
                 }
             }
         });

@@ -261,6 +261,7 @@ impl Authority {
         let (revision, rows) = self.store.changes_since(state.revision()).await?;
         // Another server may have as many revisions as the last one, and different ones.
         let started_at = self.shared.as_ref().map_or(0, |shared| shared.started_at());
+        let rank = PolicyHead::rank_of(state.head());
         let is_near = (state.revision()..state.revision() + TOMBSTONE_REVISIONS).contains(&revision);
         if !is_near || started_at != self.store_started_at.load(Relaxed) {
             let loaded = rollback::load(&*self.store, &self.home, self.shared.is_some(), state.head().clone()).await?;
@@ -269,14 +270,14 @@ impl Authority {
             *state = loaded;
             self.store_started_at.store(started_at, Relaxed);
         } else if revision > state.revision() {
-            let rank = PolicyHead::rank_of(state.head());
             Arc::make_mut(state).apply(revision, &rows)?;
-            self.keep_head(rank, state).await;
         } else {
             return Ok(());
         }
+        // The loop is told before the next wait, in which the caller may be cancelled.
         self.has_caught_up.store(true, Relaxed);
         self.latest.send_replace(state.clone());
+        self.keep_head(rank, state).await;
         Ok(())
     }
 

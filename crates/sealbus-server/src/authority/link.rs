@@ -34,10 +34,13 @@ const MESSAGE_GAP: Duration = Duration::from_millis(2);
 /// What a management link tells the event loop.
 pub(super) enum LinkEvent {
     /// The node has authenticated. Messages for it go to the sender.
-    Opened(Greeting, mpsc::Sender<FromAuthority>),
-    Message(ToAuthority),
+    Opened(Greeting, LinkSender),
+    Message(Box<ToAuthority>),
     Closed,
 }
+
+/// The sending end of a link's queue. That makes room for 32 messages at once, so they are boxed.
+pub(super) type LinkSender = mpsc::Sender<Box<FromAuthority>>;
 
 /// The sending end of the event loop's queue.
 pub(super) type LinkEventSender = mpsc::Sender<(SessionId, LinkEvent)>;
@@ -51,6 +54,8 @@ pub(super) struct LinkContext {
 }
 
 /// Serves one connection to its end. If the link's module failed, it raises an alarm.
+///
+/// A link's task keeps room for its largest step for as long as it lives, so the steps that pass are boxed.
 pub(super) async fn serve(context: &LinkContext, stream: TcpStream, permit: HandshakePermit) {
     let LinkContext { authority, modules, .. } = context;
     let Ok(greeted) = within(HANDSHAKE_TIMEOUT, Greeted::read(stream)).await else { return };
@@ -62,7 +67,7 @@ pub(super) async fn serve(context: &LinkContext, stream: TcpStream, permit: Hand
     }
     let ended = match greeting {
         Ok(Greeting { purpose: Purpose::Pad, node, .. }) => {
-            pad_switch::serve(authority, node, greeted.stream, permit).await.map_err(DialError::from)
+            Box::pin(pad_switch::serve(authority, node, greeted.stream, permit)).await.map_err(DialError::from)
         }
         _ => link(context, greeted, permit).await,
     };
@@ -82,9 +87,12 @@ pub(super) async fn serve(context: &LinkContext, stream: TcpStream, permit: Hand
 }
 
 async fn link(context: &LinkContext, greeted: Greeted, permit: HandshakePermit) -> Result<(), DialError> {
-    let Some(link) = within(HANDSHAKE_TIMEOUT, authenticate(context, greeted, permit)).await? else { return Ok(()) };
+    let Some((mut link, first)) = within(HANDSHAKE_TIMEOUT, Box::pin(authenticate(context, greeted, permit))).await?
+    else {
+        return Ok(());
+    };
     let session = u64::from_be_bytes(*SystemEntropy.id().first_chunk().expect("an id has 16 bytes"));
-    let ended = link.run(session, &context.events).await;
+    let ended = link.run(session, first, &context.events).await;
     let _ = context.events.send((session, LinkEvent::Closed)).await;
     ended
 }
@@ -96,16 +104,15 @@ struct AuthenticatedLink {
     limit: usize,
     reader: Reader,
     writer: Writer,
-    /// The message that proved the node to have the link's key, which the event loop has yet to see.
-    first: ToAuthority,
 }
 
-/// Completes the handshake. Returns `None` for a join, which is over once it has been answered.
+/// Completes the handshake. Also returns the message that proved the node to have the link's key. Returns `None` for a
+/// join, which is over once it has been answered.
 async fn authenticate(
     LinkContext { authority, modules, joins, .. }: &LinkContext,
     greeted: Greeted,
     permit: HandshakePermit,
-) -> Result<Option<AuthenticatedLink>, DialError> {
+) -> Result<Option<(Box<AuthenticatedLink>, Box<ToAuthority>)>, DialError> {
     let state = authority.state().await.map_err(io::Error::other)?;
     let key = greeted.greeting.and_then(|greeting| state.link_key(greeting, system_time()));
     let keys = match &key {
@@ -129,34 +136,41 @@ async fn authenticate(
         joins.step(&key, None).await?;
         tracing::info!(event = "join", node = node.name.local(), "{} joined as a {}", node.name.local(), node.kind);
     }
-    Ok(Some(AuthenticatedLink { greeting: key.greeting, limit, reader, writer, first }))
+    Ok(Some((AuthenticatedLink { greeting: key.greeting, limit, reader, writer }.into(), first)))
 }
 
 /// Reads a node's next message, of at most `limit` bytes.
-async fn receive(reader: &mut Reader, limit: usize) -> io::Result<ToAuthority> {
-    codec::decode_message(&reader.read_encoded(limit).await?).map_err(io::Error::other)
+async fn receive(reader: &mut Reader, limit: usize) -> io::Result<Box<ToAuthority>> {
+    codec::decode_message(&reader.read_encoded(limit).await?).map(Box::new).map_err(io::Error::other)
 }
 
 impl AuthenticatedLink {
-    async fn run(self, session: SessionId, events: &LinkEventSender) -> Result<(), DialError> {
-        let Self { greeting, limit, mut reader, mut writer, first } = self;
+    async fn run(
+        &mut self,
+        session: SessionId,
+        first: Box<ToAuthority>,
+        events: &LinkEventSender,
+    ) -> Result<(), DialError> {
+        let Self { greeting, limit, reader, writer } = self;
         let tell = async |event| {
             events.send((session, event)).await.map_err(|_| io::Error::other("the authority is stopping"))
         };
         let (sender, mut outbound) = mpsc::channel(OUTBOUND_QUEUE);
-        tell(LinkEvent::Opened(greeting, sender)).await?;
+        tell(LinkEvent::Opened(*greeting, sender)).await?;
         tell(LinkEvent::Message(first)).await?;
         let receiving = async {
             let mut pace = tokio::time::interval(MESSAGE_GAP);
             pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
-                tell(LinkEvent::Message(within(3 * REFRESH_INTERVAL, receive(&mut reader, limit)).await?)).await?;
+                tell(LinkEvent::Message(within(3 * REFRESH_INTERVAL, receive(reader, *limit)).await?)).await?;
                 pace.tick().await;
             }
         };
         let sending = async {
             while let Some(message) = outbound.recv().await {
-                writer.send_encoded(&codec::encode_message(&message)).await?;
+                let encoded = codec::encode_message(&message);
+                drop(message);
+                Box::pin(writer.send_encoded(&encoded)).await?;
             }
             Ok(())
         };

@@ -231,7 +231,7 @@ impl SharedPort {
     async fn serve(self, stream: TcpStream, permit: HandshakePermit) {
         let mut first = [0];
         match (stream.peek(&mut first).await, first, self.relay.get()) {
-            (Ok(1), [tls::FIRST_BYTE], Some(relay)) => relay.clone().serve(stream, permit).await,
+            (Ok(1), [tls::FIRST_BYTE], Some(relay)) => Box::pin(relay.clone().serve(stream, permit)).await,
             (Ok(1), [tls::FIRST_BYTE], None) | (Ok(0) | Err(_), ..) => {}
             _ => link::serve(&self.context, stream, permit).await,
         }

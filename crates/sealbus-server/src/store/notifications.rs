@@ -2,22 +2,18 @@
 //!
 //! A pooler may drop them, so servers also poll.
 
-use std::time::Duration;
-
 use tokio_postgres::types::Type;
 
 use super::connection::FaultKind;
 use super::error::StoreError;
 use super::postgres::{PostgresStore, STATEMENT_TIMEOUT};
 
-const NOTIFY_TIMEOUT: Duration = Duration::from_secs(1);
-
 impl PostgresStore {
     /// Tells the other processes to look. It is a statement of its own, since one that notifies holds a lock of the
     /// whole cluster while it waits for a standby.
     pub(super) async fn notify(&self) {
         let (content, sender) = ("SELECT pg_notify('sealbus', $1)", self.server.to_string());
-        let _ = self.run(content, &[(&sender, Type::TEXT)], NOTIFY_TIMEOUT, &mut drop).await;
+        let _ = self.run(content, &[(&sender, Type::TEXT)], STATEMENT_TIMEOUT, &mut drop).await;
     }
 
     /// Asks for notifications on the present connection, unless that has been done.

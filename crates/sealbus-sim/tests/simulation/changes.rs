@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use sealbus_authority::{GrantRequest, State, StreamOptions};
+use sealbus_authority::{GrantRequest, PendingChange, State, StreamOptions};
 use sealbus_model::{Action, NodeName, Principal, StreamName};
 use sealbus_sim::{World, scope};
 
@@ -125,6 +125,47 @@ fn a_change_to_one_stream_sends_nothing_to_nodes_that_do_not_use_it() {
         |world: &mut World| world.change(|draft, _| draft.revoke_grants_of(&reader, Some(&stream(1))).map(drop));
     assert_eq!(told_of(&revoke), ["m1", "m5", "east"]);
     assert_eq!(told_of(&|world| world.add_member("new", &[])), [""; 0]);
+}
+
+#[test]
+fn a_revocation_that_concerns_no_connected_node_still_survives_a_rollback_at_once() {
+    let mut world = crowded(0, 1);
+    world.set_cut_off("m0", true);
+    let backup = world.back_up_authority();
+    world.revoke("m0");
+    world.settle();
+    world.roll_back_authority(backup);
+    world.settle();
+    assert!(world.state().is_recovering() && world.record_of("m0").is_none());
+}
+
+#[test]
+fn a_lease_that_was_given_before_leases_were_shortened_still_counts_as_long() {
+    let mut world = populated(0, &StreamOptions { lease: Some(seconds(3600)), ..Default::default() });
+    let began = world.now();
+    for lease in [600, 10] {
+        let options = StreamOptions { lease: Some(seconds(lease)), ..Default::default() };
+        world.change(|draft, stream| draft.set_stream(stream, &options).map(drop));
+    }
+    world.settle();
+    let before = world.state().clone();
+    world.revoke("north");
+    let effect = PendingChange::between(&before, world.state()).effect(world.state(), &[], true, world.now());
+    assert_eq!(effect.unaware[0].lease_end, began + seconds(3600));
+    assert_eq!(before.streams().next().unwrap().lease_end(world.now()), world.now() + seconds(10));
+}
+
+#[test]
+fn a_change_reaches_more_subscribers_than_one_round_takes() {
+    let mut world = World::new(0, &StreamOptions::default());
+    let names = Vec::from_iter((0..130).map(|number| format!("m{number}")));
+    names.iter().for_each(|name| world.add_member(name, &["r0"]));
+    world.settle();
+    let grant =
+        |stream: &StreamName| GrantRequest { stream: stream.clone(), ..request("role:r0", Action::Subscribe, 0) };
+    world.change(|draft, stream| draft.grant(grant(stream)).map(drop));
+    world.run_for(Duration::from_millis(30));
+    assert!(names.iter().all(|name| world.pushes_to(name) == 1));
 }
 
 #[test]

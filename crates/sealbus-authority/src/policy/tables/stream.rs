@@ -72,6 +72,9 @@ pub struct Stream {
     /// The number of the head that brought the present policy version.
     #[serde(default)]
     pub(in crate::policy) policy_head: u64,
+    /// When its lease was last shortened, and the longest that a node may hold from before then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(in crate::policy) longer_lease: Option<(Time, Duration)>,
     /// Each of these, and each reader and publisher, has a row of its own. Only a row of an earlier format holds them.
     #[serde(default, skip_serializing)]
     pub(crate) views: Records<ViewId, ViewRecord>,
@@ -245,6 +248,18 @@ impl Stream {
     /// The highest number that a policy, a key or a view has had.
     pub(crate) fn highest_counter(&self) -> u64 {
         self.policy.max(self.highest_key_version().max(self.views_made).into())
+    }
+
+    /// The latest end of any lease that was given by this time.
+    pub fn leases_end(&self, given_by: Time) -> Time {
+        let earlier = self.longer_lease.map(|(shortened_at, lease)| given_by.min(shortened_at) + lease);
+        earlier.into_iter().fold(given_by + self.settings.lease, Time::max)
+    }
+
+    /// The end of the lease that was given at this time.
+    pub fn lease_end(&self, given_at: Time) -> Time {
+        let earlier = self.longer_lease.filter(|(shortened_at, _)| given_at <= *shortened_at);
+        given_at + earlier.map_or(self.settings.lease, |(_, lease)| lease.max(self.settings.lease))
     }
 
     /// How long a key is kept after its last use. This includes a further lease, to allow for a snapshot that is that

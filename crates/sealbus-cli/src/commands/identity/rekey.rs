@@ -1,5 +1,6 @@
 //! `rekey`: orders nodes to replace their own private keys.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 pub(crate) async fn run(authority: &Authority, name: &str, admits_copy: bool, as_json: bool) -> Result<(), Failure> {
     let (state, presence) = (authority.state().await?, authority.presence().await?);
+    let connected: BTreeSet<NodeId> = presence.iter().filter(|one| one.is_connected).map(|one| one.node).collect();
     let ids = match name {
         "*" if admits_copy => {
             let refusal = Failure::new(Exit::BadInput, "--admit-copy is for one node, and not for '*'");
@@ -32,8 +34,7 @@ pub(crate) async fn run(authority: &Authority, name: &str, admits_copy: bool, as
     let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
     let is_own_turn = ids.iter().any(is_admin) && authority.is_serving().await?;
     let _own_link = if is_own_turn { Agent::start(authority.home().clone()).await.ok() } else { None };
-    let is_connected =
-        |id: &NodeId| (is_own_turn && is_admin(id)) || presence.iter().any(|one| one.is_connected && one.node == *id);
+    let is_connected = |id: &NodeId| (is_own_turn && is_admin(id)) || connected.contains(id);
     let state = await_new_keys(authority, &Vec::from_iter(ids.iter().copied().filter(is_connected))).await?;
     let nodes: Vec<&Node> = ids.iter().filter_map(|id| state.node(*id)).collect();
     nodes.iter().for_each(|node| describe_outcome(node, is_connected(&node.id)));

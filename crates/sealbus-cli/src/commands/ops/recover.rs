@@ -123,7 +123,7 @@ fn describe_access(state: &State) -> (Vec<Value>, Vec<[String; 4]>) {
         let row = |who: String| {
             [who, grant.action.to_string(), stream.clone(), View::new(vec![grant.scope.clone()]).to_string()]
         };
-        let holders = state.everyone().filter(|member| member.holds(&grant));
+        let holders = state.members_with(&grant.who).filter(|member| member.holds(&grant));
         let mut holders: Vec<String> = holders.map(|member| member.name.seen_from(state.domain())).collect();
         if holders.is_empty() {
             holders.push(grant.who.seen_from(state.domain()));
@@ -136,7 +136,7 @@ fn describe_access(state: &State) -> (Vec<Value>, Vec<[String; 4]>) {
             let name = member.name.seen_from(state.domain());
             [name, "use".into(), stream.to_string(), format!("what {} grants", stream.domain())]
         };
-        rows.extend(state.everyone().filter(|member| member.is(who)).map(row));
+        rows.extend(state.members_with(who).map(row));
     }
     let json = |[member, action, stream, view]: &[String; 4]| json!({ "member": member, "action": action, "stream": stream, "view": view });
     (rows.iter().map(json).collect(), rows.into_iter().collect())
