@@ -141,7 +141,7 @@ async fn enrol(home: &Home, members: usize, streams: usize) -> Result<()> {
     };
     for group in (0..members).map(request).collect::<Result<Vec<_>>>()?.chunks(ENROLLED_AT_ONCE) {
         let join_all = |draft: &mut Draft<'_>| {
-            let invites = draft.invite_all(group).map_err(|(_, refused)| refused)?;
+            let invites = draft.invite_all(group)?;
             let keys = Identity::generate(&invites[0], &mut SystemEntropy).public_keys();
             let request = JoinRequest { share: Initiator::generate().offer().clone(), keys };
             for invite in invites {

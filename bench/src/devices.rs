@@ -1,5 +1,5 @@
-//! Members that speak the management protocol from this process, and keep their leases in memory. Ten thousand real ones
-//! would measure this machine's disk.
+//! Members that speak the management protocol from this process, and keep their leases in memory. Ten thousand real
+//! ones would measure this machine's disk.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};

@@ -62,5 +62,5 @@ pub use sessions::{
     Dispatch, DispatchOutput, Effect, Observation, PendingChange, Presence, PresenceChange, SessionId, Straggler,
     Unaware, codec,
 };
-pub use state::{Draft, Member, PolicyError, Row, Settings, State};
+pub use state::{Draft, Member, PolicyError, Row, Settings, State, StateLoader};
 pub use steps::{Commit, Discard, Discarded, NewDomain, discards};

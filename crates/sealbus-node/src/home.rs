@@ -20,9 +20,9 @@ use sealbus_proto::spool::Spool;
 use sealbus_proto::wire::enrol::{Identity, LinkPad, Location};
 use sealbus_proto::wire::management::{DiskSpace, MAX_RECOVERY_COPIES};
 use sealbus_proto::wire::policy::PublishPolicy;
-#[cfg(feature = "full")]
-use sealbus_proto::wire::snapshot::Delta;
 use sealbus_proto::wire::snapshot::PolicyHead;
+#[cfg(feature = "full")]
+use sealbus_proto::wire::snapshot::{Delta, RelayAssignment};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use zeroize::Zeroizing;
 
@@ -167,14 +167,17 @@ impl Home {
         Ok(())
     }
 
-    /// Removes a relay's stored lease if one with later policies could not be saved. After a restart, the relay would
-    /// otherwise offer publishers a key that has been revoked. The caller holds the lease's lock.
+    /// Removes a relay's stored lease if one that takes a right back could not be saved. After a restart, the relay
+    /// would otherwise offer publishers a key that has been revoked. The caller holds the lease's lock.
     #[cfg(feature = "full")]
     pub(crate) fn remove_outdated_lease(&self, unsaved: &Lease) {
-        let policy_in = |id| unsaved.snapshot.config.carried.get(id).map(|assignment| assignment.stream.policy);
-        let is_outdated = |stored: Lease| {
-            stored.snapshot.config.carried.iter().any(|old| policy_in(old.stream.id) != Some(old.stream.policy))
+        let is_narrowed = |old: &RelayAssignment| {
+            unsaved.snapshot.config.carried.get(old.stream.id).is_some_and(|new| {
+                old.readers.iter().any(|reader| new.readers.get(reader.id) != Some(reader))
+                    || old.publishers.iter().any(|publisher| !new.publishers.contains(publisher))
+            })
         };
+        let is_outdated = |stored: Lease| stored.snapshot.config.carried.iter().any(is_narrowed);
         if self.lease().ok().flatten().is_some_and(is_outdated) {
             let _ = fs::remove_file(self.0.join(LEASE));
         }

@@ -65,7 +65,8 @@ impl Journal {
         let earlier = &self.saved.snapshot;
         let follows = deltas.first()?.base == (earlier.revision, earlier.issued_at) && lease.supersedes(&self.saved);
         (follows && deltas.iter().all(|delta| delta.leaves_secrets_of(earlier))).then_some(())?;
-        let is_change = !deltas.iter().all(Delta::is_renewal);
+        let is_relay = !earlier.config.carried.is_empty();
+        let is_change = deltas.iter().any(|delta| !delta.is_renewal() || (is_relay && delta.head.is_some()));
         let record = Record { deltas, clock_offset: lease.clock_offset, booted_at: lease.booted_at }.to_stored();
         let framed = [&u32::try_from(record.len()).ok()?.to_be_bytes(), record.as_slice()].concat();
         let length = self.length + framed.len() as u64;
@@ -81,12 +82,16 @@ impl Journal {
         };
         let marked =
             written.and_then(|()| if is_change { files::replace(mark, &Mark::of(lease).to_stored()) } else { Ok(()) });
+        if marked.is_err() {
+            // The lease would otherwise seem to have been saved.
+            let _ = files::private().write(true).open(path).and_then(|file| file.set_len(self.length));
+        }
         marked.ok().map(|()| Self { saved: lease.clone(), length, ..self })
     }
 }
 
-/// Brings a lease up to date. It stops at a record that is damaged or is of another lease, and fails if that is short of
-/// the mark.
+/// Brings a lease up to date. It stops at a record that is damaged or is of another lease, and fails if that is short
+/// of the mark.
 pub(crate) fn replay(mut lease: Lease, mut journal: &[u8], mark: Option<Mark>) -> Result<Lease, StoredError> {
     while let Some((length, rest)) = journal.split_first_chunk() {
         let (stored, later) = rest.split_at(rest.len().min(u32::from_be_bytes(*length) as usize));

@@ -110,17 +110,17 @@ fn a_torn_renewal_costs_only_itself_and_the_loss_of_a_change_is_not_passed_over(
 }
 
 #[test]
-fn a_relay_that_cannot_save_a_new_policy_keeps_no_older_one() {
+fn a_relay_that_cannot_save_a_revocation_keeps_no_older_lease() {
     let folder = TempDir::new().unwrap();
     let Process { home, mut lease, .. } = Process::new(&folder, RELAY);
-    let snapshot = Arc::make_mut(&mut lease.snapshot);
-    snapshot.revision += 1;
-    home.remove_outdated_lease(&lease);
-    assert!(home.lease().unwrap().is_some());
     let carried = &mut Arc::make_mut(&mut lease.snapshot).config.carried;
     let mut assignment = carried[0].clone();
     assignment.stream.policy += 1;
-    carried.insert(assignment);
+    carried.insert(assignment.clone());
+    home.remove_outdated_lease(&lease);
+    assert!(home.lease().unwrap().is_some());
+    assignment.readers = Default::default();
+    Arc::make_mut(&mut lease.snapshot).config.carried.insert(assignment);
     home.remove_outdated_lease(&lease);
     assert!(home.lease().unwrap().is_none());
 }

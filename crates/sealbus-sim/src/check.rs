@@ -33,14 +33,14 @@ pub(crate) fn check_deliveries<'a>(
             let view = views.range(..=policy).next_back()?.1.as_ref()?;
             let parsed = ParsedEvent::new(event);
             view.project(&parsed)?;
-            // A reader that has fallen behind and then lost a grant may read the past by those that it has kept.
+            // A reader that has had a gap, and has lost a grant meanwhile, may go on by those that it has kept.
             let later = views.range(policy..).filter_map(|(_, later)| later.as_ref());
             let kept = later.filter(|later| later.scopes().iter().all(|scope| view.scopes().contains(scope)));
             let forms = [view].into_iter().chain(kept).filter_map(|view| Some(view.project(&parsed)?.into_owned()));
             Some((Vec::from_iter(forms), index < record.acknowledged))
         };
         let mut expected = record.events.iter().enumerate().filter_map(project);
-        let mut is_noticed = false;
+        let (mut is_noticed, mut has_had_gap) = (false, false);
         let mut note_missing = |missing: usize, is_noticed: bool| {
             stats.missing += missing;
             stats.unnoticed += if is_noticed { 0 } else { missing };
@@ -50,8 +50,11 @@ pub(crate) fn check_deliveries<'a>(
                 Delivery::Event(received) if received.run == record.run => {
                     let mut skipped = 0;
                     let mut next = expected.by_ref().inspect(|_| skipped += 1);
-                    next.find(|(forms, _)| forms.contains(&received.event))
-                        .ok_or_else(|| format!("false, repeated or reordered: {received:?}"))?;
+                    has_had_gap |= is_noticed;
+                    next.find(|(forms, _)| {
+                        forms[0] == received.event || (has_had_gap && forms.contains(&received.event))
+                    })
+                    .ok_or_else(|| format!("false, repeated or reordered: {received:?}"))?;
                     note_missing(skipped - 1, std::mem::take(&mut is_noticed));
                     stats.delivered += 1;
                 }

@@ -79,8 +79,8 @@ fn with_lease(state: &State, stream: &StreamInfo) -> StreamInfo {
     StreamInfo { leased_at: Some(state.last_contact_with(stream.name.domain()).unwrap_or(Time::MIN)), ..stream.clone() }
 }
 
-/// As many of the items as fit in a snapshot, in the order of their streams. Whichever domain has taken the most loses its
-/// last ones first.
+/// As many of the items as fit in a snapshot, in the order of their streams. Whichever domain has taken the most loses
+/// its last ones first.
 fn fair_share<T: Serialize>(items: impl Iterator<Item = T>, stream: fn(&T) -> &StreamInfo) -> Vec<T> {
     let mut taken = BTreeMap::<Domain, usize>::new();
     let measure = |item: T| {

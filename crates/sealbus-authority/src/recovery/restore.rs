@@ -17,8 +17,8 @@ pub fn revision_after_restore(revision: u64, now: Time) -> u64 {
 }
 
 impl Draft<'_> {
-    /// Makes the first change to a backup of that revision and time, whose pads must have been loaded. Returns new pads for the homes of `admin` and the
-    /// built-in relay.
+    /// Makes the first change to a backup of that revision and time, whose pads must have been loaded. Returns new pads
+    /// for the homes of `admin` and the built-in relay.
     pub fn restore(&mut self, (revision, backed_up_at): (u64, Time), key: BackupKey) -> [LinkPad; 2] {
         self.changes.push(Change::Restored { backed_up_at });
         let backups = self.state.backups.edit(OWNER);

@@ -146,7 +146,8 @@ pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId, li
     })
 }
 
-/// Each of these members, with its rights as a relay knows them. `None` unless it reads the stream and can dial the relay.
+/// Each of these members, with its rights as a relay knows them. `None` unless it reads the stream and can dial the
+/// relay.
 pub(crate) fn carried_readers(
     state: &State,
     stream: &Stream,

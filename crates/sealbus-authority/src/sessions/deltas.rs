@@ -33,8 +33,8 @@ struct Comparison<'a> {
 }
 
 impl State {
-    /// The delta from the node's snapshot of `before` at the time `then`, with the revision and time of that as its base.
-    /// `None` if the node must be sent a whole snapshot.
+    /// The delta from the node's snapshot of `before` at the time `then`, with the revision and time of that as its
+    /// base. `None` if the node must be sent a whole snapshot.
     pub fn delta(&self, (before, then): (&Self, Time), id: NodeId, now: Time) -> Option<Delta> {
         let (old, node) = (before.node(id)?, self.node(id)?);
         (node.kind != NodeKind::Broker && (old.kind, old.revoked_at) == (node.kind, node.revoked_at)).then_some(())?;

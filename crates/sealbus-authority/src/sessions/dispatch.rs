@@ -35,8 +35,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// The state machine behind all of one server's management links.
 ///
 /// A driver passes it messages with `handle`, commits what `take_observations` gives, and then sends what `poll` gives.
-/// It does so again when a message comes or the domain changes, and at the latest by `poll_at`. Each round looks only at
-/// the sessions that have something to do.
+/// It does so again when a message comes or the domain changes, and at the latest by `poll_at`. Each round looks only
+/// at the sessions that have something to do.
 #[derive(Debug, Default)]
 pub struct Dispatch {
     sessions: BTreeMap<SessionId, ManagementSession>,
@@ -49,6 +49,8 @@ pub struct Dispatch {
     due: BTreeSet<SessionId>,
     /// The sessions of subscribers that a change may concern, until a round has room for them.
     backlog: BTreeSet<SessionId>,
+    /// Where the next round goes on in it, so that further changes starve none.
+    backlog_cursor: SessionId,
     /// The sessions of subscribers and relays that have yet to confirm what they were sent.
     lagging: BTreeSet<SessionId>,
     /// The state at the last call, which sessions share.
@@ -213,7 +215,12 @@ impl Dispatch {
             self.swept_at = Some(now);
             self.sessions.values_mut().for_each(|session| session.forget_old_base(&state, now));
         }
-        self.due.extend(std::iter::from_fn(|| self.backlog.pop_first()).take(MAX_TOLD_AT_ONCE));
+        for _ in 0..MAX_TOLD_AT_ONCE {
+            let Some(&id) = self.backlog.range(self.backlog_cursor..).next().or(self.backlog.first()) else { break };
+            self.backlog.remove(&id);
+            self.due.insert(id);
+            self.backlog_cursor = id.wrapping_add(1);
+        }
         let (due, mut updates, mut publishers) = (std::mem::take(&mut self.due), Vec::new(), Vec::new());
         for &id in &due {
             let Some(session) = self.sessions.get_mut(&id) else { continue };

@@ -50,8 +50,8 @@ impl CopyHolders {
 
     /// The parts that holders lack, for those that are due to be sent them.
     ///
-    /// A holder that is about to be sent something else, as `addressed` says, is brought up to date with it. Of a change
-    /// that concerns no holder, the first hears at once, and the others when they next renew their leases.
+    /// A holder that is about to be sent something else, as `addressed` says, is brought up to date with it. Of a
+    /// change that concerns no holder, the first hears at once, and the others when they next renew their leases.
     pub(super) fn poll(
         &mut self,
         state: &Arc<State>,

@@ -1,4 +1,5 @@
-//! The authority's end of its management links: the snapshots and deltas that go out, the reports that come in, and timers.
+//! The authority's end of its management links: the snapshots and deltas that go out, the reports that come in, and
+//! timers.
 
 mod audience;
 mod clock;

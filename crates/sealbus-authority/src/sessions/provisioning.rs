@@ -40,7 +40,8 @@ pub(super) fn provisioning_for(state: &State, broker: &Node, outer: &Snapshot) -
     }
 }
 
-/// Whether a broker would be given the same at two times, but for the revision and the time. It is false of any other node.
+/// Whether a broker would be given the same at two times, but for the revision and the time. It is false of any other
+/// node.
 pub(super) fn is_provisioned_alike(earlier: (&State, Time), later: (&State, Time), broker: NodeId) -> bool {
     let is_concerned = || may_concern_enclaves(earlier.0, later.0);
     let given = |(state, now): (&State, Time)| {

@@ -24,6 +24,7 @@ pub use error::PolicyError;
 pub(crate) use error::require;
 pub use member::Member;
 pub(crate) use records::{Record, Records};
+pub use rows::StateLoader;
 pub use settings::Settings;
 pub use table::Row;
 pub(crate) use table::{Singleton, Table};

@@ -21,6 +21,40 @@ const AUDIT_KEY: &str = "audit";
 const HEAD_KEY: &str = "head";
 const BACKUPS_KEY: &str = "backups";
 
+/// Builds a state from rows as they come. Nodes' rows are most of a large domain, so each is decoded and dropped at once.
+#[derive(Default)]
+pub struct StateLoader {
+    nodes: Vec<(Arc<Node>, Option<Arc<Pads>>)>,
+    others: Vec<Row>,
+}
+
+impl StateLoader {
+    pub fn push(&mut self, row: Row) -> Result<(), StoredError> {
+        match (row.key.strip_prefix("node/"), &row.value) {
+            (Some(id), value) => self.nodes.push(decode_node(id, value.as_ref().map(|value| value.as_slice()))?),
+            (None, _) => self.others.push(row),
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, revision: u64) -> Result<State, StoredError> {
+        let mut state = State::load(revision, &self.others)?;
+        drop(self.others);
+        self.nodes.into_iter().for_each(|node| state.insert_node(node));
+        Ok(state)
+    }
+}
+
+/// A node, with its pads if its row is of an earlier format.
+fn decode_node(id: &str, value: Option<&[u8]>) -> Result<(Arc<Node>, Option<Arc<Pads>>), StoredError> {
+    let value = value.ok_or(StoredError::Damaged)?;
+    let (node, pads) = match NodeWithPads::from_stored(value) {
+        Err(StoredError::Newer(_)) => (Node::from_stored(value)?, None),
+        earlier => earlier.map(NodeWithPads::split).map(|(node, pads)| (node, Some(pads.into())))?,
+    };
+    if node.id == parse_id(id)? { Ok((node.into(), pads)) } else { Err(StoredError::Damaged) }
+}
+
 impl State {
     /// Builds the state from every row of a store. It has no use for those of pads.
     pub fn load(revision: u64, rows: &[Row]) -> Result<Self, StoredError> {
@@ -135,7 +169,7 @@ impl State {
 
     fn load_record(&mut self, table: &str, id: &str, value: Option<&[u8]>) -> Result<(), StoredError> {
         match table {
-            "node" => self.load_node(parse_id(id)?, value.ok_or(StoredError::Damaged)?),
+            "node" => decode_node(id, value).map(|node| self.insert_node(node)),
             "grant" => self.grants.records.load(id, value),
             "module" => self.modules.records.load(id, value),
             "alarms" => self.alarms.records.load(id, value),
@@ -151,18 +185,10 @@ impl State {
         }
     }
 
-    fn load_node(&mut self, id: NodeId, value: &[u8]) -> Result<(), StoredError> {
-        self.unsplit_nodes.remove(&id);
-        let node = match NodeWithPads::from_stored(value) {
-            Err(StoredError::Newer(_)) => Node::from_stored(value)?,
-            earlier => {
-                let (node, pads) = earlier?.split();
-                self.unsplit_nodes.insert(id, pads.into());
-                node
-            }
-        };
-        self.nodes.records.insert(id, node);
-        Ok(())
+    fn insert_node(&mut self, (node, unsplit_pads): (Arc<Node>, Option<Arc<Pads>>)) {
+        self.unsplit_nodes.remove(&node.id);
+        self.unsplit_nodes.extend(unsplit_pads.map(|pads| (node.id, pads)));
+        self.nodes.records.insert(node.id, node);
     }
 
     fn load_singleton(&mut self, key: &str, value: &[u8]) -> Result<(), StoredError> {

@@ -23,11 +23,19 @@ impl Draft<'_> {
         require_room_for_member(self, invite.id).map(|()| invite)
     }
 
-    /// Like `invite` for each of many names. An error comes with the index of its request.
-    pub fn invite_all(&mut self, requests: &[InviteRequest]) -> Result<Vec<Invite>, (Option<usize>, PolicyError)> {
-        let invite =
-            |(index, request): (usize, &InviteRequest)| self.invite(request.clone()).map_err(|why| (Some(index), why));
-        requests.iter().enumerate().map(invite).collect()
+    /// Like `invite` for each of many names.
+    pub fn invite_all(&mut self, requests: &[InviteRequest]) -> Result<Vec<Invite>, PolicyError> {
+        requests.iter().map(|request| self.invite(request.clone())).collect()
+    }
+
+    /// Fails as `invite_all` would, with the index of the request. It keeps no pad, so a long list takes little memory.
+    pub fn check_invites(mut self, requests: &[InviteRequest]) -> Result<(), (usize, PolicyError)> {
+        for (index, request) in requests.iter().enumerate() {
+            self.invite(request.clone()).map_err(|why| (index, why))?;
+            self.pads.clear();
+            self.changes.clear();
+        }
+        Ok(())
     }
 
     /// Spends a node's invite, if that is still open. Call this once the node has authenticated a link, with

@@ -117,8 +117,7 @@ struct Connection {
     download: Option<ModuleDownload>,
     /// The last status of the node's keys that called for a message, and the request whose answer shows the outcome.
     key_step: Option<(KeyStatus, u64)>,
-    /// Whether the last part of the recovery copy could not be saved.
-    has_lost_part: bool,
+    recovery_copy: SavedCopy,
     /// Whether another domain, in `newest`, still knows the node by keys that it has replaced.
     needs_earlier_keys: bool,
 }
@@ -148,7 +147,7 @@ impl Connection {
             missing,
             download,
             key_step,
-            has_lost_part: false,
+            recovery_copy: SavedCopy::Missing,
             needs_earlier_keys,
         }
     }
@@ -223,13 +222,19 @@ impl Connection {
 
     /// Fails if the home can be written again after a part was lost, since a new connection brings a whole copy.
     async fn save_recovery_copy(&mut self, epoch: Time, recovery_copy: Bytes, is_appended: bool) -> io::Result<()> {
+        if is_appended && self.recovery_copy == SavedCopy::Missing {
+            return Ok(());
+        }
         let home = self.state.home.clone();
-        let saved = blocking(move || home.save_recovery_copy(epoch, &recovery_copy, is_appended)).await;
-        let has_hole = std::mem::replace(&mut self.has_lost_part, saved.is_err()) && is_appended;
-        match saved {
-            Ok(()) if has_hole => return Err(io::Error::other("the recovery copy lacks a part")),
-            Ok(()) => {}
-            Err(error) => tracing::warn!("{error}; so this node could not help its authority after a restore"),
+        match blocking(move || home.save_recovery_copy(epoch, &recovery_copy, is_appended)).await {
+            Ok(()) if is_appended && self.recovery_copy == SavedCopy::Broken => {
+                return Err(io::Error::other("the recovery copy lacks a part"));
+            }
+            Ok(()) => self.recovery_copy = SavedCopy::Whole,
+            Err(error) => {
+                tracing::warn!("{error}; so this node could not help its authority after a restore");
+                self.recovery_copy = if is_appended { SavedCopy::Broken } else { SavedCopy::Missing };
+            }
         }
         Ok(())
     }
@@ -371,4 +376,14 @@ impl Connection {
         let unanswered = self.waiters.split_off(&self.answered.saturating_add(1));
         std::mem::replace(&mut self.waiters, unanswered).into_values().flatten().for_each(|waiter| _ = waiter.send(()));
     }
+}
+
+/// How much of the recovery copy that was sent on a connection has been saved.
+#[derive(PartialEq)]
+enum SavedCopy {
+    Whole,
+    /// A later part was lost.
+    Broken,
+    /// Not even the first part, so the later ones are of no use.
+    Missing,
 }

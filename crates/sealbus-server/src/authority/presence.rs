@@ -27,8 +27,8 @@ impl Authority {
         Ok(all.into_iter().filter(|one| one.is_connected || may_be_cut_off(one, &leases, &state)).collect())
     }
 
-    /// Begins to keep this server's presence in memory. With SQLite, the sessions of an earlier server are taken over as
-    /// disconnected.
+    /// Begins to keep this server's presence in memory. With SQLite, the sessions of an earlier server are taken over
+    /// as disconnected.
     pub(super) async fn begin_own_presence(&self) -> Result<(), StoreError> {
         let own = OwnPresence::default();
         if self.shared.is_none() {

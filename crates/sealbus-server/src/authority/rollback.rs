@@ -29,8 +29,7 @@ pub(super) async fn load(
     // The file is read first, so that it is never ahead of a store that has lost nothing.
     let kept: Option<PolicyHead> = home.read(HEAD).inspect_err(|error| warn_unkept(error)).ok().flatten();
     for _ in 0..MAX_COMMIT_ATTEMPTS {
-        let (revision, rows) = store.changes_since(0).await?;
-        let mut state = State::load(revision, &rows)?;
+        let mut state = store.load().await?;
         let lost: Vec<&PolicyHead> = kept.iter().chain(&cached).filter(|head| state.lacks(head)).collect();
         let commit = lost.first().and_then(|_| {
             let mut entropy = SystemEntropy;

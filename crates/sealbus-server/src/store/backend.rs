@@ -1,15 +1,15 @@
 //! The interface that SQLite and PostgreSQL both implement.
 
 use async_trait::async_trait;
-use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry};
+use sealbus_authority::{Commit, Presence, Row, SessionId, State, StoredEntry};
 
 use super::error::StoreError;
 
 /// How many times a change is decided afresh when another process has committed first.
 pub(crate) const MAX_COMMIT_ATTEMPTS: u32 = 200;
 
-/// For how many revisions a deleted row stays, without a value, so that other processes learn of the deletion. A process
-/// that is further behind loads everything again.
+/// For how many revisions a deleted row stays, without a value, so that other processes learn of the deletion. A
+/// process that is further behind loads everything again.
 pub(crate) const TOMBSTONE_REVISIONS: u64 = 65_536;
 
 /// The most audit entries that one call reads.
@@ -20,6 +20,9 @@ pub(super) const ENTRIES_AT_ONCE: i64 = 4096;
 pub(crate) trait Store: Send + Sync {
     /// The present revision, and every row that changed after `revision`, apart from those of pads.
     async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError>;
+
+    /// The present state.
+    async fn load(&self) -> Result<State, StoreError>;
 
     /// The present revision, and every row.
     async fn all_rows(&self) -> Result<(u64, Vec<Row>), StoreError>;

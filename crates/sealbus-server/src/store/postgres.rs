@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
-use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry, codec};
+use sealbus_authority::{Commit, Presence, Row, SessionId, State, StateLoader, StoredEntry, codec};
 use sealbus_crypto::exchange::Envelope;
 use sealbus_crypto::{Entropy, SystemEntropy};
 use sealbus_proto::wire::stored::StoredError;
@@ -256,23 +256,38 @@ impl PostgresStore {
         Ok(Some(Row { value: value.transpose()?, key }))
     }
 
-    /// The present revision, and the rows that changed after `revision`, apart from those whose keys begin with `except`.
-    async fn rows_since(&self, revision: u64, except: Option<&str>) -> Result<(u64, Vec<Row>), StoreError> {
+    /// The present revision, and the rows that changed after `revision`, apart from those whose keys begin with
+    /// `except`. Each is opened and given to `add` as it comes, so that a large domain is not held twice.
+    async fn fold_rows<T: Default + Send>(
+        &self,
+        revision: u64,
+        except: Option<&str>,
+        add: fn(&mut T, Row) -> Result<(), StoredError>,
+    ) -> Result<(u64, T), StoreError> {
         let content = "
             SELECT key, value, head.revision, (extract(epoch FROM pg_postmaster_start_time()) * 1e6)::int8
             FROM sealbus_head head LEFT JOIN sealbus_records records
             ON head.revision > $1 AND records.revision > $1 AND starts_with(key, $2) IS NOT TRUE";
-        let read = |row: tokio_postgres::Row| {
+        let read = |all: &mut T, row: tokio_postgres::Row| {
             self.started_at.store(self.column(&row, 3)?, Relaxed);
-            Ok::<_, StoreError>((self.column::<i64>(&row, 2)?.cast_unsigned(), self.open_row(&row)?))
+            self.open_row(&row)?.map_or(Ok(()), |row| add(all, row))?;
+            Ok(self.column::<i64>(&row, 2)?.cast_unsigned())
+        };
+        // The first error stands.
+        let take = |(all, head): &mut (T, Option<Result<u64, StoreError>>), row| {
+            if head.as_ref().is_none_or(Result::is_ok) {
+                *head = Some(read(all, row));
+            }
         };
         let parameters: Parameters<'_> = &[(&revision.cast_signed(), Type::INT8), (&except, Type::TEXT)];
-        // Each row is opened as it comes, so that a large domain is not held twice.
-        let all = self.fold(content, parameters, |all, row| Vec::push(all, read(row))).await?;
-        let (heads, rows): (Vec<u64>, Vec<Option<Row>>) = all.into_iter().collect::<Result<_, _>>()?;
-        let head = *heads.first().ok_or_else(|| StoreError::Empty(self.url.to_string()))?;
-        Ok((head, rows.into_iter().flatten().collect()))
+        let (all, head) = self.fold(content, parameters, take).await?;
+        Ok((head.ok_or_else(|| StoreError::Empty(self.url.to_string()))??, all))
     }
+}
+
+fn keep_row(rows: &mut Vec<Row>, row: Row) -> Result<(), StoredError> {
+    rows.push(row);
+    Ok(())
 }
 
 fn entry_label(revision: i64, at: i64) -> String {
@@ -282,11 +297,16 @@ fn entry_label(revision: i64, at: i64) -> String {
 #[async_trait]
 impl Store for PostgresStore {
     async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
-        self.rows_since(revision, Some(Row::PADS)).await
+        self.fold_rows(revision, Some(Row::PADS), keep_row).await
+    }
+
+    async fn load(&self) -> Result<State, StoreError> {
+        let (revision, loader) = self.fold_rows(0, Some(Row::PADS), StateLoader::push).await?;
+        Ok(loader.finish(revision)?)
     }
 
     async fn all_rows(&self) -> Result<(u64, Vec<Row>), StoreError> {
-        self.rows_since(0, None).await
+        self.fold_rows(0, None, keep_row).await
     }
 
     async fn rows_at(&self, keys: Vec<String>) -> Result<Vec<Row>, StoreError> {

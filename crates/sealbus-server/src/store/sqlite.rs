@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use rusqlite::{Connection, OpenFlags, OptionalExtension, TransactionBehavior, params};
-use sealbus_authority::{Commit, Presence, Row, SessionId, StoredEntry, codec};
+use sealbus_authority::{Commit, Presence, Row, SessionId, State, StateLoader, StoredEntry, codec};
 use sealbus_net::blocking;
 use sealbus_proto::wire::stored::StoredError;
 
@@ -102,6 +102,15 @@ impl SqliteStore {
 impl Store for SqliteStore {
     async fn changes_since(&self, revision: u64) -> Result<(u64, Vec<Row>), StoreError> {
         self.with(move |connection| rows_since(&*connection.transaction()?, revision, Some(Row::PADS))).await
+    }
+
+    async fn load(&self) -> Result<State, StoreError> {
+        self.with(|connection| {
+            let mut loader = StateLoader::default();
+            let revision = visit_rows(&*connection.transaction()?, 0, Some(Row::PADS), |row| Ok(loader.push(row)?))?;
+            Ok(loader.finish(revision)?)
+        })
+        .await
     }
 
     async fn all_rows(&self) -> Result<(u64, Vec<Row>), StoreError> {
@@ -200,11 +209,26 @@ fn entries_after(connection: &Connection, id: i64, limit: i64) -> Result<Vec<(i6
 
 /// The present revision, and the rows that changed after `revision`, apart from those whose keys begin with `except`.
 fn rows_since(transaction: &Connection, revision: u64, except: Option<&str>) -> Result<(u64, Vec<Row>), StoreError> {
+    let mut rows = Vec::new();
+    let head = visit_rows(transaction, revision, except, |row| {
+        rows.push(row);
+        Ok(())
+    })?;
+    Ok((head, rows))
+}
+
+/// The same, but it hands over each row as it is read.
+fn visit_rows(
+    transaction: &Connection,
+    revision: u64,
+    except: Option<&str>,
+    mut visit: impl FnMut(Row) -> Result<(), StoreError>,
+) -> Result<u64, StoreError> {
     let head: i64 = transaction.prepare_cached("SELECT revision FROM head")?.query_row([], |row| row.get(0))?;
     let mut select =
         transaction.prepare_cached("SELECT key, value FROM records WHERE revision > ? AND instr(key, ?) IS NOT 1")?;
-    let rows = select.query_map(params![revision.cast_signed(), except], read_row)?.collect::<Result<_, _>>()?;
-    Ok((head.cast_unsigned(), rows))
+    select.query_map(params![revision.cast_signed(), except], read_row)?.try_for_each(|row| visit(row?))?;
+    Ok(head.cast_unsigned())
 }
 
 fn read_row(row: &rusqlite::Row<'_>) -> rusqlite::Result<Row> {

@@ -3,8 +3,8 @@
 //! Two rules keep views apart. A view's key changes whenever a reader joins it or leaves it. And a reader is given
 //! exactly the key versions that overlap the access intervals that its grants still cover.
 //!
-//! One member's record never depends on another's, unless the stream is at a limit. So it is enough to visit the members
-//! that a change has touched.
+//! One member's record never depends on another's, unless the stream is at a limit. So it is enough to visit the
+//! members that a change has touched.
 
 mod history;
 mod intervals;

@@ -146,7 +146,8 @@ impl Stream {
         self.readers.keys().chain(self.publishers.keys()).copied()
     }
 
-    /// Whether it has a key for each view, and each view that a reader names. Its rows may have been deleted one by one.
+    /// Whether it has a key for each view, and each view that a reader names. Its rows may have been deleted one by
+    /// one.
     pub(crate) fn has_views_of(&self, readers: impl Iterator<Item = NodeId>) -> bool {
         let mut intervals = readers.filter_map(|id| self.readers.get(&id)).flat_map(|reader| &reader.intervals);
         self.views.contains_key(&ViewId::FULL)

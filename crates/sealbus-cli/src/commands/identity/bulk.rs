@@ -23,7 +23,7 @@ use crate::report::{counted, or_dash, when};
 const MAX_PAD_BYTES: u64 = 1 << 30;
 const MAX_LIST_BYTES: u64 = 64 << 20;
 /// The limit on the pads of one transaction.
-const PAD_BYTES_AT_ONCE: u64 = 2 << 20;
+const PAD_BYTES_AT_ONCE: u64 = 4 << 20;
 
 /// Checks the whole list, and only then invites those on it.
 pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path, text: &str) -> Result<(), Failure> {
@@ -37,19 +37,16 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path, t
     let (lines, requests) = parse(list, text, flags, state.domain())?;
     let names = requests.iter().map(|request| request.name.clone()).collect();
     caller::ask(Question::Invite(InviteStep::CheckFolder(names))).await?;
-    Draft::new(&state, system_time(), &mut SystemEntropy).invite_all(&requests).map_err(
-        |(index, refused)| match index {
-            Some(index) => Failure::from(refused).at(place(list, lines[index])).note("nobody was invited"),
-            None => refused.into(),
-        },
-    )?;
+    Draft::new(&state, system_time(), &mut SystemEntropy)
+        .check_invites(&requests)
+        .map_err(|(index, refused)| Failure::from(refused).at(place(list, lines[index])).note("nobody was invited"))?;
     let out = flags.out.display();
     caller::ask(Question::Invite(InviteStep::CreateFolder)).await?;
 
     let (mut done, mut last) = (0, None);
     for group in requests.chunks((PAD_BYTES_AT_ONCE / flags.pad) as usize) {
         let work = async {
-            let committed = authority.change(|draft| draft.invite_all(group).map_err(|(_, refused)| refused)).await??;
+            let committed = authority.change(|draft| draft.invite_all(group)).await??;
             caller::ask(Question::Invite(InviteStep::WriteFolder(committed.outcome.clone()))).await?;
             Ok(committed)
         };
