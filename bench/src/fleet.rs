@@ -85,10 +85,9 @@ async fn costs(binary: &Path, members: usize) -> Result<Costs> {
     let before = authority.cpu_seconds()?;
     tokio::time::sleep(IDLE_TIME).await;
     let idle = (authority.cpu_seconds()? - before) / IDLE_TIME.as_secs_f64();
-    let (memory_mib, stored) = (
-        first_peak.max(authority.peak_memory_mib()?),
-        homes.folder().join("authority/authority.db").metadata()?.len() >> 20,
-    );
+    let (second_peak, database) = (authority.peak_memory_mib()?, homes.folder().join("authority/authority.db"));
+    let (memory_mib, stored) = (first_peak.max(second_peak), database.metadata()?.len() >> 20);
+    println!("  peak memory {first_peak:.0} MiB while all were enrolled, and {second_peak:.0} MiB since the restart");
     println!("  {idle:.3} cores when idle; {stored} MiB stored; peak memory {memory_mib:.0} MiB (target: under 1024)");
     Ok(Costs { memory_mib, rekey, return_cpu, rekey_cpu, idle_cores: idle })
 }

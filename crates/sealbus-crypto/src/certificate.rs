@@ -1,6 +1,5 @@
 //! X.509 certificates for data links. Each domain has its own root, and a certificate names a node by its id.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
@@ -17,6 +16,7 @@ use zeroize::Zeroizing;
 
 use crate::audit::AuditKey;
 use crate::bundle::BundleKey;
+use crate::named_keys::NamedKeys;
 use crate::{Digest, Entropy, Secret, digest};
 
 const NAME_SUFFIX: &str = ".node.sealbus.invalid";
@@ -46,7 +46,7 @@ pub struct CertificateKey(Secret);
 /// algorithm can change while it is away.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct CertifiedKeys(BTreeMap<String, Bytes>);
+pub struct CertifiedKeys(NamedKeys);
 
 /// An X.509 certificate, with the facts about it that callers need without parsing it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,7 +83,7 @@ impl CertificateKey {
 
     pub fn public(&self) -> CertifiedKeys {
         let entry = |algorithm: Algorithm| (algorithm.to_string(), self.pair(algorithm).der_bytes().to_vec().into());
-        CertifiedKeys([Algorithm::Ed25519, Algorithm::MlDsa65].map(entry).into())
+        CertifiedKeys([Algorithm::Ed25519, Algorithm::MlDsa65].into_iter().map(entry).collect())
     }
 
     /// The private key for `algorithm`, in PKCS #8.

@@ -17,6 +17,7 @@ mod keys;
 #[cfg(feature = "full")]
 pub mod mesh;
 pub mod module;
+mod named_keys;
 pub mod pad;
 mod pseudonym;
 mod secret;

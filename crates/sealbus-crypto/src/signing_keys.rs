@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::builtin::Signature;
 use crate::builtin::pairwise::{self, PairKey};
 use crate::module::Authenticator;
+use crate::named_keys::NamedKeys;
 use crate::stack::Layer;
 use crate::{Digest, Entropy, NotAuthentic, Secret, digest};
 
@@ -31,7 +32,7 @@ impl SigningKeys {
     pub fn public(&self) -> PublicKeys {
         let key = |algorithm: Signature| algorithm.signer(&self.built_in_seed(algorithm.name())).public_key();
         let built_in = Signature::ALL.map(|algorithm| (algorithm.name().to_owned(), key(algorithm).into()));
-        PublicKeys { built_in: built_in.into(), added: BTreeMap::new() }
+        PublicKeys { built_in: NamedKeys::from_iter(built_in), added: BTreeMap::new() }
     }
 
     pub fn id(&self) -> KeyId {
@@ -75,7 +76,7 @@ impl SigningKeys {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublicKeys {
     /// The keys of built-in authenticators, by the algorithm's name.
-    pub built_in: BTreeMap<String, Bytes>,
+    pub built_in: NamedKeys,
     /// The keys of added authenticators, by [`PublicKeys::name_of_added`].
     pub added: BTreeMap<Digest, Bytes>,
 }

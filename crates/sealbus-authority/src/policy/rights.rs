@@ -117,7 +117,7 @@ pub(super) fn needed_keys(
     let mut needed = PublicKeys::default();
     for layer in authenticators {
         if layer.hash.is_none() {
-            needed.built_in.extend(own.get(layer).map(|key| (layer.name.clone(), key.clone())));
+            own.get(layer).into_iter().for_each(|key| needed.built_in.insert(layer.name.clone(), key.clone()));
         } else {
             let name = PublicKeys::name_of_added(layer);
             needed.added.extend(added.get(&name).map(|key| (name, key.clone())));

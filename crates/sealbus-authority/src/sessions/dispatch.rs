@@ -146,6 +146,7 @@ impl Dispatch {
                 self.registry.note(id, node, &mut report.peers);
                 report.publishing.truncate(MAX_REPORTED);
                 report.subscribing.truncate(MAX_REPORTED);
+                report.subscribing.shrink_to_fit();
                 report.links.iter_mut().for_each(|links| links.truncate(MAX_REPORTED));
                 report.storage.iter_mut().for_each(|storage| storage.logs.truncate(MAX_REPORTED_LOGS));
                 session.observe_runs(&report.publishing);

@@ -43,7 +43,10 @@ impl Verifier {
 
     /// The same key, in the form that verifies batches.
     pub fn for_batches(&self) -> PublicKeys {
-        PublicKeys { built_in: [(ALGORITHM.name().to_owned(), self.0.0.to_vec().into())].into(), ..Default::default() }
+        PublicKeys {
+            built_in: [(ALGORITHM.name().to_owned(), self.0.0.to_vec().into())].into_iter().collect(),
+            ..Default::default()
+        }
     }
 }
 

@@ -12,7 +12,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::handle::Authority;
 
-const MAX_AT_ONCE: usize = 256;
+/// A transaction holds several copies of each of its pads.
+const MAX_AT_ONCE: usize = 32;
 
 /// The queue of joins that wait for a transaction, and the task that commits them.
 pub(super) struct JoinQueue {

@@ -23,7 +23,7 @@ use crate::report::{counted, or_dash, when};
 const MAX_PAD_BYTES: u64 = 1 << 30;
 const MAX_LIST_BYTES: u64 = 64 << 20;
 /// The limit on the pads of one transaction.
-const PAD_BYTES_AT_ONCE: u64 = 4 << 20;
+const PAD_BYTES_AT_ONCE: u64 = 2 << 20;
 
 /// Checks the whole list, and only then invites those on it.
 pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path, text: &str) -> Result<(), Failure> {
