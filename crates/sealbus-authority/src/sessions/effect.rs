@@ -116,7 +116,9 @@ impl<'a> PendingChange<'a> {
         // A process that has reported no run yet may be just about to begin one.
         let may_seal =
             presence.may_be_publishing() && (runs.is_empty() || runs.iter().any(|run| run.stream == stream.id));
-        let lease_end = before.stream(stream.id).unwrap_or(stream).lease_end(presence.leased_at);
+        // One that is behind may not have taken the last lease that it was sent.
+        let end_of = if presence.confirmed < before.revision() { Stream::leases_end } else { Stream::lease_end };
+        let lease_end = end_of(before.stream(stream.id).unwrap_or(stream), presence.leased_at);
         let is_broker = stream.settings.broker.is_some() && stream.relay == Some(node.id);
         let relays = presence.report.links.is_some()
             && (is_broker || after.routing(stream.id).is_some_and(|routing| routing.is_on_a_route(node.id)));

@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use super::cutoff_scans::CutoffScans;
 use super::evidence;
 use super::handle::Authority;
-use super::link::{LinkEvent, LinkSender};
+use super::link::{LinkEvent, LinkSender, Outbound};
 use super::logging::log_changes;
 use super::policy_posts::PolicyPosts;
 use super::presence_queue::PresenceQueue;
@@ -37,7 +37,7 @@ const TRAFFIC_INTERVAL: Duration = Duration::from_secs(2);
 /// The time between those rounds for each link, where that comes to more.
 const TRAFFIC_INTERVAL_PER_LINK: Duration = Duration::from_millis(3);
 /// Events that may wait for the loop. Past this, links wait to send theirs.
-pub(super) const EVENT_QUEUE: usize = 1024;
+pub(super) const EVENT_QUEUE: usize = 256;
 
 type Inbox = mpsc::Receiver<(SessionId, LinkEvent)>;
 
@@ -174,7 +174,7 @@ impl EventLoop {
         if let Some(log) = self.traffic.as_ref().filter(|_| now.distance(self.traffic_requested_at) >= interval) {
             self.traffic_requested_at = now;
             log.end_round(state.streams().map(|stream| stream.id), now);
-            self.links.values().for_each(|link| _ = link.try_send(FromAuthority::ReportTraffic.into()));
+            self.links.values().for_each(|link| _ = link.try_send(Outbound::of(&FromAuthority::ReportTraffic)));
         }
     }
 
@@ -207,7 +207,7 @@ impl EventLoop {
         for (session, message) in outbox.messages {
             // Dropping the sender closes the link, once what is queued has gone out.
             let is_last = matches!(message, FromAuthority::Switch);
-            if self.links.get(&session).is_some_and(|link| link.try_send(message.into()).is_err()) || is_last {
+            if self.links.get(&session).is_some_and(|link| link.try_send(Outbound::of(&message)).is_err()) || is_last {
                 self.links.remove(&session);
             }
         }
@@ -250,7 +250,7 @@ impl EventLoop {
                 let answer = FromAuthority::Mesh(blocking(move || order.fill(&mut SystemEntropy)).await);
                 if let Some(link) = link.upgrade() {
                     drop(turn);
-                    let _ = link.send(answer.into()).await;
+                    let _ = link.send(Outbound::of(&answer)).await;
                 }
             }
         });

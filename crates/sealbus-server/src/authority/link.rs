@@ -17,6 +17,7 @@ use sealbus_proto::wire::management::{
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
+use zeroize::Zeroizing;
 
 use super::handle::Authority;
 use super::joins::JoinQueue;
@@ -39,8 +40,17 @@ pub(super) enum LinkEvent {
     Closed,
 }
 
-/// The sending end of a link's queue. That makes room for 32 messages at once, so they are boxed.
-pub(super) type LinkSender = mpsc::Sender<Box<FromAuthority>>;
+/// The sending end of a link's queue.
+pub(super) type LinkSender = mpsc::Sender<Box<Outbound>>;
+
+/// A message that waits for a link. It is encoded, which takes a fraction of the memory.
+pub(super) struct Outbound(Zeroizing<Vec<u8>>);
+
+impl Outbound {
+    pub(super) fn of(message: &FromAuthority) -> Box<Self> {
+        Self(codec::encode_message(message)).into()
+    }
+}
 
 /// The sending end of the event loop's queue.
 pub(super) type LinkEventSender = mpsc::Sender<(SessionId, LinkEvent)>;
@@ -168,9 +178,7 @@ impl AuthenticatedLink {
         };
         let sending = async {
             while let Some(message) = outbound.recv().await {
-                let encoded = codec::encode_message(&message);
-                drop(message);
-                Box::pin(writer.send_encoded(&encoded)).await?;
+                Box::pin(writer.send_encoded(&message.0)).await?;
             }
             Ok(())
         };
