@@ -1,8 +1,9 @@
 //! Comparing what a subscriber got with what its grants, applied to the plaintext, say that it should have.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use sealbus_model::{ParsedEvent, View};
+use sealbus_model::{Event, ParsedEvent, View};
 use sealbus_proto::subscribe::{Delivery, Notice};
 
 use crate::run_record::{AcceptedEvent, RunRecord};
@@ -36,26 +37,30 @@ pub(crate) fn check_deliveries<'a>(
             // A reader that has had a gap, and has lost a grant meanwhile, may go on by those that it has kept.
             let later = views.range(policy..).filter_map(|(_, later)| later.as_ref());
             let kept = later.filter(|later| later.scopes().iter().all(|scope| view.scopes().contains(scope)));
-            let forms = [view].into_iter().chain(kept).filter_map(|view| Some(view.project(&parsed)?.into_owned()));
-            Some((Vec::from_iter(forms), index < record.acknowledged))
+            let each = [view].into_iter().chain(kept).map(|view| view.project(&parsed).map(Cow::into_owned));
+            Some((Vec::from_iter(each), index < record.acknowledged))
         };
         let mut expected = record.events.iter().enumerate().filter_map(project);
         let (mut is_noticed, mut has_had_gap) = (false, false);
-        let mut note_missing = |missing: usize, is_noticed: bool| {
-            stats.missing += missing;
-            stats.unnoticed += if is_noticed { 0 } else { missing };
+        // The gap that told it stands for the events that only the lost grant covered.
+        let mut note_missing = |forms: &[Option<Event>], is_noticed: bool, has_had_gap: bool| {
+            stats.missing += 1;
+            stats.unnoticed += usize::from(!(is_noticed || (has_had_gap && forms.contains(&None))));
         };
         for delivery in deliveries {
             match delivery {
                 Delivery::Event(received) if received.run == record.run => {
-                    let mut skipped = 0;
-                    let mut next = expected.by_ref().inspect(|_| skipped += 1);
                     has_had_gap |= is_noticed;
-                    next.find(|(forms, _)| {
-                        forms[0] == received.event || (has_had_gap && forms.contains(&received.event))
-                    })
-                    .ok_or_else(|| format!("false, repeated or reordered: {received:?}"))?;
-                    note_missing(skipped - 1, std::mem::take(&mut is_noticed));
+                    let is_it = |form: &Option<Event>| form.as_ref() == Some(&received.event);
+                    loop {
+                        let (forms, _) =
+                            expected.next().ok_or_else(|| format!("false, repeated or reordered: {received:?}"))?;
+                        if is_it(&forms[0]) || (has_had_gap && forms.iter().any(is_it)) {
+                            break;
+                        }
+                        note_missing(&forms, is_noticed, has_had_gap);
+                    }
+                    is_noticed = false;
                     stats.delivered += 1;
                 }
                 Delivery::Notice(Notice::AccessInterrupted { .. }) => is_noticed = true,
@@ -66,7 +71,8 @@ pub(crate) fn check_deliveries<'a>(
                 _ => {}
             }
         }
-        note_missing(expected.filter(|(_, is_acknowledged)| *is_acknowledged).count(), is_noticed);
+        let owed = expected.filter(|(_, is_acknowledged)| *is_acknowledged);
+        owed.for_each(|(forms, _)| note_missing(&forms, is_noticed, has_had_gap));
     }
     let mut events = 0;
     for delivery in deliveries {
