@@ -36,7 +36,9 @@ pub(crate) fn check_deliveries<'a>(
             view.project(&parsed)?;
             // A reader that has had a gap, and has lost a grant meanwhile, may go on by those that it has kept.
             let later = views.range(policy..).filter_map(|(_, later)| later.as_ref());
-            let kept = later.filter(|later| later.scopes().iter().all(|scope| view.scopes().contains(scope)));
+            let is_fewer = |later: &&View| later.scopes().len() < view.scopes().len();
+            let kept =
+                later.filter(is_fewer).filter(|later| later.scopes().iter().all(|scope| view.scopes().contains(scope)));
             let each = [view].into_iter().chain(kept).map(|view| view.project(&parsed).map(Cow::into_owned));
             Some((Vec::from_iter(each), index < record.acknowledged))
         };
@@ -50,12 +52,13 @@ pub(crate) fn check_deliveries<'a>(
         for delivery in deliveries {
             match delivery {
                 Delivery::Event(received) if received.run == record.run => {
-                    has_had_gap |= is_noticed;
                     let is_it = |form: &Option<Event>| form.as_ref() == Some(&received.event);
                     loop {
                         let (forms, _) =
                             expected.next().ok_or_else(|| format!("false, repeated or reordered: {received:?}"))?;
                         if is_it(&forms[0]) || (has_had_gap && forms.iter().any(is_it)) {
+                            // An event that only the wider view shows proves that the reader is still in it.
+                            has_had_gap &= forms.len() == 1 || forms[1..].iter().any(is_it);
                             break;
                         }
                         note_missing(&forms, is_noticed, has_had_gap);
@@ -63,8 +66,10 @@ pub(crate) fn check_deliveries<'a>(
                     is_noticed = false;
                     stats.delivered += 1;
                 }
-                Delivery::Notice(Notice::AccessInterrupted { .. }) => is_noticed = true,
-                Delivery::Notice(Notice::Gap { run, .. }) => is_noticed |= run.is_none_or(|run| run == record.run),
+                Delivery::Notice(Notice::AccessInterrupted { .. }) => (is_noticed, has_had_gap) = (true, true),
+                Delivery::Notice(Notice::Gap { run, .. }) if run.is_none_or(|run| run == record.run) => {
+                    (is_noticed, has_had_gap) = (true, true)
+                }
                 Delivery::Notice(Notice::CannotOpen { run, .. } | Notice::PublisherSilent { run, .. }) => {
                     is_noticed |= *run == record.run
                 }

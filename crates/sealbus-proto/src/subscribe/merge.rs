@@ -212,7 +212,8 @@ impl SubscriberState {
             self.reported_narrowing = Some(policy);
             self.notices.push_back(Notice::AccessInterrupted {});
         }
-        if admitted.events.len() > 0 && self.rights.withdrawal_of(&admitted.after.interval).is_some() {
+        let is_whole = admitted.events.len() > 0 && admitted.lost_to_narrowing.is_none();
+        if is_whole && self.rights.withdrawal_of(&admitted.after.interval).is_some() {
             self.reported_narrowing = None;
         }
         self.note_stack(&admitted);

@@ -97,9 +97,14 @@ impl SubscriberRights {
         began_policy: u64,
         batch: &BatchHeader,
     ) -> Option<Withdrawal> {
-        (interval.view != ViewId::FULL && self.withdrawal_of(interval).is_none()).then_some(())?;
+        (interval.view != ViewId::FULL).then_some(())?;
         let covering = self.withdrawn.iter().filter(|one| one.interval.covers(batch.policy));
-        covering.map(|one| one.withdrawal).find(|one| one.is_partial_loss(began_policy, batch))
+        let own = self.withdrawal_of(interval);
+        covering.map(|one| one.withdrawal).find(|one| match own {
+            None => one.is_partial_loss(began_policy, batch),
+            // A stand-in that has been withdrawn in its turn still lacks what it did, while it is being crossed.
+            Some(own) => one.policy < own.policy && one.is_partly_replaced && one.is_loss(began_policy, batch),
+        })
     }
 
     /// The one interval to read under `policy`. Intervals overlap where history was granted later, or one was

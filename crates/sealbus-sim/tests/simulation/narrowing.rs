@@ -190,6 +190,26 @@ fn revoking_one_grant_leaves_no_silent_hole_in_the_others() {
 }
 
 #[test]
+fn a_stand_in_that_is_being_crossed_still_shows_what_it_lacks() {
+    let mut world = World::new(1, &StreamOptions::default());
+    world.grant("meter", Action::Publish, scope("", ""));
+    give(&mut world, "n = 1", "", false, false);
+    publish(&mut world, 1);
+    ["n = 2", "n = 3"].iter().for_each(|filter| give(&mut world, filter, "", false, false));
+    (1..=3).for_each(|n| publish(&mut world, n));
+    world.change(|draft, _| draft.revoke_grant(4).map(drop));
+    world.settle();
+    world.crash_relay(false);
+    world.subscribe("bob", Position::from_start(), None);
+    world.run_for(seconds(1));
+    world.change(|draft, _| draft.revoke_grant(2).map(drop));
+    world.restart_relay();
+    world.run_for(seconds(20));
+    assert!(!contents(&world, "bob").iter().any(|event| event.contains(r#""n":2"#)));
+    assert_eq!(losses(&world), 1);
+}
+
+#[test]
 fn a_grant_that_remains_keeps_its_past_though_its_view_is_shared() {
     let mut world = wide();
     world.grant("other", Action::Subscribe, scope("", "n"));
