@@ -97,6 +97,22 @@ fn damage_to_a_spool_costs_only_a_few_events() {
 }
 
 #[test]
+fn another_homes_spool_is_refused_and_kept() {
+    let mut domain = Domain::new("", &["bob"]);
+    domain.admin("grant bob publish s");
+    cut_off(&mut domain);
+    domain.write("rows.jsonl", numbered(0..10));
+    domain.run("alice", "pub s rows.jsonl --spool 1MiB", 0);
+    reconnect(&mut domain);
+    let (own, other) = (domain.path("alice/spools"), domain.path("bob/spools"));
+    std::fs::rename(&own, &other).unwrap();
+    domain.run("bob", "pub s --spool 1MiB", 1).says("nothing in this spool decrypts");
+    std::fs::rename(other, own).unwrap();
+    domain.run("alice", "pub s --spool 1MiB", 0);
+    assert_eq!(domain.history("bob"), numbered(0..10));
+}
+
+#[test]
 fn one_process_delivers_what_several_have_left() {
     let mut domain = Domain::new("", &["bob"]);
     cut_off(&mut domain);

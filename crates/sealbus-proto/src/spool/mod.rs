@@ -38,6 +38,8 @@ pub use writes::WRITE_INTERVAL;
 const MEMORY_BYTES: u64 = 16 << 20;
 /// The most gaps that are left out of the count of pending events.
 const MAX_GAPS: usize = 256;
+const UNREADABLE: &str = "nothing in this spool decrypts, so it is another home's, or is damaged throughout; move \
+                          the folder back to that home, or out of this one";
 
 /// The events that one publisher has taken for one stream, and has yet to get acknowledged.
 pub struct Spool<D> {
@@ -99,9 +101,13 @@ enum Delivery {
 pub struct Overflow;
 
 impl<D: Disk> Spool<D> {
-    /// Opens a spool, or makes one, and records on disk that it is in use.
+    /// Opens a spool, or makes one, and records on disk that it is in use. It refuses one of which nothing decrypts,
+    /// since its files would be removed, and the home that wrote them may still deliver them.
     pub fn open(disk: D, key: &Secret, limit_bytes: u64, now: Time) -> io::Result<Self> {
-        let mut spool = Self::load(disk, key, limit_bytes, now)?;
+        let (mut spool, has_block) = Self::load(disk, key, limit_bytes, now)?;
+        if !has_block && spool.files.iter().any(|file| file.bytes > 0) {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, UNREADABLE));
+        }
         let job = spool.write(now, true);
         let name = job.file.name();
         // A full disk may still take an empty file, which shows as well that the spool was not closed.
@@ -110,20 +116,23 @@ impl<D: Disk> Spool<D> {
 
     /// How many events a spool's files have yet to deliver. It changes nothing, so another process may be using them.
     pub fn count_pending(disk: D, key: &Secret) -> io::Result<u64> {
-        Self::load(disk, key, 0, Time::MIN).map(|spool| spool.pending_events(0))
+        Self::load(disk, key, 0, Time::MIN).map(|(spool, _)| spool.pending_events(0))
     }
 
-    fn load(disk: D, key: &Secret, limit_bytes: u64, now: Time) -> io::Result<Self> {
+    /// Also returns whether any block could be read.
+    fn load(disk: D, key: &Secret, limit_bytes: u64, now: Time) -> io::Result<(Self, bool)> {
         let folder = Folder { disk, key: Envelope::new(key).into() };
         let mut files: Vec<SpoolFile> = folder.disk.list()?.into_iter().filter_map(SpoolFile::parse).collect();
         files.sort_unstable();
         let (mut marks, mut end, mut gaps) = (Marks { is_closed: true, ..Marks::default() }, 0, Vec::new());
+        let mut has_block = false;
         for (later, file) in files.iter().rev().enumerate() {
             (marks.is_closed, end) = (false, end.max(file.first));
             if let Some(last) = folder.read(file)?.pop() {
                 (marks, end) =
                     (Marks { is_closed: last.marks.is_closed && later == 0, ..last.marks }, end.max(last.end()));
                 gaps = last.gaps.iter().map(|gap| gap.start..gap.end.min(end)).filter(|gap| !gap.is_empty()).collect();
+                has_block = true;
                 break;
             }
         }
@@ -157,7 +166,7 @@ impl<D: Disk> Spool<D> {
         if !marks.is_closed {
             spool.add(Entry::Interrupted, now);
         }
-        Ok(spool)
+        Ok((spool, has_block))
     }
 
     /// Whether `push` may be called. A full spool makes its publisher wait only while it [`Self::is_draining`].
