@@ -52,9 +52,9 @@ pub struct Server {
 
 impl Server {
     /// Listens, and starts the event loop and the built-in relay.
-    pub fn start(home: &Home, options: ServeOptions) -> BoxFuture<'_, Result<Self, ServerError>> {
+    pub fn start(authority: Authority, options: ServeOptions) -> BoxFuture<'static, Result<Self, ServerError>> {
         Box::pin(async move {
-            let authority = Arc::new(Authority::open(home).await?);
+            let (home, authority) = (&authority.home.clone(), Arc::new(authority));
             let (lock, settings) = (take_lock(home).await?, authority.state().await?.settings().clone());
             // Only on a shared store can a second server run in one home. It then leaves the home's files alone.
             if lock.is_none() && (authority.shared.is_none() || options.listen.is_none()) {

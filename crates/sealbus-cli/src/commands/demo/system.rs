@@ -114,7 +114,7 @@ impl Organisation {
         .await?;
         let traffic = Arc::new(TrafficLog::default());
         let options = ServeOptions { no_relay: true, traffic: Some(traffic.clone()), ..ServeOptions::default() };
-        let server = Server::start(&home, options).await?;
+        let server = Server::start(Authority::open(&home).await?, options).await?;
         let mut organisation = Self { folder, domain, authority, relays: BTreeMap::new(), traffic, server };
         for name in relays {
             organisation.enrol(name, NodeKind::Relay).await?;

@@ -35,15 +35,20 @@ pub(crate) async fn serve(home: &Home, serve: Serve, handler: RequestHandler) ->
     if let Some(url) = store {
         store::move_domain(home, &url, danger_plaintext).await?;
     }
-    if no_relay {
-        check_relay_can_go(home, discard).await?;
-    }
     let log = Arc::new(TrafficLog::default());
     let traffic = (console.is_some() || monitoring.metrics.is_some()).then(|| log.clone());
+    let start = async {
+        let authority = Authority::open(home).await?;
+        if no_relay {
+            check_relay_can_go(&authority, discard).await?;
+        }
+        let options = ServeOptions { listen, advertise, no_relay, certificate_lifetime, traffic };
+        Ok::<_, Failure>(Server::start(authority, options).await?)
+    };
     // After a restore, starting takes as long as the operator has said.
     let server = tokio::select! {
         () = stop.requested() => return Ok(()),
-        started = Server::start(home, ServeOptions { listen, advertise, no_relay, certificate_lifetime, traffic }) => started?,
+        started = start => started?,
     };
     let _uptime = Uptime::begin(home)?;
     server.take_requests(handler);
@@ -72,9 +77,8 @@ pub(crate) async fn serve(home: &Home, serve: Serve, handler: RequestHandler) ->
 
 /// Refuses `--no-relay` if it would put stored events out of reach, unless `--discard` was given. A further server has
 /// no built-in relay, so it turns none off.
-async fn check_relay_can_go(home: &Home, discard: args::Discard) -> Result<(), Failure> {
-    let authority = Authority::open(home).await?;
-    let state = authority.state().await?;
+async fn check_relay_can_go(authority: &Authority, discard: args::Discard) -> Result<(), Failure> {
+    let (home, state) = (authority.home(), authority.state().await?);
     let settings = state.settings();
     let is_first_running = authority.running_servers().await?.iter().any(|address| address == settings.address());
     if !settings.has_relay || is_first_running || !Authority::relay_home(home).path().exists() {
