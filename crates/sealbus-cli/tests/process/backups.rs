@@ -264,6 +264,22 @@ fn restoring_the_wrong_backup_first_revives_nobody_and_loses_no_key() {
 }
 
 #[test]
+fn a_recovery_copy_that_could_not_be_saved_is_saved_with_its_next_part() {
+    let mut domain = Domain::new("", &["bob", "eve"]);
+    domain.write("names", Vec::from_iter((0..300).map(|n| format!("member-{n}"))).join("\n"));
+    domain.admin("invite --from names --out invites --pad 4KiB");
+    domain.relay = None;
+    let folder = domain.path("relay/keepsakes");
+    fs::remove_dir_all(&folder).unwrap();
+    fs::write(&folder, "").unwrap();
+    let relay = domain.start("relay", "relay");
+    eventually(|| relay.stderr(), || relay.stderr().contains("could not help its authority"));
+    fs::remove_file(&folder).unwrap();
+    domain.admin("revoke eve");
+    eventually(|| "a recovery copy".into(), || folder.join("0").exists());
+}
+
+#[test]
 fn a_later_backup_does_not_undo_what_was_done_after_an_earlier_ones_restore() {
     let mut domain = Domain::new("", &["bob"]);
     domain.admin("grant role:staff subscribe s");

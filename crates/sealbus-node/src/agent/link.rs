@@ -147,7 +147,7 @@ impl Connection {
             missing,
             download,
             key_step,
-            recovery_copy: SavedCopy::Missing,
+            recovery_copy: SavedCopy::Broken,
             needs_earlier_keys,
         }
     }
@@ -222,18 +222,19 @@ impl Connection {
 
     /// Fails if the home can be written again after a part was lost, since a new connection brings a whole copy.
     async fn save_recovery_copy(&mut self, epoch: Time, recovery_copy: Bytes, is_appended: bool) -> io::Result<()> {
-        if is_appended && self.recovery_copy == SavedCopy::Missing {
-            return Ok(());
-        }
-        let home = self.state.home.clone();
-        match blocking(move || home.save_recovery_copy(epoch, &recovery_copy, is_appended)).await {
+        let (bytes, is_appended) = match &self.recovery_copy {
+            SavedCopy::Unsaved(start) if is_appended => ([start.clone(), recovery_copy].concat().into(), false),
+            _ => (recovery_copy, is_appended),
+        };
+        let (home, saving) = (self.state.home.clone(), bytes.clone());
+        match blocking(move || home.save_recovery_copy(epoch, &saving, is_appended)).await {
             Ok(()) if is_appended && self.recovery_copy == SavedCopy::Broken => {
                 return Err(io::Error::other("the recovery copy lacks a part"));
             }
             Ok(()) => self.recovery_copy = SavedCopy::Whole,
             Err(error) => {
                 tracing::warn!("{error}; so this node could not help its authority after a restore");
-                self.recovery_copy = if is_appended { SavedCopy::Broken } else { SavedCopy::Missing };
+                self.recovery_copy = if is_appended { SavedCopy::Broken } else { SavedCopy::Unsaved(bytes) };
             }
         }
         Ok(())
@@ -384,6 +385,6 @@ enum SavedCopy {
     Whole,
     /// A later part was lost.
     Broken,
-    /// Not even the first part, so the later ones are of no use.
-    Missing,
+    /// None of it. These are its parts so far, which are tried again with the next.
+    Unsaved(Bytes),
 }
