@@ -138,7 +138,7 @@ impl Envelope {
 
     pub fn seal(&self, mut data: Vec<u8>, context: &[u8]) -> Bytes {
         self.0.seal_in_place_append_tag(fixed_nonce(), Aad::from(context), &mut data).expect("far below the limit");
-        data.into()
+        data.into_boxed_slice().into()
     }
 
     pub fn open(&self, sealed: &[u8], context: &[u8]) -> Result<Zeroizing<Vec<u8>>, NotAuthentic> {

@@ -13,7 +13,7 @@ use sealbus_proto::wire::pad::ChannelKeys;
 
 use super::certificates::certify_node;
 use super::pads::set_pads;
-use super::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, LinkSummary, Node, OWNER, Pads};
+use super::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, LinkSummary, Node, NodeTag, OWNER, Pads};
 use crate::state::{Change, Draft, PolicyError, State};
 
 /// What an operator asks for in inviting a node.
@@ -98,7 +98,7 @@ impl Draft<'_> {
         };
         let link = self.pads_of(id).ok_or(HandshakeError::Unknown)?.link.clone();
         let pad = LinkPad::new(link.current.pad.mixed_with(&shared));
-        let enrolment = Enrolment::Invited { expires_at, candidate: Some((pad.keys(), request.keys.clone())) };
+        let enrolment = Enrolment::Invited { expires_at, candidate: Some((pad.keys(), request.keys.clone()).into()) };
         self.state.nodes.edit(OWNER).update(&id, |node| node.enrolment = enrolment);
         set_pads(self, id, Pads { link, candidate: Some(pad) });
         Ok(JoinReply { share })
@@ -113,11 +113,12 @@ pub(crate) fn add_node(draft: &mut Draft<'_>, id: Option<NodeId>, request: Invit
     draft.changes.push(Change::Invited { name: name.clone(), kind, roles: roles.clone() });
     let enrolment = Enrolment::Invited { expires_at, candidate: None };
     let pads = Pads::new(LinkPad::new(pad.clone()));
+    let alike = roles.last().and_then(|role| draft.state.nodes_tagged(NodeTag::Role(role.clone())).next());
     let node = Node {
         id,
         name: name.clone(),
         kind,
-        roles,
+        roles: alike.map(|other| other.roles.clone()).filter(|shared| **shared == roles).unwrap_or(roles.into()),
         enrolment,
         revoked_at: None,
         address: None,

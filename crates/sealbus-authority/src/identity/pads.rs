@@ -195,7 +195,7 @@ pub(crate) fn add_lost_publisher(draft: &mut Draft<'_>, id: NodeId, name: &NodeN
         id,
         name: name.clone(),
         kind: NodeKind::Member,
-        roles: BTreeSet::new(),
+        roles: Default::default(),
         enrolment: Enrolment::Joined { keys: NodeKeys { signing: signing.clone(), ..keys }, certificate },
         revoked_at: Some(draft.now),
         address: None,

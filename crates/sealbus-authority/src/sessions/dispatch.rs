@@ -39,7 +39,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// at the sessions that have something to do.
 #[derive(Debug, Default)]
 pub struct Dispatch {
-    sessions: BTreeMap<SessionId, ManagementSession>,
+    sessions: BTreeMap<SessionId, Box<ManagementSession>>,
     by_node: BTreeMap<NodeId, Vec<SessionId>>,
     /// The sessions of relays, brokers and other authorities.
     servers: BTreeSet<SessionId>,
@@ -71,8 +71,8 @@ pub struct Dispatch {
 impl Dispatch {
     /// Begins a session with a node that has authenticated under this generation of its pad.
     pub fn open(&mut self, id: SessionId, node: NodeId, generation: u32, now: Time) {
-        self.sessions.insert(id, ManagementSession::new(node, generation, now));
-        self.by_node.entry(node).or_default().push(id);
+        self.sessions.insert(id, ManagementSession::new(node, generation, now).into());
+        self.by_node.entry(node).or_insert_with(|| Vec::with_capacity(1)).push(id);
         self.note_input(id);
     }
 
@@ -197,7 +197,9 @@ impl Dispatch {
             self.due.insert(id);
         }
         for id in self.servers.iter().filter(|_| !state.is_recovering()) {
-            let Some(ManagementSession { presence, storage, .. }) = self.sessions.get_mut(id) else { continue };
+            let Some(ManagementSession { presence, storage, .. }) = self.sessions.get_mut(id).map(Box::as_mut) else {
+                continue;
+            };
             if presence.is_connected && state.relay_name(presence.node).is_some() {
                 all.extend(storage.observe(&state, presence.node, &presence.report, now));
             }

@@ -70,6 +70,7 @@ impl CopyHolders {
             return Vec::new();
         }
         if !self.newest.as_mut().is_some_and(|newest| newest.extend(state, now)) {
+            self.newest = None;
             self.newest = Some(SealedParts::new(state, now));
             self.holders.values_mut().for_each(|parts| *parts = 0);
         }

@@ -43,9 +43,9 @@ impl Draft<'_> {
     pub fn confirm_join(&mut self, key: &LinkKey) -> Result<(), HandshakeError> {
         require_current_key(self, key)?;
         let id = key.greeting.node;
-        if let Enrolment::Invited { candidate: Some((_, keys)), .. } = self.state.nodes[&id].enrolment.clone() {
+        if let Enrolment::Invited { candidate: Some(candidate), .. } = self.state.nodes[&id].enrolment.clone() {
             let pad = candidate_pad(self, id).ok_or(HandshakeError::Unknown)?;
-            complete_join(self, id, pad, keys);
+            complete_join(self, id, pad, candidate.1);
             note_partner_joined(self, id);
         }
         Ok(())

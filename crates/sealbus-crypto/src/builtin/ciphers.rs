@@ -16,6 +16,23 @@ impl Transform for Aead {
     fn with_key(&self, key: &Secret) -> Box<dyn KeyedTransform> {
         Box::new(LessSafeKey::new(UnboundKey::new(self.0, key.expose()).expect("every cipher takes a 256-bit key")))
     }
+
+    fn with_idle_key(&self, key: &Secret) -> Box<dyn KeyedTransform> {
+        Box::new(UnexpandedKey(Self(self.0), key.clone()))
+    }
+}
+
+/// A cipher with a key that is expanded for each use.
+struct UnexpandedKey(Aead, Secret);
+
+impl KeyedTransform for UnexpandedKey {
+    fn forward(&mut self, nonce: u64, context: &[u8], data: &mut Vec<u8>) -> Result<(), Failure> {
+        self.0.with_key(&self.1).forward(nonce, context, data)
+    }
+
+    fn reverse(&mut self, nonce: u64, context: &[u8], data: &mut Vec<u8>) -> Result<(), Failure> {
+        self.0.with_key(&self.1).reverse(nonce, context, data)
+    }
 }
 
 impl KeyedTransform for LessSafeKey {

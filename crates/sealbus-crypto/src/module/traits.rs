@@ -45,6 +45,11 @@ pub trait Transform: Send + Sync {
     /// The greatest length that `forward` makes of `length` bytes.
     fn max_output(&self, length: usize) -> usize;
     fn with_key(&self, key: &Secret) -> Box<dyn KeyedTransform>;
+
+    /// Like `with_key`, for a key that is seldom used. The result may take less memory, and longer for each call.
+    fn with_idle_key(&self, key: &Secret) -> Box<dyn KeyedTransform> {
+        self.with_key(key)
+    }
 }
 
 /// A transform with its key. The host never passes one `nonce` twice to `forward` under one key.

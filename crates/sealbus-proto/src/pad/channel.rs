@@ -28,7 +28,7 @@ impl LinkCipher {
     pub fn new(keys: &ChannelKeys, module: &dyn Transform, session: &[u8], direction: Direction) -> Self {
         let context = [session, &[direction as u8]];
         Self {
-            module: module.with_key(&keys.module_key.derive("sealbus/v1/link-session", &context)),
+            module: module.with_idle_key(&keys.module_key.derive("sealbus/v1/link-session", &context)),
             mac_key: keys.voucher.derive("sealbus/v1/link-mac", &context),
         }
     }

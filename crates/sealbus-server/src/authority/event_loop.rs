@@ -18,7 +18,8 @@ use tokio::time::Instant;
 use super::cutoff_scans::CutoffScans;
 use super::evidence;
 use super::handle::Authority;
-use super::link::{LinkEvent, LinkSender, Outbound};
+use super::link::LinkEvent;
+use super::link_queue::LinkSender;
 use super::logging::log_changes;
 use super::policy_posts::PolicyPosts;
 use super::presence_queue::PresenceQueue;
@@ -174,7 +175,7 @@ impl EventLoop {
         if let Some(log) = self.traffic.as_ref().filter(|_| now.distance(self.traffic_requested_at) >= interval) {
             self.traffic_requested_at = now;
             log.end_round(state.streams().map(|stream| stream.id), now);
-            self.links.values().for_each(|link| _ = link.try_send(Outbound::of(&FromAuthority::ReportTraffic)));
+            self.links.values().for_each(|link| link.0.push(&FromAuthority::ReportTraffic));
         }
     }
 
@@ -205,9 +206,8 @@ impl EventLoop {
         self.request_traffic(&state, system_time());
         let outbox = self.dispatch.poll(&state, system_time());
         for (session, message) in outbox.messages {
-            // Dropping the sender closes the link, once what is queued has gone out.
-            let is_last = matches!(message, FromAuthority::Switch);
-            if self.links.get(&session).is_some_and(|link| link.try_send(Outbound::of(&message)).is_err()) || is_last {
+            self.links.get(&session).inspect(|link| link.0.push(&message));
+            if matches!(message, FromAuthority::Switch) {
                 self.links.remove(&session);
             }
         }
@@ -239,19 +239,12 @@ impl EventLoop {
 
     /// Generates the mesh keys that a session has asked for, off the loop, and sends them if it is still open.
     fn fill(&mut self, session: SessionId, order: KeyOrder) {
-        let (Some(link), key_generation) =
-            (self.links.get(&session).map(mpsc::Sender::downgrade), self.key_generation.clone())
-        else {
-            return;
-        };
+        let Some(queue) = self.links.get(&session).map(|link| link.0.clone()) else { return };
+        let key_generation = self.key_generation.clone();
         self.orders.spawn(async move {
-            let turn = key_generation.acquire().await;
-            if link.strong_count() > 0 {
-                let answer = FromAuthority::Mesh(blocking(move || order.fill(&mut SystemEntropy)).await);
-                if let Some(link) = link.upgrade() {
-                    drop(turn);
-                    let _ = link.send(Outbound::of(&answer)).await;
-                }
+            let _turn = key_generation.acquire().await;
+            if !queue.is_closed() {
+                queue.push(&FromAuthority::Mesh(blocking(move || order.fill(&mut SystemEntropy)).await));
             }
         });
     }

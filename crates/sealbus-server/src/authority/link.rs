@@ -11,24 +11,20 @@ use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
 use sealbus_net::{HandshakePermit, system_time};
 use sealbus_proto::link::REFRESH_INTERVAL;
 use sealbus_proto::wire::enrol::NodeKind;
-use sealbus_proto::wire::management::{
-    FromAuthority, Greeting, HandshakeError, JoinRequest, MAX_MESSAGE_BYTES, Purpose, ToAuthority,
-};
+use sealbus_proto::wire::management::{Greeting, HandshakeError, JoinRequest, MAX_MESSAGE_BYTES, Purpose, ToAuthority};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
-use zeroize::Zeroizing;
 
 use super::handle::Authority;
 use super::joins::JoinQueue;
 use super::link_modules::LinkModules;
+use super::link_queue::{LinkQueue, LinkSender};
 use super::pad_switch;
 
 /// The limit on a member's messages. Only a relay, reporting run ends, or another authority has reason to send more.
 const MAX_MEMBER_MESSAGE_BYTES: usize = 4 << 20;
 const MAX_JOIN_BYTES: usize = 64 << 10;
-/// Snapshots waiting for one node. A node that falls this far behind is disconnected, and starts afresh.
-const OUTBOUND_QUEUE: usize = 64;
 /// The least time between two messages from one link, so that no node can keep the authority to itself.
 const MESSAGE_GAP: Duration = Duration::from_millis(2);
 
@@ -38,18 +34,6 @@ pub(super) enum LinkEvent {
     Opened(Greeting, LinkSender),
     Message(Box<ToAuthority>),
     Closed,
-}
-
-/// The sending end of a link's queue.
-pub(super) type LinkSender = mpsc::Sender<Box<Outbound>>;
-
-/// A message that waits for a link. It is encoded, which takes a fraction of the memory.
-pub(super) struct Outbound(Zeroizing<Vec<u8>>);
-
-impl Outbound {
-    pub(super) fn of(message: &FromAuthority) -> Box<Self> {
-        Self(codec::encode_message(message)).into()
-    }
 }
 
 /// The sending end of the event loop's queue.
@@ -165,8 +149,8 @@ impl AuthenticatedLink {
         let tell = async |event| {
             events.send((session, event)).await.map_err(|_| io::Error::other("the authority is stopping"))
         };
-        let (sender, mut outbound) = mpsc::channel(OUTBOUND_QUEUE);
-        tell(LinkEvent::Opened(*greeting, sender)).await?;
+        let outbound = Arc::new(LinkQueue::default());
+        tell(LinkEvent::Opened(*greeting, LinkSender(outbound.clone()))).await?;
         tell(LinkEvent::Message(first)).await?;
         let receiving = async {
             let mut pace = tokio::time::interval(MESSAGE_GAP);
@@ -177,8 +161,8 @@ impl AuthenticatedLink {
             }
         };
         let sending = async {
-            while let Some(message) = outbound.recv().await {
-                Box::pin(writer.send_encoded(&message.0)).await?;
+            while let Some(message) = outbound.pop().await {
+                Box::pin(writer.send_encoded(&message)).await?;
             }
             Ok(())
         };

@@ -11,6 +11,7 @@ mod handle;
 mod joins;
 mod link;
 mod link_modules;
+mod link_queue;
 mod logging;
 mod migration;
 mod own_presence;

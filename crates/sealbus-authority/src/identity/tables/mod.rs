@@ -4,6 +4,7 @@ mod pads;
 mod unsplit;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use sealbus_crypto::Digest;
@@ -50,7 +51,8 @@ pub struct Node {
     pub id: NodeId,
     pub name: NodeName,
     pub kind: NodeKind,
-    pub roles: BTreeSet<RoleName>,
+    /// Nodes that are invited with the same roles share them.
+    pub roles: Arc<BTreeSet<RoleName>>,
     pub enrolment: Enrolment,
     /// When it was revoked, if it was. A revoked node keeps its pad, so that it can be told so over an authenticated
     /// link.
@@ -161,7 +163,7 @@ pub enum Enrolment {
     /// `candidate` is a join that has been answered but not yet confirmed.
     Invited {
         expires_at: Time,
-        candidate: Option<(ChannelKeys, NodeKeys)>,
+        candidate: Option<Box<(ChannelKeys, NodeKeys)>>,
     },
     Joined {
         keys: NodeKeys,

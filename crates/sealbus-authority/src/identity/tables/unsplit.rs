@@ -1,6 +1,7 @@
 //! A node's row in format versions 1 and 2, which holds its pads.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use sealbus_crypto::certificate::Certificate;
 use sealbus_model::{NodeId, NodeName, RoleName, Time};
@@ -19,7 +20,7 @@ pub(crate) struct NodeWithPads {
     id: NodeId,
     name: NodeName,
     kind: NodeKind,
-    roles: BTreeSet<RoleName>,
+    roles: Arc<BTreeSet<RoleName>>,
     enrolment: EnrolmentWithPad,
     revoked_at: Option<Time>,
     address: Option<String>,
@@ -50,7 +51,13 @@ impl NodeWithPads {
             EnrolmentWithPad::Joined { keys, certificate } => (Enrolment::Joined { keys, certificate }, None),
             EnrolmentWithPad::Invited { expires_at, candidate } => {
                 let (pad, keys) = candidate.unzip();
-                (Enrolment::Invited { expires_at, candidate: pad.as_ref().map(LinkPad::keys).zip(keys) }, pad)
+                (
+                    Enrolment::Invited {
+                        expires_at,
+                        candidate: pad.as_ref().map(LinkPad::keys).zip(keys).map(Box::new),
+                    },
+                    pad,
+                )
             }
         };
         let (pads, link) = (Pads { link: link.clone(), candidate }, LinkSummary::of(&link));

@@ -64,6 +64,8 @@ impl Reconciler {
             None => {}
         }
         let interval = AccessInterval { view, from: self.stamp.policy, to: None };
+        // Most readers never have a second.
+        reader.intervals.reserve_exact(1);
         reader.intervals.push(IntervalRecord {
             interval,
             closed_at: None,

@@ -54,8 +54,13 @@ pub(crate) async fn apply(authority: &Authority, flags: Apply, file: PolicyFile)
     let guard = DiscardGuard::new(authority.home(), discard)?;
     let rehearsed = rehearse(&state, &guard, &streams, &grants).map_err(|failure| failure.at(flags.file.display()))?;
     streams.retain(|wanted| state.stream_named(&wanted.name) != rehearsed.stream_named(&wanted.name));
-    let mut differences = difference(&state, &rehearsed);
-    if !flags.dry_run && !differences.is_empty() {
+    let as_json = flags.json.json;
+    let mut differences = difference(&state, &rehearsed, as_json);
+    if flags.dry_run {
+        for lost in guard.describe(&state, &rehearsed) {
+            say!("warning: this would discard {lost}, and so needs --discard");
+        }
+    } else if !differences.is_empty() {
         for DeclaredStream { name, options, .. } in &streams {
             let stack = options.stack.clone().unwrap_or_default().resolve(&*state).map_err(PolicyError::from)?;
             modules::check_parameters(&state, stack.layers()).await.map_err(|failure| failure.at(name.local()))?;
@@ -73,15 +78,15 @@ pub(crate) async fn apply(authority: &Authority, flags: Apply, file: PolicyFile)
             let prepared = carrier::prepare(&mut logs, options, state.stream_named(name), *dangers, rehearse).await;
             logs.check(prepared.map_err(|failure| failure.at(name.local()))).await?;
         }
-        let committed = logs.conclude(guard.change(authority, |draft| decide(draft, &streams, &grants)).await).await?;
-        differences = difference(&committed.before, &committed.after);
+        // Each of these is as large as the file's policy, so the next step reuses their memory.
+        drop((rehearsed, differences));
+        let change = guard.change(authority, move |draft| decide(draft, &streams, &grants));
+        let committed = logs.conclude(change.await).await?;
         await_effect(authority, &committed).await?;
+        differences = difference(&committed.before, &committed.after, as_json);
     }
-    for lost in guard.describe(&state, &rehearsed).iter().filter(|_| flags.dry_run) {
-        say!("warning: this would discard {lost}, and so needs --discard");
-    }
-    let (json, lines): (Vec<Value>, Vec<String>) = differences.into_iter().unzip();
-    report::print(flags.json.json, &json!({ "applied": !flags.dry_run, "changes": json }), &lines.concat())?;
+    let (json, lines): (Vec<Option<Value>>, Vec<String>) = differences.into_iter().unzip();
+    report::print(as_json, &json!({ "applied": !flags.dry_run, "changes": json }), &lines.concat())?;
     match (counted(lines.len() as u64, "change"), flags.dry_run) {
         _ if lines.is_empty() => say!("the policy is already as the file says"),
         (changes, true) => say!("this would make {changes}; nothing was changed"),
@@ -165,12 +170,12 @@ fn put_stream<'a>(
     draft.state().stream(id).ok_or_else(|| PolicyError::NoSuchStream(name.clone()))
 }
 
-/// The changes to streams and grants, each as JSON and as a line of text.
-fn difference(before: &State, after: &State) -> Vec<(Value, String)> {
+/// The changes to streams and grants, each as a line of text, and as JSON if that is wanted.
+fn difference(before: &State, after: &State, as_json: bool) -> Vec<(Option<Value>, String)> {
     let (now, mut streams) = (system_time(), after.streams().collect::<Vec<_>>());
     streams.sort_by_key(|stream| &stream.name);
-    let mut all: Vec<_> =
-        streams.into_iter().filter_map(|stream| stream_difference(before.stream(stream.id), stream, after)).collect();
+    let changed = streams.into_iter().filter_map(|stream| stream_difference(before.stream(stream.id), stream, after));
+    let mut all: Vec<_> = changed.map(|(json, line)| (as_json.then_some(json), line)).collect();
     for (sign, change, state, other) in [('-', "revoke", before, after), ('+', "grant", after, before)] {
         let in_other: BTreeSet<u64> = other.grants(now).map(|grant| grant.id).collect();
         for grant in state.grants(now).filter(|grant| !in_other.contains(&grant.id)) {
@@ -183,7 +188,7 @@ fn difference(before: &State, after: &State) -> Vec<(Value, String)> {
             ];
             let terms: String = terms.into_iter().flatten().collect();
             all.push((
-                json!({ "change": change, "grant": access::grant_json(state, grant) }),
+                as_json.then(|| json!({ "change": change, "grant": access::grant_json(state, grant) })),
                 format!("{sign} {who} may {action} on {stream}: {scope}{terms}\n"),
             ));
         }
