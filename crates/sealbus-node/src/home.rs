@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+#[cfg(feature = "full")]
+use std::sync::Arc;
 use std::{fs, io};
 
 use bytes::Bytes;
@@ -22,7 +24,7 @@ use sealbus_proto::wire::management::{DiskSpace, MAX_RECOVERY_COPIES};
 use sealbus_proto::wire::policy::PublishPolicy;
 use sealbus_proto::wire::snapshot::PolicyHead;
 #[cfg(feature = "full")]
-use sealbus_proto::wire::snapshot::{Delta, RelayAssignment};
+use sealbus_proto::wire::snapshot::{Delta, RelayAssignment, Snapshot};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use zeroize::Zeroizing;
 
@@ -161,24 +163,26 @@ impl Home {
         let (earlier, [base, path, mark]) = (journal.take(), [LEASE, JOURNAL, MARK].map(|name| self.0.join(name)));
         let _lock = self.lock(LEASE)?;
         *journal = earlier.and_then(|journal| journal.append(lease, deltas, [&base, &path, &mark]));
-        if journal.is_none() && self.write_newer_lease(lease).inspect_err(|_| self.remove_outdated_lease(lease))? {
+        if journal.is_none() && self.write_newer_lease(lease)? {
             *journal = Journal::begin(lease, &base).ok();
         }
         Ok(())
     }
 
     /// Removes a relay's stored lease if one that takes a right back could not be saved. After a restart, the relay
-    /// would otherwise offer publishers a key that has been revoked. The caller holds the lease's lock.
+    /// would otherwise offer publishers a key that has been revoked.
+    ///
+    /// It opens no file if it is given the snapshot `before`, since the save may have failed for want of descriptors.
     #[cfg(feature = "full")]
-    pub(crate) fn remove_outdated_lease(&self, unsaved: &Lease) {
+    pub(crate) fn remove_outdated_lease(&self, before: Option<Arc<Snapshot>>, unsaved: &Lease) {
         let is_narrowed = |old: &RelayAssignment| {
             unsaved.snapshot.config.carried.get(old.stream.id).is_some_and(|new| {
-                old.readers.iter().any(|reader| new.readers.get(reader.id) != Some(reader))
-                    || old.publishers.iter().any(|publisher| !new.publishers.contains(publisher))
+                let publishers: BTreeSet<_> = new.publishers.iter().map(|(id, _)| id).collect();
+                old.narrowing != new.narrowing || old.publishers.iter().any(|(id, _)| !publishers.contains(id))
             })
         };
-        let is_outdated = |stored: Lease| stored.snapshot.config.carried.iter().any(is_narrowed);
-        if self.lease().ok().flatten().is_some_and(is_outdated) {
+        let before = before.or_else(|| Some(self.lease().ok()??.snapshot));
+        if before.is_some_and(|before| before.config.carried.iter().any(is_narrowed)) {
             let _ = fs::remove_file(self.0.join(LEASE));
         }
     }

@@ -115,13 +115,23 @@ fn a_relay_that_cannot_save_a_revocation_keeps_no_older_lease() {
     let Process { home, mut lease, .. } = Process::new(&folder, RELAY);
     let carried = &mut Arc::make_mut(&mut lease.snapshot).config.carried;
     let mut assignment = carried[0].clone();
-    assignment.stream.policy += 1;
+    (assignment.stream.policy, assignment.readers) = (assignment.stream.policy + 1, Default::default());
     carried.insert(assignment.clone());
-    home.remove_outdated_lease(&lease);
+    home.remove_outdated_lease(None, &lease);
     assert!(home.lease().unwrap().is_some());
-    assignment.readers = Default::default();
+    let before = lease.clone();
+    assignment.narrowing = Some(1);
     Arc::make_mut(&mut lease.snapshot).config.carried.insert(assignment);
-    home.remove_outdated_lease(&lease);
+    home.remove_outdated_lease(None, &lease);
+    assert!(home.lease().unwrap().is_none());
+
+    // A lost publisher counts too, and the stored lease need not be readable.
+    fs::write(folder.path().join("lease"), "").unwrap();
+    let mut unsaved = before.clone();
+    let mut assignment = before.snapshot.config.carried.iter().find(|one| !one.publishers.is_empty()).unwrap().clone();
+    assignment.publishers.pop();
+    Arc::make_mut(&mut unsaved.snapshot).config.carried.insert(assignment);
+    home.remove_outdated_lease(Some(before.snapshot), &unsaved);
     assert!(home.lease().unwrap().is_none());
 }
 

@@ -115,7 +115,7 @@ impl Draft<'_> {
             least_version: 0,
             lineage: Default::default(),
             policy_head: 0,
-            longer_lease: None,
+            former_leases: Vec::new(),
             views: Default::default(),
             readers: Default::default(),
             publishers: Default::default(),
@@ -133,8 +133,8 @@ impl Draft<'_> {
         self.state.require_recovered()?;
         let mut stream = own_stream(self, name)?.clone();
         if stream.policy > 0 && options.lease.is_some_and(|lease| lease < stream.settings.lease) {
-            let unexpired = stream.longer_lease.filter(|(at, lease)| self.now < *at + *lease).map(|(_, lease)| lease);
-            stream.longer_lease = Some((self.now, unexpired.unwrap_or_default().max(stream.settings.lease)));
+            stream.former_leases.retain(|(_, lease)| *lease > stream.settings.lease);
+            stream.former_leases.push((self.now, stream.settings.lease));
         }
         let StreamSettings { stack, lease, retention, rotate_every, rate, bandwidth, .. } = &mut stream.settings;
         // Publishers take up a rate only with a new policy, where they can sign the change.

@@ -60,10 +60,11 @@ pub(crate) fn sweep_streams(draft: &mut Draft<'_>) {
     draft.state.runs.edit(OWNER).retain(|_, runs| !runs.0.is_empty());
 }
 
-/// Drops the keys, views, intervals, lost rights and former relays that no retained event can need.
+/// Drops the keys, views, intervals, lost rights, former leases and former relays that no retained event can need.
 fn forget_unneeded(stream: &mut Stream, now: Time) {
     let (horizon, expired) = (now - stream.key_memory(), now - stream.facts().late_arrival_window());
     stream.key_server.iter_mut().for_each(|server| server.forget_expired(now));
+    stream.former_leases.retain(|(shortened_at, _)| *shortened_at >= horizon);
     stream.former_relays.retain(|_, left_at| *left_at >= expired);
     stream.views.update_where(
         |record| record.keys.values().any(|key| key.end.is_some_and(|end| end.at < horizon)),

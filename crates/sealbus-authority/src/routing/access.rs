@@ -136,6 +136,7 @@ pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId, li
     let publishers: BTreeMap<NodeId, Option<Time>> = publishers.map(|(id, publisher)| (*id, publisher.until)).collect();
     Some(RelayAssignment {
         stream: stream.facts(),
+        narrowing: stream.lineage.last(),
         policies: state.sealed_policies(stream, |id| publishers.contains_key(&id)),
         publishers: publishers.into_iter().collect(),
         readers: carried_readers(state, stream, relay, readers).filter_map(|(_, reader)| reader).collect(),

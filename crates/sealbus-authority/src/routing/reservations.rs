@@ -73,7 +73,8 @@ pub(crate) fn set_reservations(
 pub(crate) fn forget_old_routes(draft: &mut Draft<'_>) {
     let (state, now) = (draft.state.clone(), draft.now);
     let lease = |id: StreamId| {
-        state.stream(id).map(|stream| stream.settings.lease).or_else(|| state.imported(id).map(|facts| facts.lease))
+        let own = state.stream(id).map(|stream| stream.facts().longest_lease());
+        own.or_else(|| state.imported(id).map(|facts| facts.longest_lease()))
     };
     let is_recent = |id: StreamId, at: Time| lease(id).is_some_and(|lease| now < at + lease);
     let reservations = draft.state.reservations.edit(OWNER);

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use sealbus_model::{NodeId, NodeName, StreamId, StreamName, Time};
 
 use super::presence::Presence;
+use crate::identity::tables::Node;
 use crate::policy::tables::Stream;
 use crate::routing::tables::Routing;
 use crate::state::State;
@@ -82,8 +83,14 @@ impl<'a> PendingChange<'a> {
         for one in members.into_iter().filter(|one| one.may_be_publishing()) {
             publishing.entry(one.node).or_default().push(one);
         }
-        let mut stragglers = Vec::new();
+        let (mut stragglers, present) = (Vec::new(), presence.iter().map(|one| one.node).collect::<BTreeSet<_>>());
+        let absent: Vec<&Node> = self
+            .after
+            .relays()
+            .filter(|relay| is_serving && relay.has_joined() && !present.contains(&relay.id))
+            .collect();
         for stream in &self.streams {
+            stragglers.extend(absent.iter().filter_map(|relay| self.absent_relay(relay, stream, now)));
             let earlier = self.before.stream(stream.id).into_iter().flat_map(|old| old.publishers.keys());
             let concerned = earlier.filter_map(|id| publishing.get(id)).flatten().chain(&servers);
             stragglers.extend(concerned.filter_map(|one| self.straggler(one, stream, now)));
@@ -129,6 +136,14 @@ impl<'a> PendingChange<'a> {
             lease_end,
             is_connected: presence.is_connected,
         })
+    }
+
+    /// A relay that is not connected, as a straggler on `stream`, if it carries that and a reader has lost something.
+    fn absent_relay(&self, relay: &Node, stream: &Stream, now: Time) -> Option<Straggler> {
+        self.before.routing(stream.id).filter(|routing| routing.is_on_a_route(relay.id))?;
+        let old = self.before.stream(stream.id).filter(|old| stream.is_narrower_than(old))?;
+        let (node, stream) = (relay.name.clone(), stream.name.clone());
+        Some(Straggler { node, stream, lease_end: old.leases_end(now), is_connected: false })
     }
 
     /// The publishers that have not confirmed a change which took something from a reader, and are not stragglers.

@@ -121,6 +121,7 @@ fn broker_relay_assignment(state: &State, stream: &Stream, broker: NodeId) -> Re
     let readers = state.admin().map(|node| node.id).into_iter().chain([broker]);
     RelayAssignment {
         stream: stream.facts(),
+        narrowing: stream.lineage.last(),
         policies: state.sealed_policies(stream, |_| true),
         publishers: current.map(|(id, publisher)| (*id, publisher.until)).collect(),
         readers: readers

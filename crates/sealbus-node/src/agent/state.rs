@@ -149,7 +149,7 @@ impl AgentState {
         drop(status);
         let (clock_offset, booted_at) = (self.clock.system_offset(), Some(self.clock.booted_at()));
         let stored = Lease { clock_offset, booted_at, ..lease.clone() };
-        let saved = if self.enclave.is_some() { Ok(()) } else { self.save_lease(&stored) };
+        let saved = if self.enclave.is_some() { Ok(()) } else { self.save_lease(&stored, earlier) };
         let is_saved = saved.is_ok();
         if let Err(error) = self.modules.approver(&lease.snapshot.config.successions).and(saved) {
             tracing::warn!("{error}; after a restart this node will need its authority");
@@ -158,13 +158,14 @@ impl AgentState {
     }
 
     #[cfg(feature = "full")]
-    fn save_lease(&self, lease: &Lease) -> Result<(), HomeError> {
+    fn save_lease(&self, lease: &Lease, before: Option<Arc<Snapshot>>) -> Result<(), HomeError> {
         let (deltas, journal) = &mut *self.journal.lock();
-        self.home.save_changed_lease(lease, std::mem::take(deltas), journal)
+        let saved = self.home.save_changed_lease(lease, std::mem::take(deltas), journal);
+        saved.inspect_err(|_| self.home.remove_outdated_lease(before, lease))
     }
 
     #[cfg(not(feature = "full"))]
-    fn save_lease(&self, lease: &Lease) -> Result<(), HomeError> {
+    fn save_lease(&self, lease: &Lease, _: Option<Arc<Snapshot>>) -> Result<(), HomeError> {
         self.home.save_lease(lease)
     }
 

@@ -55,7 +55,7 @@ fn leases(state: &State, presence: &[Presence], now: Time) -> impl Iterator<Item
     let lost = presence.iter().filter(|one| !one.is_connected);
     let runs = lost.flat_map(|one| one.report.publishing.iter().map(move |run| (one, run.stream)));
     let of_publishers = runs.filter_map(|(one, stream)| {
-        let ends = Some(state.stream(stream)?.lease_end(one.leased_at));
+        let ends = Some(state.stream(stream)?.leases_end(one.leased_at));
         let note = format!("cut off, or killed, while publishing on {}", status::stream_name(state, stream));
         Some(Expiry { is_fine: false, ends, what: "lease", whose: state.node(one.node)?.name.local().into(), note })
     });

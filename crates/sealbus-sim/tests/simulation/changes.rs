@@ -156,6 +156,40 @@ fn a_lease_that_was_given_before_leases_were_shortened_still_counts_as_long() {
 }
 
 #[test]
+fn what_is_sealed_on_a_longer_lease_stays_readable_after_leases_are_shortened() {
+    let options =
+        |lease| StreamOptions { lease: Some(seconds(lease)), retain: Some(seconds(300)), ..Default::default() };
+    let mut world = populated(0, &options(1200));
+    ["meter", "relay"].iter().for_each(|node| world.set_cut_off(node, true));
+    world.change(|draft, stream| draft.set_stream(stream, &options(60)).map(drop));
+    world.revoke("north");
+    let keys = |world: &World| world.state().streams().next().unwrap().key_memory();
+    world.run_for(seconds(900));
+    publish_bursts(&mut world, &["meter"], 5);
+    ["meter", "relay"].iter().for_each(|node| world.set_cut_off(node, false));
+    wind_down(&mut world);
+    assert_complete(&world, "full", 0);
+    assert!(keys(&world) > seconds(2400));
+    world.run_for(seconds(2400));
+    assert!(keys(&world) < seconds(600));
+}
+
+#[test]
+fn a_revocation_names_a_relay_that_is_not_connected() {
+    let mut world = populated(0, &StreamOptions::default());
+    let mut stragglers = |change: fn(&mut World)| {
+        let before = world.state().clone();
+        change(&mut world);
+        PendingChange::between(&before, world.state()).effect(world.state(), &[], true, world.now()).stragglers
+    };
+    assert!(stragglers(|world| world.rotate()).is_empty());
+    let late = stragglers(|world| world.revoke("north"));
+    assert!(
+        matches!(&late[..], [relay] if !relay.is_connected && world.state().node_named(&relay.node).unwrap().kind.is_server())
+    );
+}
+
+#[test]
 fn a_change_reaches_more_subscribers_than_one_round_takes() {
     let mut world = World::new(0, &StreamOptions::default());
     let names = Vec::from_iter((0..130).map(|number| format!("m{number}")));

@@ -84,6 +84,7 @@ impl FakePeer {
                 relay,
                 RelayAssignment {
                     bridge: None,
+                    narrowing: None,
                     copying: Default::default(),
                     stream,
                     publishers: Vec::new(),

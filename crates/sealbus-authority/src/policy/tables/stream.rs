@@ -68,13 +68,13 @@ pub struct Stream {
     /// The lowest number for later keys, and for generations of a mesh. A restore raises it past any that it lost.
     pub(in crate::policy) least_version: u32,
     #[serde(default)]
-    pub(in crate::policy) lineage: Lineage,
+    pub(crate) lineage: Lineage,
     /// The number of the head that brought the present policy version.
     #[serde(default)]
     pub(in crate::policy) policy_head: u64,
-    /// When its lease was last shortened, and the longest that a node may hold from before then.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(in crate::policy) longer_lease: Option<(Time, Duration)>,
+    /// Each time at which its lease was shortened, with the lease until then. The oldest is first, and is the longest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(in crate::policy) former_leases: Vec<(Time, Duration)>,
     /// Each of these, and each reader and publisher, has a row of its own. Only a row of an earlier format holds them.
     #[serde(default, skip_serializing)]
     pub(crate) views: Records<ViewId, ViewRecord>,
@@ -168,6 +168,7 @@ impl Stream {
             name: self.name.clone(),
             policy: self.policy,
             lease,
+            former_lease: self.former_leases.first().map(|(_, lease)| *lease),
             retention,
             rate,
             bandwidth,
@@ -253,20 +254,21 @@ impl Stream {
 
     /// The latest end of any lease that was given by this time.
     pub fn leases_end(&self, given_by: Time) -> Time {
-        let earlier = self.longer_lease.map(|(shortened_at, lease)| given_by.min(shortened_at) + lease);
-        earlier.into_iter().fold(given_by + self.settings.lease, Time::max)
+        let earlier = self.former_leases.iter().map(|(shortened_at, lease)| given_by.min(*shortened_at) + *lease);
+        earlier.fold(given_by + self.settings.lease, Time::max)
     }
 
     /// The end of the lease that was given at this time.
     pub fn lease_end(&self, given_at: Time) -> Time {
-        let earlier = self.longer_lease.filter(|(shortened_at, _)| given_at <= *shortened_at);
-        given_at + earlier.map_or(self.settings.lease, |(_, lease)| lease.max(self.settings.lease))
+        let earlier = self.former_leases.iter().find(|(shortened_at, _)| given_at <= *shortened_at);
+        given_at + earlier.map_or(self.settings.lease, |(_, lease)| self.settings.lease.max(*lease))
     }
 
     /// How long a key is kept after its last use. This includes a further lease, to allow for a snapshot that is that
     /// old.
     pub fn key_memory(&self) -> Duration {
-        self.facts().late_arrival_window() + self.settings.lease
+        let facts = self.facts();
+        facts.late_arrival_window() + facts.longest_lease()
     }
 
     /// When publishers were first told to seal this view, or to sign it again after `pairwise-mac`. `None` if they do

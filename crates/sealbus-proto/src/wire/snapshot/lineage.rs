@@ -22,9 +22,14 @@ impl Lineage {
         self.latest.drain(..self.latest.len().saturating_sub(MAX_NAMED));
     }
 
+    /// The id of the latest. `None` if there has been none.
+    pub fn last(&self) -> Option<u64> {
+        self.latest.last().copied()
+    }
+
     /// Whether it has all of `earlier`'s narrowings. One that has had too many since to tell is taken to.
     pub(crate) fn includes(&self, earlier: &Self) -> bool {
         let has_forgotten = self.count.saturating_sub(earlier.count) >= MAX_NAMED as u64;
-        has_forgotten || earlier.latest.last().is_none_or(|id| self.latest.contains(id))
+        has_forgotten || earlier.last().is_none_or(|id| self.latest.contains(&id))
     }
 }

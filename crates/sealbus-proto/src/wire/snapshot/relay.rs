@@ -24,6 +24,9 @@ pub struct RelayAssignment {
     /// Each publisher's policy, encrypted to it. A stream with very many publishers has it for only some.
     #[serde(default)]
     pub policies: BTreeMap<NodeId, Bytes>,
+    /// The id of the stream's latest narrowing or rotation, after which earlier policies must not be offered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub narrowing: Option<u64>,
     pub readers: SortedList<CarriedReader>,
     #[serde(rename = "awaited_ends")]
     pub cutoff_requests: Vec<CutoffRequest>,

@@ -19,6 +19,9 @@ pub struct StreamInfo {
     pub policy: u64,
     /// How long a node may use the stream without hearing from the authority.
     pub lease: Duration,
+    /// A longer lease that the stream has had, for as long as what was sealed under it may be retained.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former_lease: Option<Duration>,
     pub retention: Retention,
     /// The declared rate of its events, if it has one.
     pub rate: Option<Rate>,
@@ -43,10 +46,15 @@ impl StreamInfo {
         self.leased_at.map_or(issued_at, |at| at.min(issued_at))
     }
 
+    /// The longest lease under which anything that is retained can have been sealed.
+    pub fn longest_lease(&self) -> Duration {
+        self.lease.max(self.former_lease.unwrap_or_default())
+    }
+
     /// How long after a change something sealed before it can still turn up: a publisher that was cut off goes on
     /// for its lease, and the relay then keeps what it sent, for up to an eighth longer than it must.
     pub fn late_arrival_window(&self) -> Duration {
-        self.lease + self.retention.time + self.retention.time / 8 + Duration::from_secs(120)
+        self.longest_lease() + self.retention.time + self.retention.time / 8 + Duration::from_secs(120)
     }
 }
 
