@@ -178,7 +178,9 @@ impl Home {
         let is_narrowed = |old: &RelayAssignment| {
             unsaved.snapshot.config.carried.get(old.stream.id).is_some_and(|new| {
                 let publishers: BTreeSet<_> = new.publishers.iter().map(|(id, _)| id).collect();
-                old.narrowing != new.narrowing || old.publishers.iter().any(|(id, _)| !publishers.contains(id))
+                old.narrowing != new.narrowing
+                    || old.publishers.iter().any(|(id, _)| !publishers.contains(id))
+                    || old.readers.iter().any(|reader| new.readers.get(reader.id).is_none())
             })
         };
         let before = before.or_else(|| Some(self.lease().ok()??.snapshot));

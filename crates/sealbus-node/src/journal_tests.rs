@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sealbus_model::StreamId;
 use sealbus_proto::link::Lease;
-use sealbus_proto::wire::snapshot::{AssignmentChange, Delta, Snapshot};
+use sealbus_proto::wire::snapshot::{AssignmentChange, Delta, RelayAssignment, Snapshot};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use tempfile::TempDir;
 
@@ -115,7 +115,7 @@ fn a_relay_that_cannot_save_a_revocation_keeps_no_older_lease() {
     let Process { home, mut lease, .. } = Process::new(&folder, RELAY);
     let carried = &mut Arc::make_mut(&mut lease.snapshot).config.carried;
     let mut assignment = carried[0].clone();
-    (assignment.stream.policy, assignment.readers) = (assignment.stream.policy + 1, Default::default());
+    assignment.stream.policy += 1;
     carried.insert(assignment.clone());
     home.remove_outdated_lease(None, &lease);
     assert!(home.lease().unwrap().is_some());
@@ -125,14 +125,16 @@ fn a_relay_that_cannot_save_a_revocation_keeps_no_older_lease() {
     home.remove_outdated_lease(None, &lease);
     assert!(home.lease().unwrap().is_none());
 
-    // A lost publisher counts too, and the stored lease need not be readable.
-    fs::write(folder.path().join("lease"), "").unwrap();
-    let mut unsaved = before.clone();
-    let mut assignment = before.snapshot.config.carried.iter().find(|one| !one.publishers.is_empty()).unwrap().clone();
-    assignment.publishers.pop();
-    Arc::make_mut(&mut unsaved.snapshot).config.carried.insert(assignment);
-    home.remove_outdated_lease(Some(before.snapshot), &unsaved);
-    assert!(home.lease().unwrap().is_none());
+    // A lost publisher or reader counts too, and the stored lease need not be readable.
+    let held = before.snapshot.config.carried[0].clone();
+    let without_publishers = RelayAssignment { publishers: Vec::new(), ..held.clone() };
+    for assignment in [without_publishers, RelayAssignment { readers: Default::default(), ..held }] {
+        fs::write(folder.path().join("lease"), "").unwrap();
+        let mut unsaved = before.clone();
+        Arc::make_mut(&mut unsaved.snapshot).config.carried.insert(assignment);
+        home.remove_outdated_lease(Some(before.snapshot.clone()), &unsaved);
+        assert!(home.lease().unwrap().is_none());
+    }
 }
 
 #[test]

@@ -133,7 +133,8 @@ pub(super) fn entitled_part(
 /// Whether a foreign stream has the id of its name, and settings that this authority would allow for its own.
 fn are_valid_facts(facts: &StreamInfo) -> bool {
     facts.id == stream_id(&facts.name, *facts.id.as_bytes())
-        && (MIN_LEASE..=MAX_LEASE).contains(&facts.lease)
+        && facts.lease >= MIN_LEASE
+        && facts.longest_lease() <= MAX_LEASE
         && facts.retention.time <= MAX_RETENTION
         && facts.bandwidth.is_none_or(|bandwidth| bandwidth >= MIN_BANDWIDTH)
 }

@@ -138,10 +138,14 @@ impl<'a> PendingChange<'a> {
         })
     }
 
-    /// A relay that is not connected, as a straggler on `stream`, if it carries that and a reader has lost something.
+    /// A relay that is not connected, as a straggler on `stream`, if it carries that and a member has lost a right.
     fn absent_relay(&self, relay: &Node, stream: &Stream, now: Time) -> Option<Straggler> {
         self.before.routing(stream.id).filter(|routing| routing.is_on_a_route(relay.id))?;
-        let old = self.before.stream(stream.id).filter(|old| stream.is_narrower_than(old))?;
+        let old = self.before.stream(stream.id)?;
+        let has_lost_publisher = stream.publishers.changes_since(&old.publishers).any(|(_, was, is)| {
+            was.is_some_and(|was| was.current.is_some()) && is.is_none_or(|is| is.current.is_none())
+        });
+        (has_lost_publisher || stream.is_narrower_than(old)).then_some(())?;
         let (node, stream) = (relay.name.clone(), stream.name.clone());
         Some(Straggler { node, stream, lease_end: old.leases_end(now), is_connected: false })
     }

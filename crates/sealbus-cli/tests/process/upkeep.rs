@@ -116,7 +116,7 @@ fn a_policy_command_names_a_publisher_that_does_not_confirm() {
     let domain = Domain::new("", &["bob"]);
     let publisher = domain.start("alice", "pub s");
     publisher.signal(Signal::STOP);
-    domain.admin("revoke bob").says("alice has not confirmed").says("until its lease ends at 20");
+    domain.admin("revoke bob").says("alice has not confirmed").says("until its lease ends, by 20");
     publisher.signal(Signal::CONT);
     publisher.exits(0);
 }

@@ -101,13 +101,9 @@ enum Delivery {
 pub struct Overflow;
 
 impl<D: Disk> Spool<D> {
-    /// Opens a spool, or makes one, and records on disk that it is in use. It refuses one of which nothing decrypts,
-    /// since its files would be removed, and the home that wrote them may still deliver them.
+    /// Opens a spool, or makes one, and records on disk that it is in use.
     pub fn open(disk: D, key: &Secret, limit_bytes: u64, now: Time) -> io::Result<Self> {
-        let (mut spool, has_block) = Self::load(disk, key, limit_bytes, now)?;
-        if !has_block && spool.files.iter().any(|file| file.bytes > 0) {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, UNREADABLE));
-        }
+        let mut spool = Self::load(disk, key, limit_bytes, now)?;
         let job = spool.write(now, true);
         let name = job.file.name();
         // A full disk may still take an empty file, which shows as well that the spool was not closed.
@@ -116,11 +112,11 @@ impl<D: Disk> Spool<D> {
 
     /// How many events a spool's files have yet to deliver. It changes nothing, so another process may be using them.
     pub fn count_pending(disk: D, key: &Secret) -> io::Result<u64> {
-        Self::load(disk, key, 0, Time::MIN).map(|(spool, _)| spool.pending_events(0))
+        Self::load(disk, key, 0, Time::MIN).map(|spool| spool.pending_events(0))
     }
 
-    /// Also returns whether any block could be read.
-    fn load(disk: D, key: &Secret, limit_bytes: u64, now: Time) -> io::Result<(Self, bool)> {
+    /// Fails if nothing decrypts. Those files would be removed, and the home that wrote them may still deliver them.
+    fn load(disk: D, key: &Secret, limit_bytes: u64, now: Time) -> io::Result<Self> {
         let folder = Folder { disk, key: Envelope::new(key).into() };
         let mut files: Vec<SpoolFile> = folder.disk.list()?.into_iter().filter_map(SpoolFile::parse).collect();
         files.sort_unstable();
@@ -135,6 +131,11 @@ impl<D: Disk> Spool<D> {
                 has_block = true;
                 break;
             }
+        }
+        // The folder is listed again, since a process that is using it may have removed what was not found.
+        let is_unread = |file: SpoolFile| file.bytes > 0 && files.contains(&file);
+        if !has_block && folder.disk.list()?.into_iter().filter_map(SpoolFile::parse).any(is_unread) {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, UNREADABLE));
         }
         let mut spool = Self {
             folder,
@@ -166,7 +167,7 @@ impl<D: Disk> Spool<D> {
         if !marks.is_closed {
             spool.add(Entry::Interrupted, now);
         }
-        Ok((spool, has_block))
+        Ok(spool)
     }
 
     /// Whether `push` may be called. A full spool makes its publisher wait only while it [`Self::is_draining`].

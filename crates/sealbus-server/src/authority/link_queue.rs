@@ -36,7 +36,7 @@ impl LinkQueue {
     pub(super) fn push(&self, message: &FromAuthority) {
         let (encoded, mut state) = (codec::encode_message(message), self.state.lock());
         let bytes: usize = state.waiting.iter().map(|one| one.len()).sum();
-        state.is_closed |= state.waiting.len() >= MAX_WAITING || bytes >= MAX_WAITING_BYTES;
+        state.is_closed |= state.waiting.len() >= MAX_WAITING || bytes + encoded.len() > MAX_WAITING_BYTES;
         if !state.is_closed {
             state.waiting.push_back(encoded);
         }

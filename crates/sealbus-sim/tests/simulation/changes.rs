@@ -184,6 +184,7 @@ fn a_revocation_names_a_relay_that_is_not_connected() {
     };
     assert!(stragglers(|world| world.rotate()).is_empty());
     let late = stragglers(|world| world.revoke("north"));
+    assert_eq!(stragglers(|world| world.revoke("meter")).len(), 1);
     assert!(
         matches!(&late[..], [relay] if !relay.is_connected && world.state().node_named(&relay.node).unwrap().kind.is_server())
     );

@@ -220,6 +220,17 @@ fn a_peer_cannot_take_the_id_of_another_domains_stream() {
 }
 
 #[test]
+fn a_peer_cannot_state_an_endless_former_lease() {
+    let mut peer = FakePeer::new();
+    let id = stream_id(&"theirs@clinic".parse().unwrap(), [7; 16]);
+    let mut assignment = peer.asks_to_carry(vec![(id, Vec::new())]).remove(0);
+    assignment.stream.former_lease = Some(Duration::MAX);
+    let relay = peer.world.state().relays().next().unwrap().id;
+    peer.sends(FederationUpdate { carried: vec![(relay, assignment)], ..FederationUpdate::default() });
+    assert!(peer.world.state().snapshot(relay, peer.world.now()).unwrap().config.carried.get(id).is_none());
+}
+
+#[test]
 fn a_peer_cannot_make_a_snapshot_too_large_to_send() {
     let mut peer = FakePeer::new();
     let feed = Feed { upstream: vec![peer.world.state().relays().next().unwrap().id; 60], downstream: Vec::new() };

@@ -101,6 +101,9 @@ pub(crate) async fn run(authority: &Authority, command: StreamCommand, files: Cr
                  pause at {MAX_SCHEDULED_KEYS} keys"
             );
             say!("help: rotate every {} or more, or shorten --retain and --lease", describe_duration(sustainable));
+            if let Some(former) = stream.facts().former_lease {
+                say!("note: the earlier lease of {} counts until its events expire", describe_duration(former));
+            }
         }
     }
     await_effect(authority, &committed).await?;

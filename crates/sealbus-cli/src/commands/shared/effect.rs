@@ -24,7 +24,7 @@ async fn await_and_report(authority: &Authority, before: &State, after: &State) 
         .map(|late| {
             let why = if late.is_connected { "has not confirmed the change" } else { "is not connected" };
             let (node, stream, end) = (late.node.local(), late.stream.local(), when(late.lease_end));
-            format!("warning: {node} {why}, and may use the old policy of {stream} until its lease ends at {end}")
+            format!("warning: {node} {why}, and may use the old policy of {stream} until its lease ends, by {end}")
         })
         .collect();
     named.iter().for_each(|line| say!("{line}"));

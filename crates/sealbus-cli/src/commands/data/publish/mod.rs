@@ -54,7 +54,8 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         input::check_shares(&publish.input.shares, &access.stream)?;
         source.require_cells(&access.stream);
         if publish.spool.is_none()
-            && let Some(events) = home.spooled_events()?.get(&access.stream.id)
+            && let Ok(spooled) = home.spooled_events().inspect_err(|error| say!("warning: {error}"))
+            && let Some(events) = spooled.get(&access.stream.id)
         {
             say!(
                 "warning: this overtakes {} in the spool, which only a publisher with --spool delivers",
