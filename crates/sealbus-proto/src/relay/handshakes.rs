@@ -80,11 +80,16 @@ impl<T> Handshakes<T> {
             self.running.insert(self.begun, (source, now));
             return HandshakeStep::Begin(self.begun, connection);
         }
-        let Some((number, began)) = (self.waiting() > 0).then(|| self.next_to_abort()).flatten() else {
+        if self.waiting() == 0 {
             return HandshakeStep::Wait(None);
-        };
-        let busy_at = self.successes.front().copied().filter(|_| self.successes.len() == BUSY_SUCCESSES);
-        let due = began.max(busy_at.unwrap_or(began)) + self.grace;
+        }
+        // This comes first, so that a mass reconnection does not look through every handshake for each connection.
+        let busy_at = self.successes.front().filter(|_| self.successes.len() == BUSY_SUCCESSES);
+        if let Some(calm_at) = busy_at.map(|at| *at + self.grace).filter(|calm_at| now < *calm_at) {
+            return HandshakeStep::Wait(Some(calm_at.since(now)));
+        }
+        let Some((number, began)) = self.next_to_abort() else { return HandshakeStep::Wait(None) };
+        let due = began + self.grace;
         if now < due {
             return HandshakeStep::Wait(Some(due.since(now)));
         }
