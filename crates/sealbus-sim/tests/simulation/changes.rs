@@ -162,9 +162,10 @@ fn what_is_sealed_on_a_longer_lease_stays_readable_after_leases_are_shortened() 
     let mut world = populated(0, &options(1200));
     ["meter", "relay"].iter().for_each(|node| world.set_cut_off(node, true));
     world.change(|draft, stream| draft.set_stream(stream, &options(60)).map(drop));
-    world.revoke("north");
+    world.rotate();
     let keys = |world: &World| world.state().streams().next().unwrap().key_memory();
     world.run_for(seconds(900));
+    world.restart_member("full");
     publish_bursts(&mut world, &["meter"], 5);
     ["meter", "relay"].iter().for_each(|node| world.set_cut_off(node, false));
     wind_down(&mut world);
