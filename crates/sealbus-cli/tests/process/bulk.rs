@@ -14,6 +14,7 @@ fn a_list_invites_everyone_or_nobody() {
         ("a\ntaken\n", "line 2"),
         ("device,role\ra,x\rb,y\ra,z\r", "line 4: a is also on line 2"),
         ("sep=;\r\nname;role\r\na;x\r\na;y\r\n", "line 4: a is also on line 3"),
+        ("Role,name\nnorth,a\n", "line 1: the first column has roles"),
         ("meter 8,north\n", "line 1"),
         ("a,north\n\"b,south\n", "line 2: a quote is opened and never closed"),
         ("# nobody\n\"# not even, if quoted\",\n", "names nobody"),

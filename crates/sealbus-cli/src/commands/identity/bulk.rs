@@ -24,6 +24,7 @@ const MAX_PAD_BYTES: u64 = 1 << 30;
 const MAX_LIST_BYTES: u64 = 64 << 20;
 /// The limit on the pads of one transaction.
 const PAD_BYTES_AT_ONCE: u64 = 2 << 20;
+const ROLE_HEADINGS: [&str; 2] = ["role", "roles"];
 
 /// Checks the whole list, and only then invites those on it.
 pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path, text: &str) -> Result<(), Failure> {
@@ -109,6 +110,10 @@ fn parse(
             .map_err(|cause| bad(cause.into()).at(place(list, number)).help("close the quote, or remove it"))?;
         let Some((name, roles)) = words.split_first() else { continue };
         if seen.is_empty() && is_header(name, roles) {
+            if is_among(name, ROLE_HEADINGS) {
+                let misplaced = bad("the first column has roles, and not names".into()).at(place(list, number));
+                return Err(misplaced.help("put the column of names first"));
+            }
             continue;
         }
         let request = invite_request(flags, name, roles, domain).map_err(|failure| failure.at(place(list, number)))?;
@@ -148,8 +153,12 @@ fn words_of(line: &str) -> Result<Vec<String>, &'static str> {
 
 /// Whether a line names the columns, or is Excel's `sep=` line, which names the delimiter.
 fn is_header(first: &str, rest: &[String]) -> bool {
-    let is_among = |word: &str, headings: [&str; 2]| headings.iter().any(|heading| word.eq_ignore_ascii_case(heading));
-    is_among(first, ["name", "sep="]) || rest.iter().any(|word| is_among(word, ["role", "roles"]))
+    let has_roles = is_among(first, ROLE_HEADINGS) || rest.iter().any(|word| is_among(word, ROLE_HEADINGS));
+    is_among(first, ["name", "sep="]) || (has_roles && !rest.is_empty())
+}
+
+fn is_among(word: &str, headings: [&str; 2]) -> bool {
+    headings.iter().any(|heading| word.eq_ignore_ascii_case(heading))
 }
 
 fn place(list: &Path, line: usize) -> String {
