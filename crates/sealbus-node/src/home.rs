@@ -316,19 +316,20 @@ impl Home {
         self.names_in("logs").collect()
     }
 
-    /// How many events wait in the home's spools, for each stream that has any.
+    /// The streams that have spools in this home.
+    pub fn spools(&self) -> BTreeSet<StreamId> {
+        self.names_in("spools").collect()
+    }
+
+    /// How many events wait in a stream's spools.
     #[cfg(feature = "full")]
-    pub fn spooled_events(&self) -> Result<std::collections::BTreeMap<StreamId, u64>, HomeError> {
-        let mut all = std::collections::BTreeMap::new();
-        for stream in self.names_in("spools") {
+    pub fn spooled_events(&self, stream: StreamId) -> Result<u64, HomeError> {
+        let count = |slot: u32| {
             let key = self.identity()?.spool_key(stream);
-            for slot in self.names_in::<u32>(&format!("spools/{stream}")) {
-                let count = |path: &Path| Spool::count_pending(FileDisk::new(path.into()), &key);
-                *all.entry(stream).or_default() += self.with_file(&format!("spools/{stream}/{slot}"), count)?;
-            }
-        }
-        all.retain(|_, events| *events > 0);
-        Ok(all)
+            let count = |path: &Path| Spool::count_pending(FileDisk::new(path.into()), &key);
+            self.with_file(&format!("spools/{stream}/{slot}"), count)
+        };
+        self.names_in(&format!("spools/{stream}")).map(count).sum()
     }
 
     /// The names in a folder that can be parsed as a `T`.

@@ -106,10 +106,12 @@ fn another_homes_spool_is_refused_and_kept() {
     reconnect(&mut domain);
     let (own, other) = (domain.path("alice/spools"), domain.path("bob/spools"));
     std::fs::rename(&own, &other).unwrap();
-    for (command, code) in [("pub s --spool 1MiB", 1), ("status", 1), ("pub s", 0)] {
+    for (command, code) in [("pub s --spool 1MiB", 1), ("pub s", 0)] {
         domain.run("bob", command, code).says("nothing in this spool decrypts");
     }
-    assert!(domain.run("bob", "doctor", 1).stdout.contains("nothing in this spool decrypts"));
+    for (command, code) in [("doctor", 1), ("status", 0), ("status --json", 0)] {
+        assert!(domain.run("bob", command, code).stdout.contains("nothing in this spool decrypts"), "{command}");
+    }
     std::fs::rename(other, own).unwrap();
     domain.run("alice", "pub s --spool 1MiB", 0);
     assert_eq!(domain.history("bob"), numbered(0..10));

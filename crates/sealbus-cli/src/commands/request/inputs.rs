@@ -44,7 +44,7 @@ impl Inputs {
             Command::Module(ModuleCommand::Add { files, key, .. }) => {
                 Self::Module(ApprovedModule::read(home, files, key.as_deref()).await?.into())
             }
-            Command::Status { .. } => Self::Spools(waiting_spools(home)?),
+            Command::Status { .. } => Self::Spools(waiting_spools(home)),
             _ => Self::None,
         })
     }

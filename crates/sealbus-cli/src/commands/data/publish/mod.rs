@@ -54,12 +54,12 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         input::check_shares(&publish.input.shares, &access.stream)?;
         source.require_cells(&access.stream);
         if publish.spool.is_none()
-            && let Ok(spooled) = home.spooled_events().inspect_err(|error| say!("warning: {error}"))
-            && let Some(events) = spooled.get(&access.stream.id)
+            && let Ok(events @ 1..) =
+                home.spooled_events(access.stream.id).inspect_err(|error| say!("warning: {error}"))
         {
             say!(
                 "warning: this overtakes {} in the spool, which only a publisher with --spool delivers",
-                counted(*events, "event")
+                counted(events, "event")
             );
         }
     }

@@ -39,7 +39,7 @@ pub(crate) async fn run(home: &Home, flags: Doctor) -> Result<(), Failure> {
         Err(error @ AgentError::Unreachable { .. }) => findings.unreachable_authority(&error),
         Err(error) => return Err(error.into()),
     }
-    if let Err(error) = home.spooled_events() {
+    for error in home.spools().into_iter().filter_map(|stream| home.spooled_events(stream).err()) {
         findings.fault(Check::Upkeep, error, "no publisher with a spool starts on that stream until this is put right");
     }
     state.iter().for_each(|state| node::examine_authority(state, name.as_ref(), &mut findings));

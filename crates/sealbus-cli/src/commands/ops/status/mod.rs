@@ -22,7 +22,7 @@ pub(crate) async fn of_node(home: &Home, as_json: bool) -> Result<(), Failure> {
     let (snapshot, domain) = (agent.snapshot(), agent.identity().name.domain());
     let granted = |id| snapshot.stream(id).filter(|access| access.publish.is_some());
     let (spools, waiting) =
-        describe_spools(waiting_spools(home)?, |id| Some(granted(id)?.stream.name.seen_from(domain)));
+        describe_spools(waiting_spools(home), |id| Some(granted(id)?.stream.name.seen_from(domain)));
     (json["mesh"], json["spools"]) = (peers, spools);
     sections.extend([tables, waiting]);
     print(as_json, &json, sections)

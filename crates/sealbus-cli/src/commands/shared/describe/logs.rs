@@ -6,7 +6,7 @@ use indicatif::HumanBytes;
 use sealbus_authority::{Presence, State};
 use sealbus_model::StreamId;
 use sealbus_net::system_time;
-use sealbus_node::{Home, HomeError};
+use sealbus_node::Home;
 use sealbus_server::status::{DiskStatus, LogStatus, disks, logs};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -61,22 +61,28 @@ pub(crate) fn describe_spools(
     let describe = |WaitingSpool { stream, events, folder }| {
         let name = name_of(stream);
         let stream = name.clone().unwrap_or("one that is removed, or not granted".into());
-        (json!({ "stream": name, "events": events, "folder": folder }), [stream, events.to_string(), folder])
+        let json =
+            json!({ "stream": name, "events": events.as_ref().ok(), "error": events.as_ref().err(), "folder": folder });
+        match events {
+            Ok(events) => (json, [stream, events.to_string(), folder]),
+            Err(error) => (json, [stream, "unknown".into(), error]),
+        }
     };
     let (all, rows): (Vec<Value>, Vec<_>) = spools.into_iter().map(describe).unzip();
     (all.into(), table(["SPOOL OF", "EVENTS WAITING", "FOLDER"], rows))
 }
 
-/// A stream's spool in which events wait.
+/// A stream's spool in which events wait, or which cannot be read.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct WaitingSpool {
     stream: StreamId,
-    events: u64,
+    events: Result<u64, String>,
     folder: String,
 }
 
-pub(crate) fn waiting_spools(home: &Home) -> Result<Vec<WaitingSpool>, HomeError> {
+pub(crate) fn waiting_spools(home: &Home) -> Vec<WaitingSpool> {
     let folder = |stream| home.path().join(format!("spools/{stream}")).display().to_string();
-    let spool = |(stream, events)| WaitingSpool { stream, events, folder: folder(stream) };
-    Ok(home.spooled_events()?.into_iter().map(spool).collect())
+    let events = |stream| home.spooled_events(stream).map_err(|error| error.to_string());
+    let spool = |stream| WaitingSpool { stream, events: events(stream), folder: folder(stream) };
+    home.spools().into_iter().map(spool).filter(|spool| spool.events != Ok(0)).collect()
 }
