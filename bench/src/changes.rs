@@ -137,7 +137,7 @@ async fn enrol(home: &Home, members: usize, streams: usize) -> Result<()> {
         let role = format!("{}-{}@bench", if number < streams { "writers" } else { "readers" }, number % streams);
         let (name, roles) = (format!("m{number}@bench").parse::<NodeName>()?, [role.parse::<RoleName>()?].into());
         let (lifetime, pad_bytes) = (Duration::from_secs(3600), *Pad::SIZES.start());
-        Ok(InviteRequest { name, kind: NodeKind::Member, roles, at: Vec::new(), lifetime, pad_bytes })
+        Ok(InviteRequest { roles, pad_bytes, ..InviteRequest::new(name, NodeKind::Member, lifetime) })
     };
     for group in (0..members).map(request).collect::<Result<Vec<_>>>()?.chunks(ENROLLED_AT_ONCE) {
         let join_all = |draft: &mut Draft<'_>| {

@@ -78,7 +78,7 @@ fn without_checksum(bytes: &[u8], checksum_bytes: usize) -> Vec<u8> {
 
 fn enrolment() -> Vec<Vec<u8>> {
     let (name, lifetime, pad_bytes) = ("new@sim".parse().unwrap(), Duration::from_secs(1), *Pad::SIZES.start());
-    let request = InviteRequest { name, kind: NodeKind::Member, roles: [].into(), at: Vec::new(), lifetime, pad_bytes };
+    let request = InviteRequest { pad_bytes, ..InviteRequest::new(name, NodeKind::Member, lifetime) };
     let invite = Draft::new(&FIXTURE.state, FIXTURE.now, &mut CountingEntropy(0)).invite(request).unwrap();
     let records = [
         invite.to_stored(),

@@ -59,7 +59,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
 fn tell_authority(fixture: &Fixture, node: NodeId, message: ToAuthority) {
     let (mut dispatch, mut entropy) = (Dispatch::default(), CountingEntropy(0));
-    dispatch.open(1, node, 0, fixture.now);
+    dispatch.open(1, node.into(), 0, fixture.now);
     dispatch.handle(1, ToAuthority::Head(None));
     dispatch.handle(1, message);
     let mut draft = Draft::new(&fixture.state, fixture.now, &mut entropy);

@@ -109,6 +109,11 @@ def home_path(home: Home) -> Path:
     return Path(home or os.environ.get("SEALBUS_HOME") or "~/.sealbus").expanduser().absolute()
 
 
+def home_to_open(home: Home) -> Path:
+    # A client that joins in memory uses none, and a container's user may have no home folder.
+    return Path() if os.environ.get("SEALBUS_INVITE") else home_path(home)
+
+
 def open_arguments(options: ClientOptions) -> OpenArguments:
     types = get_type_hints(OpenArguments)
     for name, value in options.items():

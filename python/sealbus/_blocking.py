@@ -30,9 +30,15 @@ class Client:
     def open(cls, home: Home = None, **options: Unpack[ClientOptions]) -> Client:
         """Opens a home that has joined a domain: by default $SEALBUS_HOME, or else ~/.sealbus.
 
+        If $SEALBUS_INVITE names the file of a reusable invite, it uses no home, and joins as `open_in_memory` does.
         `ClientOptions` describes the keywords: timeouts, buffers, and addresses for a mesh.
         """
-        return cls(block_on(_native.open(_arguments.home_path(home), _arguments.open_arguments(options))))
+        return cls(block_on(_native.open(_arguments.home_to_open(home), _arguments.open_arguments(options))))
+
+    @classmethod
+    def open_in_memory(cls, invite: str, **options: Unpack[ClientOptions]) -> Client:
+        """Joins with the text of a reusable invite, as a new node that ends with this client and writes no file."""
+        return cls(block_on(_native.open_in_memory(invite, _arguments.open_arguments(options))))
 
     @staticmethod
     def join(home: Home, invite: str) -> None:

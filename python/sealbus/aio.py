@@ -55,7 +55,12 @@ class Client:
     @classmethod
     def open(cls, home: Home = None, **options: Unpack[ClientOptions]) -> Opening[Client]:
         """As `sealbus.Client.open`."""
-        return Opening(_native.open(_arguments.home_path(home), _arguments.open_arguments(options)), cls)
+        return Opening(_native.open(_arguments.home_to_open(home), _arguments.open_arguments(options)), cls)
+
+    @classmethod
+    def open_in_memory(cls, invite: str, **options: Unpack[ClientOptions]) -> Opening[Client]:
+        """As `sealbus.Client.open_in_memory`."""
+        return Opening(_native.open_in_memory(invite, _arguments.open_arguments(options)), cls)
 
     @staticmethod
     async def join(home: Home, invite: str) -> None:

@@ -14,11 +14,15 @@ use crate::subscription::Subscription;
 
 #[pyfunction]
 pub(crate) fn open(home: PathBuf, arguments: OpenArguments) -> Operation {
+    Operation::new(
+        async move { Ok(Client::new(sealbus::Client::open_with(home, arguments.options()?).await?, arguments)) },
+    )
+}
+
+#[pyfunction]
+pub(crate) fn open_in_memory(invite: String, arguments: OpenArguments) -> Operation {
     Operation::new(async move {
-        let client = sealbus::Client::open_with(home, arguments.options()?).await?;
-        let client = arguments.listen.into_iter().fold(client, sealbus::Client::listen);
-        let client = arguments.advertise.into_iter().fold(client, sealbus::Client::advertise);
-        Ok(Client { name: client.name(), inner: RuntimeBound::new(client) })
+        Ok(Client::new(sealbus::Client::open_in_memory(&invite, arguments.options()?).await?, arguments))
     })
 }
 
@@ -33,6 +37,14 @@ pub(crate) struct Client {
     #[pyo3(get)]
     name: String,
     inner: RuntimeBound<sealbus::Client>,
+}
+
+impl Client {
+    fn new(client: sealbus::Client, arguments: OpenArguments) -> Self {
+        let client = arguments.listen.into_iter().fold(client, sealbus::Client::listen);
+        let client = arguments.advertise.into_iter().fold(client, sealbus::Client::advertise);
+        Self { name: client.name(), inner: RuntimeBound::new(client) }
+    }
 }
 
 #[pymethods]

@@ -17,7 +17,7 @@ mod subscription;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::client::{Client, join, open};
+    use crate::client::{Client, join, open, open_in_memory};
     #[pymodule_export]
     use crate::filter::Filter;
     #[pymodule_export]

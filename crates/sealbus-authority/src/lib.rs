@@ -47,7 +47,9 @@ mod steps;
 pub use audit::tables::{Alarm, AlarmCause};
 pub use federation::domain_of_invited;
 pub use federation::tables::{Exclusions, Partner, Relation};
-pub use identity::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, KeyHistory, LinkSummary, Node, Pads, RetiringRoot};
+pub use identity::tables::{
+    ADMIN, BUILT_IN_RELAY, Enrolment, KeyHistory, LinkSummary, Node, Pads, Profile, RetiringRoot, Reusable,
+};
 pub use identity::{InviteRequest, LinkKey, MAX_OVERLAP, NewKeys};
 pub use modes::tables::{Allowance, Attestation, AttestationPass, BrokerSettings, Measured};
 pub use modes::{BrokerOptions, CarrierOptions, KeyOrder, MeshOptions, require_fit_scope};
@@ -59,8 +61,8 @@ pub use recovery::{Backup, RecoveryStatus, StoredEntry, revision_after_restore};
 pub use routing::plan;
 pub use routing::tables::Routing;
 pub use sessions::{
-    Dispatch, DispatchOutput, Effect, Observation, PendingChange, Presence, PresenceChange, SessionId, Straggler,
-    Unaware, codec,
+    Admissions, Dispatch, DispatchOutput, Effect, JOINS_PER_SECOND, Observation, PendingChange, Presence,
+    PresenceChange, SessionId, Straggler, Unaware, codec,
 };
 pub use state::{Draft, Member, PolicyError, Row, Settings, State, StateLoader};
-pub use steps::{Commit, Discard, Discarded, NewDomain, discards};
+pub use steps::{Commit, Discard, Discarded, MemberChange, NewDomain, discards};

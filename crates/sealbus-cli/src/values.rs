@@ -100,11 +100,19 @@ fn or_a_duration(error: TimeError) -> String {
 
 /// Reads a filter or a field list, and draws a caret under any fault.
 pub(crate) fn expression<T: FromStr<Err = FilterError>>(flag: &str, text: Option<&str>) -> Result<Option<T>, Failure> {
+    read_with(str::parse, flag, text)
+}
+
+fn read_with<T>(
+    parse: fn(&str) -> Result<T, FilterError>,
+    flag: &str,
+    text: Option<&str>,
+) -> Result<Option<T>, Failure> {
     let Some(text) = text else { return Ok(None) };
     if flag == "--where" && text.split('\'').step_by(2).any(|unquoted| unquoted.replace(' ', "").contains("=\"")) {
         say!("warning: in a filter, double quotes name a field; text takes single quotes, as in city = 'Oslo'");
     }
-    text.parse().map(Some).map_err(|error: FilterError| {
+    parse(text).map(Some).map_err(|error: FilterError| {
         let skipped = error.column().saturating_sub(CONTEXT + 1);
         let shown: String = text
             .chars()
@@ -121,9 +129,30 @@ pub(crate) fn topic_filter(text: &str) -> Result<Filter, String> {
     Filter::topic(text).map_err(|error| error.to_string())
 }
 
+pub(crate) fn topic_template(text: &str) -> Result<Filter, String> {
+    topic_filter(text)?;
+    Filter::topic_template(text).map_err(|error| error.to_string())
+}
+
+pub(crate) fn attribute(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write it as KEY=VALUE")
+}
+
 /// What `--where` and `--topic` let through together.
 pub(crate) fn filter(text: Option<&str>, topic: Option<&Filter>) -> Result<Option<Filter>, Failure> {
-    match (topic, expression::<Filter>("--where", text)?) {
+    both(expression("--where", text)?, topic)
+}
+
+/// The same for a grant, in which `$member` may stand.
+pub(crate) fn template(text: Option<&str>, topic: Option<&Filter>) -> Result<Option<Filter>, Failure> {
+    if text.is_some_and(|text| text.contains("='$member") || text.contains("= '$member")) {
+        say!("warning: in quotes, $member is only that text; for the holder's name, leave them out");
+    }
+    both(read_with(Filter::parse_template, "--where", text)?, topic)
+}
+
+fn both(filter: Option<Filter>, topic: Option<&Filter>) -> Result<Option<Filter>, Failure> {
+    match (topic, filter) {
         (Some(topic), Some(filter)) => {
             topic.and(&filter).map(Some).map_err(|error| Failure::new(Exit::BadInput, error).at("--topic with --where"))
         }

@@ -13,6 +13,7 @@ mod digest;
 mod error;
 pub mod exchange;
 pub mod head;
+mod instance;
 mod keys;
 #[cfg(feature = "full")]
 pub mod mesh;
@@ -26,6 +27,7 @@ pub mod stack;
 
 pub use digest::{Digest, digest};
 pub use error::NotAuthentic;
+pub use instance::InstanceCertificates;
 pub use keys::{ChunkCipher, PublisherKey, ViewKey};
 pub use pad::Pad;
 pub use pseudonym::PseudonymKeys;

@@ -47,6 +47,11 @@ impl Pad {
         Self { generation: 0, slices: Slices(slices) }
     }
 
+    /// Makes the smallest pad from a secret, for a link whose pad never moves on.
+    pub fn derive(secret: &Secret) -> Self {
+        Self { generation: 0, slices: Slices(secret.stretch("sealbus/v1/derived-pad", 2 * SLICE_BYTES)) }
+    }
+
     /// The generation of the first slice that has not been erased.
     pub fn generation(&self) -> u32 {
         self.generation

@@ -14,6 +14,7 @@ use crate::stack::Layer;
 use crate::{Digest, Entropy, NotAuthentic, Secret, digest};
 
 const SUCCESSION_LABEL: &[u8] = b"sealbus/v1/key-succession";
+const ADMISSION_LABEL: &[u8] = b"sealbus/v1/admission";
 
 /// The name of one set of a node's keys: the hash of its Ed25519 public key.
 pub type KeyId = Digest;
@@ -41,8 +42,17 @@ impl SigningKeys {
 
     /// Signs a statement that names the node's next keys, with both Ed25519 and ML-DSA.
     pub fn sign_succession(&self, statement: &[u8]) -> Bytes {
+        self.sign_hybrid(SUCCESSION_LABEL, statement)
+    }
+
+    /// Signs, in the same way, an authority's answer to a node that joins with a reusable invite.
+    pub fn sign_admission(&self, statement: &[u8]) -> Bytes {
+        self.sign_hybrid(ADMISSION_LABEL, statement)
+    }
+
+    fn sign_hybrid(&self, label: &[u8], statement: &[u8]) -> Bytes {
         let signer = Signature::Hybrid.signer(&self.built_in_seed(Signature::Hybrid.name()));
-        signer.sign(&[SUCCESSION_LABEL, statement].concat()).expect("a built-in key signs anything").into()
+        signer.sign(&[label, statement].concat()).expect("a built-in key signs anything").into()
     }
 
     /// The key of the tag that a publisher adds for itself under `pairwise-mac`, by which it later knows its own
@@ -88,8 +98,17 @@ impl PublicKeys {
 
     /// Checks what [`SigningKeys::sign_succession`] made.
     pub fn verify_succession(&self, statement: &[u8], signature: &[u8]) -> Result<(), NotAuthentic> {
+        self.verify_hybrid(SUCCESSION_LABEL, statement, signature)
+    }
+
+    /// Checks what [`SigningKeys::sign_admission`] made.
+    pub fn verify_admission(&self, statement: &[u8], signature: &[u8]) -> Result<(), NotAuthentic> {
+        self.verify_hybrid(ADMISSION_LABEL, statement, signature)
+    }
+
+    fn verify_hybrid(&self, label: &[u8], statement: &[u8], signature: &[u8]) -> Result<(), NotAuthentic> {
         let key = self.built_in.get(Signature::Hybrid.name()).ok_or(NotAuthentic)?;
-        Signature::Hybrid.verify(key, &[SUCCESSION_LABEL, statement].concat(), signature).map_err(|_| NotAuthentic)
+        Signature::Hybrid.verify(key, &[label, statement].concat(), signature).map_err(|_| NotAuthentic)
     }
 
     /// The id under which an added authenticator's key is stored. It covers the parameters, since a key generator sees

@@ -83,6 +83,11 @@ impl Scope {
         }
     }
 
+    /// Whether its filter has `$member` in it, and so has to be filled in for each holder.
+    pub fn is_template(&self) -> bool {
+        self.filter.as_ref().is_some_and(Filter::is_template)
+    }
+
     pub fn is_unlimited(&self) -> bool {
         *self == Self::default()
     }

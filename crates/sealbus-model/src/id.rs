@@ -111,6 +111,58 @@ random_id!(
     RunId
 );
 
+/// A node that signs runs and numbers them: a home, or one of the nodes that have joined with a reusable invite.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SignerId {
+    /// The home, or the invite.
+    pub node: NodeId,
+    /// Which of the invite's nodes it is. Zero for a home.
+    pub instance: u64,
+}
+
+impl From<NodeId> for SignerId {
+    fn from(node: NodeId) -> Self {
+        Self { node, instance: 0 }
+    }
+}
+
+impl SignerId {
+    /// The id by which the node is known. An instance's begins as its invite's does.
+    pub fn id(self) -> NodeId {
+        let first_half = u128::from_be_bytes(*self.node.as_bytes()) >> 64 << 64;
+        if self.instance == 0 {
+            self.node
+        } else {
+            NodeId::from_bytes((first_half | u128::from(self.instance)).to_be_bytes())
+        }
+    }
+}
+
+/// The encoding of a [`SignerId`]. A home's is that of its [`NodeId`].
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum EncodedSigner {
+    Home(NodeId),
+    Instance(NodeId, u64),
+}
+
+impl Serialize for SignerId {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { node, instance } = *self;
+        if instance == 0 { EncodedSigner::Home(node) } else { EncodedSigner::Instance(node, instance) }
+            .serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for SignerId {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(match EncodedSigner::deserialize(deserializer)? {
+            EncodedSigner::Home(node) => node.into(),
+            EncodedSigner::Instance(node, instance) => Self { node, instance },
+        })
+    }
+}
+
 /// A view's number within its stream. Numbers are never used twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]

@@ -29,6 +29,7 @@ macro_rules! serde_as_text {
     };
 }
 
+mod attributes;
 mod bandwidth;
 #[cfg(feature = "full")]
 mod diagnosis;
@@ -56,6 +57,7 @@ mod time;
 mod topic;
 mod view;
 
+pub use attributes::{Attributes, is_attribute_key};
 pub use bandwidth::{Bandwidth, BandwidthError};
 #[cfg(feature = "full")]
 pub use diagnosis::{Diagnosis, Finding};
@@ -65,7 +67,7 @@ pub use fields::{FieldList, Fields};
 pub use filter::Filter;
 pub use filter::truth::UnknownCause;
 pub use grant::{Action, Exposure, Grant, Scope};
-pub use id::{FixedBytes, IdError, NodeId, RunId, StreamId, ViewId};
+pub use id::{FixedBytes, IdError, NodeId, RunId, SignerId, StreamId, ViewId};
 pub use index::{FilterSlot, MatchIndex};
 pub use name::{Domain, NameError, NodeName, RoleName, StreamName, check_label};
 pub use parsed::ParsedEvent;

@@ -101,7 +101,8 @@ impl View {
             view.0.iter().flat_map(|scope| &scope.filter).flat_map(Filter::constants).collect()
         };
         let told = self.reachable_by(allowed);
-        told.0.iter().any(|scope| scope.pseudonyms.is_some()) || !constants(&told).is_subset(&constants(allowed))
+        told.0.iter().any(|scope| scope.pseudonyms.is_some() || scope.is_template())
+            || !constants(&told).is_subset(&constants(allowed))
     }
 
     /// The scopes that the view's own readers may be told: those without pseudonyms whose filters test only what they

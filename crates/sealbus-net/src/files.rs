@@ -1,5 +1,6 @@
 //! Files that only their owner can read, written so that a crash leaves the old or the new and never a mixture.
 
+use std::fmt::Debug;
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
 use std::path::Path;
@@ -51,21 +52,26 @@ fn sync_parent(path: &Path) -> io::Result<()> {
 /// An exclusive lock on a file, held until it is dropped or its process dies.
 #[derive(Debug)]
 pub struct Lock {
-    _file: File,
+    _guard: Box<dyn Debug + Send + Sync>,
 }
 
 impl Lock {
+    /// A lock among the threads of this process, which is held for as long as `guard` is.
+    pub fn in_process(guard: impl Debug + Send + Sync + 'static) -> Self {
+        Self { _guard: Box::new(guard) }
+    }
+
     /// Takes the lock, and blocks while another holds it.
     pub fn wait_for(path: &Path) -> io::Result<Self> {
         let file = private().create(true).open(path)?;
-        file.lock().map(|()| Self { _file: file })
+        file.lock().map(|()| Self { _guard: Box::new(file) })
     }
 
     /// Takes the lock, or returns `None` if another holds it.
     pub fn try_take(path: &Path) -> io::Result<Option<Self>> {
         let file = private().create(true).open(path)?;
         match file.try_lock() {
-            Ok(()) => Ok(Some(Self { _file: file })),
+            Ok(()) => Ok(Some(Self { _guard: Box::new(file) })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error),
         }

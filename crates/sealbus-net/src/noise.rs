@@ -211,6 +211,34 @@ impl Writer {
     }
 }
 
+/// A management link as a stream of bytes. The link closes when either end is dropped.
+pub type Pipe = tokio::io::DuplexStream;
+
+/// Carries the bytes of a new [`Pipe`] over a link.
+pub fn pipe(mut reader: Reader, mut writer: Writer) -> Pipe {
+    let (near, far) = tokio::io::duplex(MAX_PIECE_BYTES);
+    let (mut outward, mut inward) = tokio::io::split(far);
+    tokio::spawn(async move {
+        let sending = async {
+            let mut piece = Zeroizing::new(vec![0; MAX_PIECE_BYTES]);
+            while let Ok(length @ 1..) = outward.read(&mut piece).await
+                && writer.send_encoded(&piece[..length]).await.is_ok()
+            {}
+        };
+        let receiving = async {
+            // What comes after this end has been dropped is read all the same, so that its last bytes are still sent.
+            while let Ok(piece) = reader.read_encoded(MAX_PIECE_BYTES).await {
+                let _ = inward.write_all(&piece).await;
+            }
+        };
+        tokio::select! {
+            () = sending => {}
+            () = receiving => {}
+        }
+    });
+    near
+}
+
 fn start(greeting: &Greeting, key: &Secret, is_dialling: bool) -> io::Result<HandshakeState> {
     let prologue = greeting.encode();
     let builder =

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-#[cfg(feature = "full")]
 use std::sync::Arc;
 use std::{fs, io};
 
@@ -30,6 +29,7 @@ use zeroize::Zeroizing;
 
 #[cfg(feature = "full")]
 use crate::journal::{self, Journal};
+use crate::memory::Memory;
 
 const IDENTITY: &str = "identity";
 const PAD: &str = "pad";
@@ -43,14 +43,18 @@ const POLICIES: &str = "policies";
 const RECOVERY_COPIES: &str = "keepsakes";
 
 /// The folder that holds a node's keys, lease, modules and logs. Several processes may use one at once.
+///
+/// The home of a node that has joined with a reusable invite is in memory, and has no logs or spools.
 #[derive(Debug, Clone)]
-pub struct Home(PathBuf);
+pub struct Home(PathBuf, Option<Arc<Memory>>);
 
 /// The reason why a file in a home cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum HomeError {
     #[error("{} has not joined a domain", .0.display())]
     NotJoined(PathBuf),
+    #[error("a node that joins with a reusable invite has no files")]
+    InMemory,
     #[error("cannot use {}: {source}", path.display())]
     Io { path: PathBuf, source: io::Error },
     #[error("cannot read {}: {source}", path.display())]
@@ -62,7 +66,15 @@ impl Home {
     pub const IDENTITY_FILES: [&str; 3] = [APPROVER, PAD, IDENTITY];
 
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self(path.into())
+        Self(path.into(), None)
+    }
+
+    pub(crate) fn in_memory() -> Self {
+        Self("(in memory)".into(), Some(Arc::default()))
+    }
+
+    pub fn is_in_memory(&self) -> bool {
+        self.1.is_some()
     }
 
     pub fn path(&self) -> &Path {
@@ -79,9 +91,12 @@ impl Home {
         self.read(PAD)?.ok_or_else(|| HomeError::NotJoined(self.0.clone()))
     }
 
-    /// Reads the last saved lease. `None` until the node has once heard from its authority.
+    /// Reads the last saved lease. `None` until the node has once heard from its authority, and in memory.
     #[cfg(feature = "full")]
     pub fn lease(&self) -> Result<Option<Lease>, HomeError> {
+        if self.is_in_memory() {
+            return Ok(None);
+        }
         // The lease is read last. If it is rewritten meanwhile, it has all that the other two had.
         let (mark, path) = (self.read(MARK)?, self.0.join(JOURNAL));
         let records = match fs::read(&path) {
@@ -239,8 +254,7 @@ impl Home {
 
     /// The names of the recovery copies' files, newest first.
     fn recovery_copy_files(&self) -> Vec<String> {
-        let entries = fs::read_dir(self.0.join(RECOVERY_COPIES)).into_iter().flatten().flatten();
-        let epochs: BTreeSet<i64> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        let epochs: BTreeSet<i64> = self.names_in(RECOVERY_COPIES).collect();
         epochs.iter().rev().map(|epoch| format!("{RECOVERY_COPIES}/{epoch}")).collect()
     }
 
@@ -334,14 +348,19 @@ impl Home {
 
     /// The names in a folder that can be parsed as a `T`.
     fn names_in<T: FromStr>(&self, folder: &str) -> impl Iterator<Item = T> + use<T> {
-        let entries = fs::read_dir(self.0.join(folder)).into_iter().flatten().flatten();
+        let entries =
+            self.1.is_none().then(|| fs::read_dir(self.0.join(folder))).into_iter().flatten().flatten().flatten();
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
     }
 
     /// Reads and decodes a file. `None` if it does not exist.
     pub fn read<T: Stored>(&self, name: &str) -> Result<Option<T>, HomeError> {
         let path = self.0.join(name);
-        match fs::read(&path).map(Zeroizing::new) {
+        let bytes = match &self.1 {
+            Some(memory) => memory.files.lock().get(name).cloned().ok_or(io::ErrorKind::NotFound.into()),
+            None => fs::read(&path).map(Zeroizing::new),
+        };
+        match bytes {
             Ok(bytes) => T::from_stored(&bytes).map(Some).map_err(|source| HomeError::Unreadable { path, source }),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(source) => Err(HomeError::Io { path, source }),
@@ -350,22 +369,30 @@ impl Home {
 
     /// Encodes a value and replaces a file with it, atomically and durably.
     pub fn write<T: Stored>(&self, name: &str, value: &T) -> Result<(), HomeError> {
-        self.with_file(name, |path| files::replace(path, &value.to_stored()))
+        let Some(memory) = &self.1 else {
+            return self.with_file(name, |path| files::replace(path, &value.to_stored()));
+        };
+        memory.files.lock().insert(name.into(), value.to_stored());
+        Ok(())
     }
 
     /// Takes the lock of this name, and blocks while another holds it.
     pub fn lock(&self, name: &str) -> Result<Lock, HomeError> {
-        self.with_file(&format!("{name}.lock"), Lock::wait_for)
+        self.1
+            .as_ref()
+            .map_or_else(|| self.with_file(&format!("{name}.lock"), Lock::wait_for), |memory| Ok(memory.lock(name)))
     }
 
     /// Takes the lock of this name, or returns `None` if another holds it.
     pub fn try_lock(&self, name: &str) -> Result<Option<Lock>, HomeError> {
-        self.with_file(&format!("{name}.lock"), Lock::try_take)
+        self.1
+            .as_ref()
+            .map_or_else(|| self.with_file(&format!("{name}.lock"), Lock::try_take), |memory| Ok(memory.try_lock(name)))
     }
 
     /// Runs `work` on a file's path, after making its folder. Any error names the file.
     pub fn with_file<T>(&self, name: &str, work: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, HomeError> {
-        let path = self.0.join(name);
+        let path = self.1.is_none().then(|| self.0.join(name)).ok_or(HomeError::InMemory)?;
         let done = files::create_folder(path.parent().unwrap_or(&self.0)).and_then(|()| work(&path));
         done.map_err(|source| HomeError::Io { path, source })
     }

@@ -1,6 +1,9 @@
 //! Joining a domain from an invite.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use futures_core::future::BoxFuture;
 use sealbus_crypto::SystemEntropy;
@@ -15,8 +18,14 @@ use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad};
 use sealbus_proto::wire::management::{
     FromAuthority, HandshakeError, JoinReply, JoinRequest, MAX_MESSAGE_BYTES, Purpose,
 };
+use zeroize::Zeroizing;
 
 use crate::{Home, HomeError};
+
+/// The environment variable that names a reusable invite. A member's process then joins with that, and uses no home.
+pub const INVITE_VARIABLE: &str = "SEALBUS_INVITE";
+/// How long a node waits for its turn, if more are joining with its invite than that allows.
+const TURN_WAIT: Duration = Duration::from_secs(60);
 
 /// The reason why a home could not join a domain.
 #[derive(Debug, thiserror::Error)]
@@ -27,6 +36,16 @@ pub enum JoinError {
     Occupied(NodeName),
     #[error("this invite has already been used, by this home")]
     AlreadyJoined,
+    #[error(
+        "this invite is reusable, so it makes nodes that live in memory, and no home; name its file in {INVITE_VARIABLE}"
+    )]
+    Reusable,
+    #[error("this invite works once, and {INVITE_VARIABLE} needs a reusable one, from `sealbus invite --reusable`")]
+    NotReusable,
+    #[error("cannot read the invite {}: {cause}", path.display())]
+    Unreadable { path: PathBuf, cause: String },
+    #[error("what answered at {0} holds this invite, but is not its authority")]
+    Impostor(String),
     #[error("another join is running in this home")]
     Busy,
     #[error("this invite has been replaced by a newer one, or is for another authority")]
@@ -40,14 +59,11 @@ pub enum JoinError {
 /// Makes the node's keys in `home` and enrols them. If it is interrupted at any point it can be run again.
 pub fn join<'a>(home: &'a Home, invite: &'a Invite) -> BoxFuture<'a, Result<Identity, JoinError>> {
     Box::pin(async move {
+        if invite.reusable.is_some() {
+            return Err(JoinError::Reusable);
+        }
         let _lock = home.try_lock("identity")?.ok_or(JoinError::Busy)?;
-        let describe = |error| match error {
-            DialError::Io(source) => JoinError::Unreachable { address: invite.authority.join(", "), source },
-            DialError::Rejected(HandshakeError::Unknown) => JoinError::NotRecognised,
-            // Only a node that has joined has a pad that moves, or an added module.
-            DialError::Rejected(HandshakeError::Unsettled) | DialError::Module(_) => JoinError::AlreadyJoined,
-            DialError::Rejected(rejection) => JoinError::Rejected(rejection),
-        };
+        let describe = |error| describe(invite, error);
         let identity = match home.identity() {
             Err(HomeError::NotJoined(_)) => Identity::generate(invite, &mut SystemEntropy),
             Ok(other) if other.id != invite.id => return Err(JoinError::Occupied(other.name)),
@@ -60,11 +76,60 @@ pub fn join<'a>(home: &'a Home, invite: &'a Invite) -> BoxFuture<'a, Result<Iden
             },
             Err(error) => return Err(error.into()),
         };
-        let pad = with_retries(|| exchange(invite, &identity)).await.map_err(describe)?;
+        let (_, pad) = exchange(invite, &identity).await?;
         home.save_identity(&identity, &pad)?;
         home.save_lease(&confirm(&identity, &pad).await.map_err(describe)?)?;
         Ok(identity)
     })
+}
+
+/// Joins as a new node with a reusable invite, and returns its home, which is in memory.
+pub fn join_in_memory(invite: &Invite) -> BoxFuture<'_, Result<Home, JoinError>> {
+    Box::pin(async move {
+        invite.reusable.as_ref().ok_or(JoinError::NotReusable)?;
+        let (identity, mut backoff) = (Identity::generate(invite, &mut SystemEntropy), Backoff::default());
+        let deadline = Instant::now() + TURN_WAIT;
+        loop {
+            match exchange(invite, &identity).await {
+                Err(JoinError::Rejected(HandshakeError::TooFast)) if Instant::now() < deadline => {
+                    tokio::time::sleep(backoff.next_pause()).await
+                }
+                joined => {
+                    let ((identity, pad), home) = (joined?, Home::in_memory());
+                    return Ok(home.save_identity(&identity, &pad).map(|()| home)?);
+                }
+            }
+        }
+    })
+}
+
+/// Reads an invite from its file.
+pub fn read_invite(path: &Path) -> Result<Invite, JoinError> {
+    let unreadable = |cause: String| JoinError::Unreadable { path: shown(path), cause };
+    let mut text = Zeroizing::new(String::new());
+    let read = File::open(path).and_then(|file| file.take(Invite::MAX_TEXT_BYTES).read_to_string(&mut text));
+    read.map_err(|error| unreadable(error.to_string()))?;
+    Invite::from_text(&text).map_err(|error| unreadable(error.to_string()))
+}
+
+/// A path for a message. Someone may have given the invite itself in place of its path, and that is a secret.
+fn shown(path: &Path) -> PathBuf {
+    let is_path = path.as_os_str().len() < 1024;
+    if is_path {
+        path.into()
+    } else {
+        format!("(what {INVITE_VARIABLE} holds is too long for the name of a file)").into()
+    }
+}
+
+fn describe(invite: &Invite, error: DialError) -> JoinError {
+    match error {
+        DialError::Io(source) => JoinError::Unreachable { address: invite.authority.join(", "), source },
+        DialError::Rejected(HandshakeError::Unknown) => JoinError::NotRecognised,
+        // Only a node that has joined has a pad that moves, or an added module.
+        DialError::Rejected(HandshakeError::Unsettled) | DialError::Module(_) => JoinError::AlreadyJoined,
+        DialError::Rejected(rejection) => JoinError::Rejected(rejection),
+    }
 }
 
 /// Runs one step of a join, and runs it again if a busy authority pushes it out.
@@ -78,15 +143,22 @@ async fn with_retries<T, F: Future<Output = Result<T, DialError>>>(step: impl Fn
     }
 }
 
-/// Enrols the node's public keys, and mixes a fresh key exchange into the invite's pad.
-async fn exchange(invite: &Invite, identity: &Identity) -> Result<LinkPad, DialError> {
-    let pad = LinkPad::new(invite.pad.clone());
-    let module = Modules::default().transform(&pad.module)?;
-    let (mut reader, mut writer) = noise::dial(&invite.authority, Purpose::Join, invite.id, &pad, &*module).await?;
-    let initiator = Initiator::generate();
-    writer.send(&JoinRequest { share: initiator.offer().clone(), keys: identity.public_keys() }).await?;
-    let reply: JoinReply = socket::within(HANDSHAKE_TIMEOUT, reader.read(1 << 16)).await?;
-    Ok(LinkPad::new(invite.pad.mixed_with(&initiator.finish(&reply.share).map_err(io::Error::other)?)))
+/// Enrols the node's public keys, with a fresh key exchange. Returns the node as it has joined, and its pad.
+async fn exchange(invite: &Invite, identity: &Identity) -> Result<(Identity, LinkPad), JoinError> {
+    let attempt = || async {
+        let pad = LinkPad::new(invite.pad.clone());
+        let module = Modules::default().transform(&pad.module)?;
+        let (mut reader, mut writer) = noise::dial(&invite.authority, Purpose::Join, invite.id, &pad, &*module).await?;
+        let initiator = Initiator::generate();
+        let request = JoinRequest { share: initiator.offer().clone(), keys: identity.public_keys() };
+        writer.send(&request).await?;
+        let reply: JoinReply = socket::within(HANDSHAKE_TIMEOUT, reader.read(1 << 16)).await?;
+        Ok((initiator, request, reply))
+    };
+    let (initiator, request, reply) = with_retries(attempt).await.map_err(|error| describe(invite, error))?;
+    let mut identity = identity.clone();
+    let pad = reply.finish(invite, (initiator, &request), &mut identity);
+    Ok((identity, pad.map_err(|_| JoinError::Impostor(invite.authority.join(", ")))?))
 }
 
 /// Opens a first link under the new pad, which tells the authority that the pad is saved. Returns the first lease.

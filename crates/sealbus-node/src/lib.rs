@@ -13,9 +13,12 @@ mod join;
 mod journal;
 #[cfg(all(test, feature = "full"))]
 mod journal_tests;
+mod memory;
 mod modules;
+#[cfg(feature = "full")]
+mod request;
 
 pub use agent::{Agent, AgentError, Attachment, DEFAULT_TIMEOUT, IN_RECOVERY, KEYS_LOST, Meter, Participant, Totals};
 pub use home::{Home, HomeError};
 #[cfg(feature = "full")]
-pub use join::{JoinError, join};
+pub use join::{INVITE_VARIABLE, JoinError, join, join_in_memory, read_invite};

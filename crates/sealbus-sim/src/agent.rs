@@ -10,6 +10,7 @@ use sealbus_model::Time;
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::publish::RunLedger;
 use sealbus_proto::wire;
+use sealbus_proto::wire::enrol::Invite;
 use sealbus_proto::wire::enrol::{Identity, LinkPad};
 use sealbus_proto::wire::management::{FromAuthority, Report, ToAuthority};
 use sealbus_proto::wire::policy::PublishPolicy;
@@ -78,7 +79,10 @@ pub(crate) type SnapshotUpdate = (Arc<Snapshot>, bool);
 impl Home {
     /// The home of a node that has just joined.
     pub(crate) fn new(identity: &Identity, authority: &Authority) -> Self {
-        let pad = authority.pads(identity.id).expect("it has joined").link.current;
+        Self::with_pad(authority.pads(identity.id).expect("it has joined").link.current)
+    }
+
+    pub(crate) fn with_pad(pad: LinkPad) -> Self {
         Self { lease: None, pad, ledger: RunLedger::default(), heard: None, recovery_copies: BTreeMap::new() }
     }
 
@@ -123,6 +127,19 @@ impl Agent {
             self.home.lease.as_ref().map_or(0, |lease| lease.offset_at_start(self.steady_time(env), uptime(env)));
         self.restored_boot = self.home.lease.as_ref().and_then(|lease| lease.booted_at);
         self.snapshot = self.home.lease.as_ref().map(|lease| lease.snapshot.clone());
+    }
+
+    /// Becomes a new node of a reusable invite, on the same machine. `None` if that has to be tried again.
+    pub(crate) fn join_again(
+        &mut self,
+        invite: &Invite,
+        authority: &mut Authority,
+        env: &mut Environment,
+    ) -> Option<()> {
+        let (identity, pad) = (!self.is_cut_off).then(|| authority.join_in_memory(invite, env))??;
+        *self = Self { clock_error: self.clock_error, ..Self::in_home(Home::with_pad(pad), identity) };
+        self.restart(authority, env);
+        Some(())
     }
 
     pub(crate) fn snapshot(&self) -> Option<&Arc<Snapshot>> {
@@ -245,7 +262,7 @@ impl Agent {
     }
 
     fn connect(&mut self, authority: &mut Authority, env: &mut Environment) -> Option<()> {
-        let session = authority.accept(self.identity.id, &mut self.home.pad, env)?;
+        let session = authority.accept(self.identity.signer_id().id(), &mut self.home.pad, env)?;
         let (uplink, opening) = Uplink::open(self.clock_offset, self.home.head());
         let runs =
             self.snapshot.iter().flat_map(|snapshot| RunLedger::reports(snapshot, None, |_| self.home.ledger.clone()));
@@ -262,8 +279,9 @@ impl Agent {
         authority: &mut Authority,
         env: &mut Environment,
     ) -> Option<SnapshotUpdate> {
-        let (now, status) = (self.steady_time(env), snapshot.config.keys.expect("the authority names the keys"));
-        if !snapshot.config.revoked && !self.identity.is_settled(status) {
+        let (now, status) = (self.steady_time(env), snapshot.config.keys);
+        assert_eq!(status.is_none(), self.identity.instance.is_some(), "the authority names a home's keys");
+        if let Some(status) = status.filter(|status| !snapshot.config.revoked && !self.identity.is_settled(*status)) {
             self.identity.follow_order(status, env);
             self.reports.extend(self.identity.key_change(status).map(|change| ToAuthority::KeyChange(change.into())));
         }
@@ -274,7 +292,7 @@ impl Agent {
             self.disconnect(authority);
             return None;
         };
-        if !snapshot.config.revoked && !self.identity.holds(status.id) {
+        if !snapshot.config.revoked && status.is_some_and(|status| !self.identity.holds(status.id)) {
             link.awaited = link.awaited.map(|_| link.uplink.want_refresh());
             return None;
         }
@@ -289,8 +307,10 @@ impl Agent {
             let clock_offset = lease.clock_offset - (self.clock_error - self.steady_error);
             self.home.lease = Some(Lease { clock_offset, booted_at: Some(self.now(env) - uptime(env)), ..lease });
         }
-        (!needs_earlier_keys).then(|| self.identity.erase_earlier_keys(status));
-        self.reports.extend(status.awaits_use.then_some(ToAuthority::KeysInUse(status.id)));
+        if let Some(status) = status {
+            (!needs_earlier_keys).then(|| self.identity.erase_earlier_keys(status));
+            self.reports.extend(status.awaits_use.then_some(ToAuthority::KeysInUse(status.id)));
+        }
         Some((snapshot, is_answer))
     }
 }

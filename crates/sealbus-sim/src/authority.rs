@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use sealbus_authority::{
-    Dispatch, Draft, InviteRequest, NewDomain, Pads, Row, SessionId, State, revision_after_restore,
+    Admissions, Dispatch, Draft, InviteRequest, LinkKey, NewDomain, Pads, Row, SessionId, State, revision_after_restore,
 };
 use sealbus_crypto::backup::BackupKey;
 use sealbus_crypto::exchange::Initiator;
@@ -34,6 +34,7 @@ pub(crate) struct Authority {
     /// Each link's two directions: up, then down.
     pub(crate) links: BTreeMap<SessionId, (Pipe, Pipe)>,
     links_made: SessionId,
+    admissions: Admissions,
     sent: SentSnapshots,
     /// How many snapshots and deltas each node has been sent that it had not asked for.
     pub(crate) pushes: BTreeMap<NodeId, usize>,
@@ -87,6 +88,7 @@ impl Authority {
             dispatch: Some(Dispatch::default()),
             links,
             links_made,
+            admissions: Admissions::default(),
             sent: SentSnapshots::default(),
             pushes: BTreeMap::new(),
             last_round: None,
@@ -170,8 +172,8 @@ impl Authority {
         roles: BTreeSet<RoleName>,
         env: &mut Environment,
     ) -> Invite {
-        let (lifetime, pad_bytes) = (Duration::from_secs(60), *Pad::SIZES.start());
-        let request = InviteRequest { name, kind, roles, at: Vec::new(), lifetime, pad_bytes };
+        let plain = InviteRequest::new(name, kind, Duration::from_secs(60));
+        let request = InviteRequest { roles, pad_bytes: *Pad::SIZES.start(), ..plain };
         self.change(env, |draft| draft.invite(request)).expect("a new name")
     }
 
@@ -187,6 +189,18 @@ impl Authority {
         let linking = key(&self.state, Purpose::Link, self.now(env));
         self.change_with_pads(&[invite.id], env, |draft| draft.confirm_join(&linking)).expect("an answered join");
         identity
+    }
+
+    /// Admits a new node of a reusable invite. `None` if the authority is down, or refuses.
+    pub(crate) fn join_in_memory(&mut self, invite: &Invite, env: &mut Environment) -> Option<(Identity, LinkPad)> {
+        self.dispatch.as_ref()?;
+        self.state.link_key(Greeting { purpose: Purpose::Join, node: invite.id, generation: 0 }, self.now(env)).ok()?;
+        self.admissions.check(self.state.node(invite.id)?, 0, env.now).ok()?;
+        let (mut identity, initiator) = (Identity::generate(invite, env), Initiator::generate());
+        let request = JoinRequest { share: initiator.offer().clone(), keys: identity.public_keys() };
+        let reply = self.state.admit(self.admissions.admit(invite.id, env.now, env), &request).expect("sound keys");
+        let pad = reply.finish(invite, (initiator, &request), &mut identity).expect("the authority is honest");
+        Some((identity, pad))
     }
 
     /// Copies the database, and records that as `backup` does.
@@ -221,22 +235,19 @@ impl Authority {
     pub(crate) fn accept(&mut self, node: NodeId, pad: &mut LinkPad, env: &mut Environment) -> Option<SessionId> {
         self.dispatch.as_ref()?;
         let (generation, now, session) = (pad.pad.generation(), self.now(env), self.links_made);
-        if !self
-            .state
-            .link_key(Greeting { purpose: Purpose::Link, node, generation }, now)
-            .is_ok_and(|key| key.keys == pad.keys())
-        {
+        let key = self.state.link_key(Greeting { purpose: Purpose::Link, node, generation }, now);
+        let Some(LinkKey { signer, .. }) = key.ok().filter(|key| key.keys == pad.keys()) else {
             self.exchange_pads(node, pad, env)?;
             return self.accept(node, pad, env);
-        }
-        self.dispatch.as_mut()?.open(session, node, generation, now);
+        };
+        self.dispatch.as_mut()?.open(session, signer, generation, now);
         (self.links_made, self.last_round) = (session + 1, None);
         self.links.insert(session, Default::default());
         Some(session)
     }
 
     fn exchange_pads(&mut self, node: NodeId, pad: &mut LinkPad, env: &mut Environment) -> Option<()> {
-        let link = &self.pads(self.state.node(node).filter(|node| node.has_joined())?.id)?.link;
+        let link = &self.pads(self.state.node(node).filter(|node| node.is_home())?.id)?.link;
         let (parent, probe) = ParentExchange::open(node, link, FixedBytes(env.id()));
         let (mut child, mut next, revision) =
             (ChildExchange::new(node, FixedBytes(env.id())), Some(probe), self.state.revision());
@@ -263,7 +274,7 @@ impl Authority {
     }
 
     pub(crate) fn crash(&mut self) {
-        (self.dispatch, self.links, self.sent, self.last_round) = Default::default();
+        (self.dispatch, self.links, self.sent, self.last_round, self.admissions) = Default::default();
     }
 
     pub(crate) fn close(&mut self, session: SessionId) {
@@ -303,7 +314,8 @@ impl Authority {
     fn run_round(&mut self, dispatch: &mut Dispatch, env: &mut Environment) {
         let now = self.now(env);
         dispatch.handle_clocks(&self.state, now, env.now);
-        let observations = dispatch.take_observations(&self.state, now);
+        let mut observations = dispatch.take_observations(&self.state, now);
+        observations.extend(self.admissions.take_observations());
         if !observations.is_empty() {
             self.change(env, |draft| observations.iter().for_each(|one| draft.observe(one)));
         }

@@ -16,6 +16,7 @@ mod member;
 pub mod mesh;
 mod names;
 mod network;
+mod nodes;
 mod oracle;
 mod peer_domain;
 pub mod phasors;

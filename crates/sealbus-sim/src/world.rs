@@ -7,9 +7,7 @@ use bytes::Bytes;
 use sealbus_authority::{Draft, GrantRequest, NewKeys, Node, Observation, PolicyError, State, StreamOptions};
 use sealbus_crypto::batch::Batch;
 use sealbus_crypto::stack::Modules;
-use sealbus_model::{
-    Action, Event, Filter, NodeId, NodeName, Principal, RoleName, Scope, StreamId, StreamName, Time, View,
-};
+use sealbus_model::{Action, Event, Filter, NodeId, Principal, RoleName, Scope, StreamId, StreamName, Time, View};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Position, Selection};
 use sealbus_proto::wire::enrol::{Identity, LinkPad, NodeKind};
@@ -48,7 +46,7 @@ pub struct World {
 
     pub(crate) stream: (StreamId, StreamName),
     /// What each member's grants added up to, from each policy version on.
-    views: BTreeMap<String, BTreeMap<u64, Option<View>>>,
+    pub(crate) views: BTreeMap<String, BTreeMap<u64, Option<View>>>,
 }
 
 impl World {
@@ -159,7 +157,11 @@ impl World {
 }
 
 /// The authority of a node's own domain.
-fn authority_of<'a>(node: &str, own: &'a mut Authority, peer_domain: &'a mut Option<PeerDomain>) -> &'a mut Authority {
+pub(crate) fn authority_of<'a>(
+    node: &str,
+    own: &'a mut Authority,
+    peer_domain: &'a mut Option<PeerDomain>,
+) -> &'a mut Authority {
     peer_domain.as_mut().filter(|_| is_foreign(node)).map_or(own, |peer_domain| &mut peer_domain.authority)
 }
 
@@ -169,9 +171,8 @@ impl World {
         self.authority.change(&mut self.env, |draft| decide(draft, &self.stream.1)).expect("a change that is allowed");
         let state = &self.authority.state;
         let policy = state.stream(self.stream.0).expect("the stream").policy;
-        for member in self.members.keys() {
-            let view = state
-                .node_named(&name(member))
+        for (member, own) in &self.members {
+            let view = (state.node(own.agent.identity.id).filter(|node| node.revoked_at.is_none()))
                 .and_then(|node| state.access(node.as_member(), Action::Subscribe, &self.stream.1, self.env.now));
             self.views.entry(member.clone()).or_default().insert(policy, view);
         }
@@ -248,17 +249,17 @@ impl World {
 
     /// Has a node's own authority order it to replace its keys.
     pub fn rekey(&mut self, node: &str) {
-        self.order(node, |draft, name| draft.rekey_node(name, NewKeys::Signed));
+        self.order(node, |draft, id| draft.rekey_node(id, NewKeys::Signed));
     }
 
     /// Has a node's own authority order a new pad for it.
     pub fn refill_pad(&mut self, node: &str) {
-        self.order(node, |draft, name| draft.refill_pad(name, Duration::from_secs(86_400)));
+        self.order(node, |draft, id| draft.refill_pad(id, Duration::from_secs(86_400)));
     }
 
     /// Has a node's own authority order a switch of its link.
     pub fn switch_link(&mut self, node: &str) {
-        self.order(node, |draft, name| draft.switch_link(name, None, Duration::from_secs(86_400)));
+        self.order(node, |draft, id| draft.switch_link(id, None, Duration::from_secs(86_400)));
     }
 
     /// A copy of a node's name and private keys.
@@ -269,7 +270,8 @@ impl World {
     /// The record of a node at its own authority. `None` if that does not know it.
     pub fn record_of(&self, node: &str) -> Option<&Node> {
         let peer = self.peer_domain.as_ref().filter(|_| is_foreign(node));
-        peer.map_or(&self.authority, |peer| &peer.authority).state.node_named(&name(node))
+        let mut named = peer.map_or(&self.authority, |peer| &peer.authority).state.nodes_named(&name(node));
+        named.find(|record| self.members.get(node).is_none_or(|own| own.agent.identity.id == record.id))
     }
 
     /// A node's pad, as its own authority has it.
@@ -284,11 +286,11 @@ impl World {
     }
 
     /// Gives an order about a node, unless that has been revoked or lost in a restore.
-    fn order(&mut self, node: &str, step: fn(&mut Draft<'_>, &NodeName) -> Result<NodeId, PolicyError>) {
-        if let Some(id) = self.record_of(node).map(|record| record.id) {
+    fn order(&mut self, node: &str, step: fn(&mut Draft<'_>, NodeId) -> Result<NodeId, PolicyError>) {
+        if let Some(id) = self.record_of(node).filter(|record| record.is_home()).map(|record| record.id) {
             let authority = authority_of(node, &mut self.authority, &mut self.peer_domain);
             authority
-                .change_with_pads(&[id], &mut self.env, |draft| step(draft, &name(node)))
+                .change_with_pads(&[id], &mut self.env, |draft| step(draft, id))
                 .expect("an order that is allowed");
         }
     }
@@ -542,9 +544,9 @@ impl World {
     pub fn chunks_opened(&self, keys: &[HeldKey], batches: &[Batch]) -> usize {
         let opened = |batch: &Batch| {
             let header = batch.header();
-            let signer = self.members.values().find(|member| member.agent.identity.id == header.signer);
+            let mut signers = self.members.values().filter(|member| member.agent.identity.id == header.signer);
             let authenticators = Modules::default().authenticators(&Default::default()).expect("built in");
-            let verified = signer.expect("a member").verify(batch, &authenticators).expect("a real batch");
+            let verified = signers.find_map(|signer| signer.verify(batch, &authenticators)).expect("a real batch");
             let opens = |view, key: &HeldKey| {
                 let transforms = Modules::default().transforms(&key.stack).expect("built in");
                 let cipher =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_model::{Action, RunId, StreamName};
-use sealbus_node::{Agent, Home};
+use sealbus_node::{Agent, Home, INVITE_VARIABLE};
 
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -33,6 +33,9 @@ pub struct Client {
 
 impl Client {
     /// Opens a home that has joined a domain. Any number of clients and commands may use one home at once.
+    ///
+    /// If the environment variable `SEALBUS_INVITE` names the file of a reusable invite, `home` is not used. The client then
+    /// joins as [`Client::open_in_memory`] does.
     pub async fn open(home: impl AsRef<Path>) -> Result<Self, Error> {
         Self::open_with(home, ClientOptions::default()).await
     }
@@ -40,7 +43,35 @@ impl Client {
     /// Like [`Client::open`], with other timeouts or buffer sizes.
     pub async fn open_with(home: impl AsRef<Path>, options: ClientOptions) -> Result<Self, Error> {
         options.check()?;
-        let home = Home::new(home.as_ref());
+        Self::internal_open(Self::internal_invited_home().await?.unwrap_or_else(|| Home::new(home.as_ref())), options)
+            .await
+    }
+
+    /// Joins a domain with the text of a reusable invite, as a new node that ends with this client and writes no file.
+    ///
+    /// It needs the authority in order to begin, and then rides out an outage as any client does. It can have no spool and
+    /// no durable subscription.
+    pub async fn open_in_memory(invite: &str, options: ClientOptions) -> Result<Self, Error> {
+        options.check()?;
+        let home = sealbus_node::join_in_memory(&parse_invite(invite)?).await.map_err(Error::from_join)?;
+        Self::internal_open(home, options).await
+    }
+
+    /// Joins in memory if `SEALBUS_INVITE` is set, and returns the new home. It is no part of the stable API.
+    #[doc(hidden)]
+    pub async fn internal_invited_home() -> Result<Option<Home>, Error> {
+        let Some(path) = std::env::var_os(INVITE_VARIABLE).filter(|path| !path.is_empty()) else { return Ok(None) };
+        let invite = sealbus_node::read_invite(path.as_ref()).map_err(Error::from_join)?;
+        sealbus_node::join_in_memory(&invite).await.map(Some).map_err(Error::from_join)
+    }
+
+    /// Opens exactly this home. It is no part of the stable API.
+    #[doc(hidden)]
+    pub async fn internal_open(home: Home, options: ClientOptions) -> Result<Self, Error> {
+        options.check()?;
+        if home.is_in_memory() && options.spool.is_some() {
+            return Err(Error::needs_home("a spool"));
+        }
         let started = Agent::start_with_timeout(home.clone(), options.authority_timeout).await;
         // Starting gives the authority its chance to replace the module. A client that cannot run the one that stays
         // would never hear from the authority.
@@ -81,8 +112,7 @@ impl Client {
     ///
     /// It never replaces another node's keys, and can be called again if it was interrupted.
     pub async fn join(home: impl AsRef<Path>, invite: &str) -> Result<(), Error> {
-        let invite =
-            Invite::from_text(invite).map_err(|error| Error::invalid(format!("cannot read the invite: {error}")))?;
+        let invite = parse_invite(invite)?;
         sealbus_node::join(&Home::new(home.as_ref()), &invite).await.map(drop).map_err(Error::from_join)
     }
 
@@ -199,6 +229,10 @@ impl Client {
         }
         Ok(handle)
     }
+}
+
+fn parse_invite(text: &str) -> Result<Invite, Error> {
+    Invite::from_text(text).map_err(|error| Error::invalid(format!("cannot read the invite: {error}")))
 }
 
 #[cfg(test)]

@@ -1,17 +1,40 @@
 //! The words in which the audit log tells of each step of a draft.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use sealbus_crypto::module::ModuleId;
-use sealbus_model::{Grant, StreamName, View, describe_duration};
+use sealbus_model::{Domain, Grant, RoleName, StreamName, View, describe_duration};
 
 use super::log::{Fact, kind};
 use super::tables::Text;
+use crate::identity::tables::Profile;
 use crate::modes::tables::Allowance;
 use crate::policy::tables::StreamSettings;
 use crate::state::Change;
 
 impl Change {
+    /// Who takes this step whichever command it comes with: a node, or the domain's authority. `None` for any other step.
+    pub(super) fn own_maker(&self, domain: &Domain) -> Option<String> {
+        match self {
+            Self::Joined { name, .. }
+            | Self::JoinsCounted { name, .. }
+            | Self::KeysReplaced { name, .. }
+            | Self::OldKeysRefused { name }
+            | Self::RelayListening { name, .. }
+            | Self::Switched { name, .. }
+            | Self::Refilled { name, .. }
+            | Self::LostHeadShown { name } => Some(name.to_string()),
+            Self::GrantExpired(_)
+            | Self::CertificateRenewed { .. }
+            | Self::RunsCutOff { .. }
+            | Self::AlarmRaised { .. }
+            | Self::AlarmEnded { .. }
+            | Self::AttestationExpired { .. } => Some(domain.to_string()),
+            _ => None,
+        }
+    }
+
     pub(super) fn into_fact(self) -> Fact {
         match self {
             Self::DomainCreated { domain } => fact("founding", format!("the domain {domain} was made")),
@@ -21,13 +44,31 @@ impl Change {
             }
             Self::ServerAdded { address } => fact("server", format!("a further server is at {address}")),
             Self::ServerForgotten { address } => fact("server", format!("the server at {address} was forgotten")),
-            Self::Invited { name, kind, roles } => fact_about(
-                "invite",
-                name,
-                format!("was invited as a {kind}{}", clause(", with the roles", list(roles))),
-            ),
+            Self::Invited { name, kind, node, terms, is_reusable } => {
+                let what = if is_reusable { "the reusable invite" } else { "the node" };
+                let text = match terms {
+                    Some((roles, profile)) => {
+                        format!("was invited as a {kind}{}; {what} is {node:.8}", describe_member(roles, profile))
+                    }
+                    None => format!("was given one more invite; {what} is {node:.8}"),
+                };
+                fact_about("invite", name, text)
+            }
+            Self::JoinsCounted { name, invite, count } => {
+                fact_about("join", name, format!("had more nodes join with the reusable invite {invite:.8}: {count}"))
+            }
+            Self::MemberSet { name, roles, profile } => {
+                let terms = Some(describe_member(roles, profile)).filter(|terms| !terms.is_empty());
+                fact_about("member", name, format!("is now a member{}", terms.unwrap_or(", with no roles".into())))
+            }
+            Self::NodeRevoked { name, node, is_reusable: false } => {
+                fact_about("revocation", name, format!("lost the node {node:.8}"))
+            }
+            Self::NodeRevoked { name, node, is_reusable: true } => {
+                fact_about("revocation", name, format!("lost the reusable invite {node:.8}, and its nodes"))
+            }
             Self::InviteVoided { name } => fact_about("invite", name, "had its open invite voided by a restore"),
-            Self::Joined { name } => fact_about("join", name, "joined"),
+            Self::Joined { name, node } => fact_about("join", name, format!("joined, as the node {node:.8}")),
             Self::Revoked { name } => fact_about("revocation", name, "was revoked"),
             Self::Excluded { name, stream } => {
                 let text =
@@ -183,6 +224,12 @@ fn fact_of_grant(kind: &str, Grant { id, who, action, stream, scope, until, hist
     let terms = [clause(", until", until), clause(", with", history.then_some("history")), clause(", pinned to", pin)];
     let text = format!("{verb} grant {id}, to {action} on {stream}: {scope}{}", terms.concat());
     Fact { stream: Some(stream), view: Some(View::new([scope])), ..fact_about(kind, who, text) }
+}
+
+fn describe_member(roles: BTreeSet<RoleName>, Profile { attributes, is_operator, .. }: Profile) -> String {
+    let attributes = list(attributes.iter().map(|(key, value)| format!("{key}={value:?}")));
+    let operator = if is_operator { ", and an operator" } else { "" };
+    format!("{operator}{}{}", clause(", with the roles", list(roles)), clause(", with the attributes", attributes))
 }
 
 fn describe_settings(settings: &StreamSettings) -> String {

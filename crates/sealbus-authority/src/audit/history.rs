@@ -20,7 +20,7 @@ use crate::state::{Draft, State};
 const HEADS_PER_PAGE: u64 = 128;
 /// How many pages are kept. A head that is older than those is taken to be part of the history.
 const MAX_PAGES: u64 = 256;
-/// The most revoked nodes, and the most ranges of ended grants, that a head names. It names the latest.
+/// The most revoked nodes, the most narrowed members and the most ranges of ended grants that a head names. It names the latest.
 const MAX_NAMED: usize = 2048;
 
 /// Makes a new head if the draft has audit entries or changes a policy.
@@ -76,7 +76,10 @@ fn context(rank: HeadRank) -> Vec<u8> {
 fn narrowings(state: &State) -> Narrowings {
     let (settings, lost) = (&state.settings, &state.backups.lost);
     let nodes = state.nodes.tagged_between(NodeTag::Revoked(Time::MIN), NodeTag::Revoked(Time::MAX)).rev();
-    let nodes = nodes.take(MAX_NAMED).filter_map(|(.., node)| Some((node.revoked_at?, node.id)));
+    let (alone, nodes): (Vec<_>, Vec<_>) =
+        nodes.take(MAX_NAMED).map(|(.., node)| node).partition(|node| node.is_revoked_alone);
+    let nodes = nodes.into_iter().filter_map(|node| Some((node.revoked_at?, node.id)));
+    let narrowed = state.nodes.tagged_between(NodeTag::Narrowed(Time::MIN), NodeTag::Narrowed(Time::MAX)).rev();
     let links = state.all_partners().filter_map(|partner| Some((partner.ended_at?, partner.link)));
     let heard_of = lost.revoked.iter().map(|id| (state.backups.epoch(), *id));
     let revoked: BTreeSet<(Time, NodeId)> = nodes.chain(links).chain(heard_of).collect();
@@ -90,6 +93,11 @@ fn narrowings(state: &State) -> Narrowings {
     ended_grants.drain(..ended_grants.len().saturating_sub(MAX_NAMED));
     Narrowings {
         revoked: revoked.into_iter().rev().take(MAX_NAMED).map(|(_, id)| id).collect(),
+        revoked_alone: alone.into_iter().map(|node| node.id).collect(),
+        narrowed_members: narrowed
+            .take(MAX_NAMED)
+            .map(|(.., node)| (node.member_id(), node.profile.digests(&node.roles)))
+            .collect(),
         ended_grants,
         partners: state.partners().map(|one| (one.domain.clone(), (one.link, one.excluded.clone()))).collect(),
         banned: settings.banned.clone(),

@@ -2,7 +2,7 @@
 
 use sealbus_crypto::audit::{AuditKey, AuditSignature};
 use sealbus_crypto::{Digest, digest};
-use sealbus_model::{Domain, FixedBytes, StreamName, Time, View};
+use sealbus_model::{Domain, FixedBytes, NodeId, StreamName, Time, View};
 use serde::{Deserialize, Serialize};
 
 use super::tables::{Head, Text};
@@ -38,6 +38,13 @@ pub struct AuditEntry {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fact {
     pub kind: String,
+    /// Who made it: the member whose command or whose node it came from, or the domain if its authority acted by itself.
+    /// `None` in an entry of an earlier release.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by: Option<String>,
+    /// The node from which the command came.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by_node: Option<Text<NodeId>>,
     /// The node, role or domain that it concerns.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub who: Option<String>,
@@ -75,6 +82,7 @@ impl Head {
             let fingerprint = key.fingerprint();
             Fact {
                 kind: "audit-key".into(),
+                by: Some(domain.to_string()),
                 text: format!("the log's head is signed from here on by the key {fingerprint:.16}"),
                 key: Some(Text(fingerprint)),
                 handover: retired.map(|old| Text(old.sign(&handover_statement(hash, fingerprint)))),

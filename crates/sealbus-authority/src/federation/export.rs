@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use sealbus_crypto::KeyId;
 use sealbus_model::{Grant, NodeId, NodeName, Principal, Time};
 use sealbus_proto::wire;
-use sealbus_proto::wire::enrol::KeySuccession;
+use sealbus_proto::wire::enrol::{KeySuccession, NodeKind};
 use sealbus_proto::wire::partner::{Export, FederationState, FederationUpdate, SharedMember, SharedRelay};
 use sealbus_proto::wire::snapshot::Path;
 
@@ -66,7 +66,7 @@ impl State {
                 .map(|removed| (removed.id, removed.name.clone()))
                 .collect(),
             earlier_keys: earlier_keys(self, &members),
-            wanted_successions: behind.map(|member| (member.id, member.keys.id())).collect(),
+            wanted_successions: behind.filter_map(|member| Some((member.id, member.keys.as_ref()?.id()))).collect(),
             key_successions: wanted_successions(self, partner, &members),
             members,
             vacant: vacant_names(self, partner),
@@ -128,9 +128,16 @@ fn shared_members(state: &State, partner: &Partner, subgrants: &[Grant]) -> Vec<
     let share = |node: &Node| {
         let roles: BTreeSet<_> =
             node.roles.iter().filter(|role| named.contains(&Principal::Role((*role).clone()))).cloned().collect();
-        let keys =
-            node.keys().filter(|_| !roles.is_empty() || named.contains(&Principal::Member(node.name.clone())))?;
-        Some(SharedMember { id: node.id, name: node.name.clone(), roles, keys: keys.clone(), at: node.at.clone() })
+        let is_named = !roles.is_empty() || named.contains(&Principal::Member(node.name.clone()));
+        let Node { id, first_node, .. } = *node;
+        (is_named && is_shared(node)).then(|| SharedMember {
+            id,
+            name: node.name.clone(),
+            roles,
+            keys: node.keys().cloned(),
+            at: node.at.clone(),
+            first_node,
+        })
     };
     let ids: BTreeSet<NodeId> = named.iter().flat_map(|who| state.members_with(who)).map(|member| member.id).collect();
     ids.into_iter().filter_map(|id| state.node(id)).filter_map(share).collect()
@@ -157,11 +164,16 @@ fn wanted_successions(
     wanted.take_while(|(_, chain)| room.checked_sub(chain.len()).map(|left| room = left).is_some()).collect()
 }
 
-/// The names in the partner's grants that no joined member here has.
+/// Whether partners are told of a node. They hear of a member once it has joined, or has a second node.
+fn is_shared(node: &Node) -> bool {
+    node.kind == NodeKind::Member && (node.has_joined() || node.first_node.is_some())
+}
+
+/// The names in the partner's grants that no such member here has.
 fn vacant_names(state: &State, partner: &Partner) -> BTreeSet<NodeName> {
     let sought = partner.last_update.iter().flat_map(|update| &update.sought);
     let vacant = sought.filter_map(|(who, _)| match who {
-        Principal::Member(name) if state.members_with(who).all(|member| member.keys.is_none()) => Some(name.clone()),
+        Principal::Member(name) if !state.nodes_named(name).any(is_shared) => Some(name.clone()),
         _ => None,
     });
     vacant.collect()
@@ -177,12 +189,12 @@ fn exported_rights(state: &State, partner: &Partner) -> Vec<Export> {
         .values()
         .filter(|foreign| foreign.is_present && *foreign.shared.name.domain() == partner.domain)
     {
-        let member = foreign.shared.id;
+        let (member, Some(wrapper)) = (foreign.shared.id, &foreign.wrapper) else { continue };
         for access in
             state.streams_of(member).filter_map(|stream| stream_access(state, stream, member, &path_to, Lists::Whole))
         {
             let context = Export::wrapping_context(member, &access.stream);
-            let rights = foreign.wrapper.wrap(wire::encode(&(access.publish, access.read)), &context);
+            let rights = wrapper.wrap(wire::encode(&(access.publish, access.read)), &context);
             exports.push(Export {
                 member,
                 stream: access.stream,

@@ -1,6 +1,6 @@
 //! Keeping the list of other domains' members in line with what their authorities say.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sealbus_crypto::exchange::Wrapper;
 use sealbus_model::{Domain, NodeId, Principal};
@@ -36,20 +36,18 @@ pub(super) fn set_foreign_members(
         member.name.domain() == domain && member.roles.len() <= MAX_ROLES && member.at.len() <= MAX_PATHS.into()
     };
     // The audit log knows a reader by its name.
-    let mut names = BTreeSet::new();
-    for member in members.iter().filter(is_valid).filter(|member| names.insert(&member.name)) {
+    let mut names = BTreeMap::new();
+    for member in members
+        .iter()
+        .filter(is_valid)
+        .filter(|one| *names.entry(&one.name).or_insert(one.member_id()) == one.member_id())
+    {
         let record = match draft.state.foreign_members.get(&member.id).cloned() {
-            Some(known) if known.shared.name == member.name => follow_keys(draft, &known, member, update),
-            Some(_) => None,
+            Some(known) if (&known.shared.name, known.shared.member_id()) != (&member.name, member.member_id()) => None,
+            Some(known) if known.shared.keys.is_some() => follow_keys(draft, &known, member, update),
             None if draft.state.nodes.contains_key(&member.id) || relays.contains(&member.id) => None,
-            None if absent.len() >= 2 * MAX_FOREIGN_MEMBERS || !member.keys.is_within_limit() => None,
-            None => Wrapper::to(&member.keys.mailbox).ok().map(|wrapper| ForeignMember {
-                shared: member.clone(),
-                wrapper,
-                is_present: true,
-                earlier_fingerprints: Vec::new(),
-                has_later_keys: false,
-            }),
+            None if absent.len() >= 2 * MAX_FOREIGN_MEMBERS => None,
+            _ => new_record(member),
         };
         if let Some(present) = record {
             draft.state.foreign_members.edit(OWNER).insert(member.id, present);
@@ -62,6 +60,21 @@ pub(super) fn set_foreign_members(
     }
 }
 
+/// The record of a node whose keys are not known yet. `None` if those that are listed are unusable.
+fn new_record(listed: &SharedMember) -> Option<ForeignMember> {
+    let wrapper = match &listed.keys {
+        Some(keys) => Some(Wrapper::to(&keys.mailbox).ok().filter(|_| keys.is_within_limit())?),
+        None => None,
+    };
+    Some(ForeignMember {
+        shared: listed.clone(),
+        wrapper,
+        is_present: true,
+        earlier_fingerprints: Vec::new(),
+        has_later_keys: false,
+    })
+}
+
 /// The record of a known member that is listed again. `None` if the keys that are listed cannot be its own.
 fn follow_keys(
     draft: &mut Draft<'_>,
@@ -69,8 +82,8 @@ fn follow_keys(
     listed: &SharedMember,
     update: &FederationUpdate,
 ) -> Option<ForeignMember> {
-    let (id, old, new) = (listed.id, &known.shared.keys, &listed.keys);
-    let shared = SharedMember { keys: old.clone(), ..listed.clone() };
+    let (id, old, new) = (listed.id, known.shared.keys.as_ref()?, listed.keys.as_ref()?);
+    let shared = SharedMember { keys: Some(old.clone()), ..listed.clone() };
     let mut record = ForeignMember { shared, is_present: true, has_later_keys: false, ..known.clone() };
     // An authority that has been restored lists earlier keys, until the member tells it of the present ones.
     if new == old || known.earlier_fingerprints.contains(&new.fingerprint()) {
@@ -84,7 +97,7 @@ fn follow_keys(
         return record.has_later_keys.then_some(record);
     };
     KeySuccession::proves(successions, id, old, new).then_some(())?;
-    (record.wrapper, record.shared.keys) = (Wrapper::to(&new.mailbox).ok()?, new.clone());
+    (record.wrapper, record.shared.keys) = (Some(Wrapper::to(&new.mailbox).ok()?), Some(new.clone()));
     keep_pins(&draft.state, &mut record.earlier_fingerprints, successions);
     replace_signing_keys(draft, id, (old, successions, new));
     rotate_for_new_keys(draft, id);
@@ -100,7 +113,7 @@ fn follow_keys(
 pub(super) fn end_grants_of_departed(draft: &mut Draft<'_>, domain: &Domain, received: &FederationUpdate) {
     let has_left = |known: &SharedMember| {
         received.vacant.contains(&known.name)
-            || received.members.iter().any(|one| one.name == known.name && one.id != known.id)
+            || received.members.iter().any(|one| one.name == known.name && one.member_id() != known.member_id())
     };
     let present =
         draft.state.foreign_members.values().filter(|foreign| foreign.is_present).map(|foreign| &foreign.shared);

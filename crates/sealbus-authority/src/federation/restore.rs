@@ -39,7 +39,11 @@ pub(crate) fn restore_partners(
                 };
                 draft.state.foreign_members.edit(OWNER).insert(*id, restored);
             } else if let Some(own) = draft.state.foreign_members.get(id)
-                && foreign.earlier_fingerprints.contains(&own.shared.keys.fingerprint())
+                && own
+                    .shared
+                    .keys
+                    .as_ref()
+                    .is_none_or(|keys| foreign.earlier_fingerprints.contains(&keys.fingerprint()))
             {
                 // The copy's streams are restored too, and they name the member's later keys.
                 let shared = SharedMember { keys: foreign.shared.keys.clone(), ..own.shared.clone() };

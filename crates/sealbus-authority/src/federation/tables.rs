@@ -143,15 +143,15 @@ impl Stored for LastContact {
     const KIND: [u8; 4] = *b"herd";
 }
 
-/// A member of another domain, as its authority has described it.
+/// One node of a member of another domain, as its authority has described it.
 ///
 /// Its name never changes, and its keys only for ones that they have signed. Otherwise its authority could swap in keys
 /// of its own, and be sent what the member was once granted with `grant --pin`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ForeignMember {
     pub(crate) shared: SharedMember,
-    /// Encrypts the member's rights to it, so that its authority can pass them on but not read them.
-    pub(crate) wrapper: Wrapper,
+    /// Encrypts the member's rights to it, so that its authority can pass them on but not read them. `None` while it has no keys.
+    pub(crate) wrapper: Option<Wrapper>,
     /// Whether its authority still lists it. The record is kept while its runs can still be read.
     pub(crate) is_present: bool,
     /// The fingerprints of the keys from which its present ones follow.

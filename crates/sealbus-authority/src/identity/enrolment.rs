@@ -6,14 +6,14 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sealbus_crypto::{Pad, exchange};
-use sealbus_model::{NodeId, NodeName, RoleName, Time};
+use sealbus_model::{NodeId, NodeName, RoleName, SignerId, Time};
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad, NodeKeys, NodeKind};
 use sealbus_proto::wire::management::{Greeting, HandshakeError, JoinReply, JoinRequest, Purpose};
 use sealbus_proto::wire::pad::ChannelKeys;
 
 use super::certificates::certify_node;
-use super::pads::set_pads;
-use super::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, LinkSummary, Node, NodeTag, OWNER, Pads};
+use super::pads::{set_pads, unusable_pads};
+use super::tables::{ADMIN, BUILT_IN_RELAY, Enrolment, Node, NodeTag, OWNER, Pads, Profile};
 use crate::state::{Change, Draft, PolicyError, State};
 
 /// What an operator asks for in inviting a node.
@@ -28,6 +28,19 @@ pub struct InviteRequest {
     /// How long the invite can be used.
     pub lifetime: Duration,
     pub pad_bytes: usize,
+    pub profile: Profile,
+    /// Whether it is one more node of a member that exists, whose roles, profile and relays it then takes.
+    pub is_further_node: bool,
+    /// For a reusable invite, how many of its nodes may be connected at once.
+    pub max_nodes: Option<u32>,
+}
+
+impl InviteRequest {
+    /// A request for one node with no roles.
+    pub fn new(name: NodeName, kind: NodeKind, lifetime: Duration) -> Self {
+        let (roles, at, profile, is_further_node, max_nodes) = Default::default();
+        Self { name, kind, roles, at, lifetime, pad_bytes: Pad::DEFAULT_BYTES, profile, is_further_node, max_nodes }
+    }
 }
 
 /// The keys for one management connection. A later step that rests on the handshake checks that they are still the
@@ -36,12 +49,29 @@ pub struct InviteRequest {
 pub struct LinkKey {
     pub greeting: Greeting,
     pub keys: ChannelKeys,
+    /// The node that greets, with the id of its record.
+    pub signer: SignerId,
 }
 
 impl State {
     /// The keys with which to answer a node's greeting, or why it is turned away.
     pub fn link_key(&self, greeting: Greeting, now: Time) -> Result<LinkKey, HandshakeError> {
-        let node = self.node(greeting.node).ok_or(HandshakeError::Unknown)?;
+        let signer = self.instance(greeting.node).unwrap_or(greeting.node.into());
+        let node = self.node(signer.node).ok_or(HandshakeError::Unknown)?;
+        if let Some(reusable) = &node.reusable {
+            let keys = match (greeting.purpose, signer.instance) {
+                (Purpose::Link, 1..) => reusable.pad_of(signer.instance).keys(),
+                (Purpose::Join, 0) if node.revoked_at.is_some() => return Err(HandshakeError::Withdrawn),
+                (Purpose::Join, 0) if reusable.expires_at.is_some_and(|at| now >= at) => {
+                    return Err(HandshakeError::Expired);
+                }
+                (Purpose::Join, 0) => node.link.keys.clone(),
+                _ => return Err(HandshakeError::Unknown),
+            };
+            return (greeting.generation == 0)
+                .then_some(LinkKey { greeting, keys, signer })
+                .ok_or(HandshakeError::Unknown);
+        }
         let keys = match (&node.enrolment, greeting.purpose) {
             (_, Purpose::Pad) => return Err(HandshakeError::Unknown),
             (Enrolment::Joined { .. }, Purpose::Link) if !node.link.admits(greeting.generation) => {
@@ -59,7 +89,7 @@ impl State {
             }
         };
         (node.link.generation == greeting.generation)
-            .then(|| LinkKey { greeting, keys: keys.clone() })
+            .then(|| LinkKey { greeting, keys: keys.clone(), signer })
             .ok_or(HandshakeError::Unknown)
     }
 }
@@ -69,18 +99,7 @@ impl Draft<'_> {
     pub fn enrol_built_in_nodes(&mut self) -> [(Identity, LinkPad); 2] {
         [(ADMIN, NodeKind::Member), (BUILT_IN_RELAY, NodeKind::Relay)].map(|(name, kind)| {
             let name = NodeName::parse_in(name, self.state.domain()).expect("the name is a valid constant");
-            let invite = add_node(
-                self,
-                None,
-                InviteRequest {
-                    name,
-                    kind,
-                    roles: BTreeSet::new(),
-                    at: Vec::new(),
-                    lifetime: Duration::ZERO,
-                    pad_bytes: Pad::DEFAULT_BYTES,
-                },
-            );
+            let invite = add_node(self, None, None, InviteRequest::new(name, kind, Duration::ZERO));
             let (identity, pad) = (Identity::generate(&invite, self.entropy), LinkPad::new(invite.pad));
             complete_join(self, identity.id, pad.clone(), identity.public_keys());
             (identity, pad)
@@ -101,44 +120,65 @@ impl Draft<'_> {
         let enrolment = Enrolment::Invited { expires_at, candidate: Some((pad.keys(), request.keys.clone()).into()) };
         self.state.nodes.edit(OWNER).update(&id, |node| node.enrolment = enrolment);
         set_pads(self, id, Pads { link, candidate: Some(pad) });
-        Ok(JoinReply { share })
+        Ok(JoinReply { share, admission: None })
     }
 }
 
-/// Records an invited node with a new pad, under `id` or else a new one, and returns its invite.
-pub(crate) fn add_node(draft: &mut Draft<'_>, id: Option<NodeId>, request: InviteRequest) -> Invite {
-    let InviteRequest { name, kind, roles, lifetime, pad_bytes, .. } = request;
+/// Records an invited node with a new pad, under `id` or else a new one, and returns its invite. `sibling` is a node of the
+/// member that it is to be one more of.
+pub(crate) fn add_node(
+    draft: &mut Draft<'_>,
+    id: Option<NodeId>,
+    sibling: Option<&Node>,
+    request: InviteRequest,
+) -> Invite {
+    let InviteRequest { name, kind, roles, lifetime, pad_bytes, profile, is_further_node, max_nodes, .. } = request;
     let id = id.unwrap_or_else(|| NodeId::from_bytes(draft.entropy.id()));
     let (pad, expires_at) = (Pad::generate(pad_bytes, draft.entropy), draft.now + lifetime);
-    draft.changes.push(Change::Invited { name: name.clone(), kind, roles: roles.clone() });
-    let enrolment = Enrolment::Invited { expires_at, candidate: None };
+    let terms = (!is_further_node).then(|| (roles.clone(), profile.clone()));
+    draft.changes.push(Change::Invited { name: name.clone(), kind, node: id, terms, is_reusable: max_nodes.is_some() });
     let pads = Pads::new(LinkPad::new(pad.clone()));
+    let node = Node::new(id, name.clone(), kind, Enrolment::Invited { expires_at, candidate: None }, &pads);
     let alike = roles.last().and_then(|role| draft.state.nodes_tagged(NodeTag::Role(role.clone())).next());
-    let node = Node {
-        id,
-        name: name.clone(),
-        kind,
-        roles: alike.map(|other| other.roles.clone()).filter(|shared| **shared == roles).unwrap_or(roles.into()),
-        enrolment,
-        revoked_at: None,
-        address: None,
-        health: Default::default(),
-        at: BTreeSet::new(),
-        link: LinkSummary::of(&pads.link),
-        switch_due: None,
-        key_history: Default::default(),
-    };
+    let roles = alike.map(|other| other.roles.clone()).filter(|shared| **shared == roles).unwrap_or(roles.into());
+    let node =
+        sibling.map_or_else(|| Node { roles, profile, ..node.clone() }, |sibling| beside(draft, sibling, node.clone()));
     draft.state.nodes.edit(OWNER).insert(id, node);
     set_pads(draft, id, pads);
     let settings = &draft.state.settings;
-    Invite { id, name, kind, authority: settings.addresses_for(id), expires_at, approver: settings.approver, pad }
+    Invite {
+        id,
+        name,
+        kind,
+        authority: settings.addresses_for(id),
+        expires_at,
+        approver: settings.approver,
+        pad,
+        reusable: None,
+    }
+}
+
+/// Adds a node that nobody can join as. It keeps the grants and the past of a member whose last other node has ended.
+pub(crate) fn add_vacant_node(draft: &mut Draft<'_>, last: &Node) {
+    let (id, pads) = (NodeId::from_bytes(draft.entropy.id()), unusable_pads(draft.entropy));
+    let enrolment = Enrolment::Invited { expires_at: Time::MIN, candidate: None };
+    let node = beside(draft, last, Node::new(id, last.name.clone(), last.kind, enrolment, &pads));
+    draft.state.nodes.edit(OWNER).insert(id, node);
+    set_pads(draft, id, pads);
+}
+
+/// `node` as one more of the member of `sibling`.
+fn beside(draft: &mut Draft<'_>, sibling: &Node, node: Node) -> Node {
+    let (Node { roles, profile, at, .. }, first_node) = (sibling.clone(), Some(sibling.member_id()));
+    draft.state.nodes.edit(OWNER).update(&sibling.id, |other| other.first_node = first_node);
+    Node { roles, profile, at, first_node, ..node }
 }
 
 /// Makes an invited node a joined one, and certifies its keys.
 pub(crate) fn complete_join(draft: &mut Draft<'_>, id: NodeId, pad: LinkPad, keys: NodeKeys) {
     let node = Node::clone(&draft.state.nodes[&id]);
     let enrolment = Enrolment::Joined { certificate: certify_node(&draft.state, &node, &keys, draft.now), keys };
-    draft.changes.push(Change::Joined { name: node.name.clone() });
+    draft.changes.push(Change::Joined { name: node.name.clone(), node: id });
     draft.state.nodes.edit(OWNER).insert(id, Node { enrolment, ..node });
     set_pads(draft, id, Pads::new(pad));
 }
@@ -153,7 +193,7 @@ pub(crate) fn candidate_pad(draft: &Draft<'_>, id: NodeId) -> Option<LinkPad> {
 pub(crate) fn retire_if_it_may_have_joined(draft: &mut Draft<'_>, id: NodeId) -> bool {
     let member = draft.state.node(id).filter(|node| node.kind == NodeKind::Member);
     let Some(node) = member.filter(|node| may_have_joined_unseen(&draft.state, node)) else { return false };
-    let retired = Node { revoked_at: Some(draft.now), ..node.clone() };
+    let retired = Node { revoked_at: Some(draft.now), is_revoked_alone: node.first_node.is_some(), ..node.clone() };
     draft.state.nodes.edit(OWNER).insert(id, retired);
     true
 }
@@ -168,18 +208,24 @@ pub(crate) fn require_current_key(draft: &Draft<'_>, key: &LinkKey) -> Result<()
     if draft.state.link_key(key.greeting, draft.now)? == *key { Ok(()) } else { Err(HandshakeError::Unknown) }
 }
 
-/// Refuses the node that has just been added if it, or one of its roles, is beyond the parent authority's limits.
-pub(crate) fn require_room_for_node<'a>(
+/// Refuses a role that the parent authority's limits do not allow.
+pub(crate) fn require_allowed_roles<'a>(
     state: &State,
     mut roles: impl Iterator<Item = &'a RoleName>,
 ) -> Result<(), PolicyError> {
     let limits = state.limits();
-    if let Some(role) = roles.find(|role| !limits.allows_role(role)) {
-        return Err(PolicyError::BeyondLimit(format!("to give the role {}", role.local())));
-    }
-    let is_counted = |node: &&Node| node.revoked_at.is_none() && !node.is_admin() && !node.is_built_in_relay();
-    match limits.nodes {
-        Some(most) if state.nodes.len() > most as usize && state.nodes().filter(is_counted).count() > most as usize => {
+    let refused = roles.find(|role| !limits.allows_role(role));
+    refused.map_or(Ok(()), |role| Err(PolicyError::BeyondLimit(format!("to give the role {}", role.local()))))
+}
+
+/// Refuses the node that has just been added if the domain now has more names than the parent authority allows.
+pub(crate) fn require_room_for_node(state: &State) -> Result<(), PolicyError> {
+    let counted = state.nodes().filter(|node| node.revoked_at.is_none() && !node.is_in_authority_home());
+    match state.limits().nodes {
+        Some(most)
+            if state.nodes.len() > most as usize
+                && BTreeSet::from_iter(counted.map(Node::member_id)).len() > most as usize =>
+        {
             Err(PolicyError::BeyondLimit(format!("to have more members, relays and authorities than {most}")))
         }
         _ => Ok(()),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use sealbus_crypto::{Digest, KeyId};
-use sealbus_model::{FixedBytes, NodeId, NodeName, Time};
+use sealbus_model::{FixedBytes, NodeId, Time};
 use sealbus_proto::wire::enrol::{KeyChange, KeyStatus, KeySuccession, MAX_SUCCESSIONS, NodeKind};
 
 use super::certificates::certify_node;
@@ -16,7 +16,7 @@ impl Node {
     /// Whether the keys in the node's home stand for it. A broker makes its own at each start, and another authority is
     /// known by its pad and its root.
     pub fn has_lasting_keys(&self) -> bool {
-        matches!(self.kind, NodeKind::Member | NodeKind::Relay)
+        matches!(self.kind, NodeKind::Member | NodeKind::Relay) && self.reusable.is_none()
     }
 }
 
@@ -31,8 +31,9 @@ pub enum NewKeys {
 
 impl Draft<'_> {
     /// Orders a node to replace its private keys. The old ones stay valid until it has.
-    pub fn rekey_node(&mut self, name: &NodeName, accepted: NewKeys) -> Result<NodeId, PolicyError> {
-        let node = self.joined_node(name)?;
+    pub fn rekey_node(&mut self, id: NodeId, accepted: NewKeys) -> Result<NodeId, PolicyError> {
+        let node = self.joined_home(id)?;
+        let name = &node.name;
         require(node.has_lasting_keys(), PolicyError::NoLastingKeys(name.clone(), node.kind))?;
         require(has_room_for_new_keys(&self.state, node.id), PolicyError::TooManyKeys(name.clone(), MAX_REPLACEMENTS))?;
         order_new_keys(self, node.id, accepted);
@@ -40,10 +41,10 @@ impl Draft<'_> {
     }
 
     /// Gives that order to each of these nodes that can take it. Also returns why the others cannot.
-    pub fn rekey_nodes(&mut self, names: &[NodeName]) -> (Vec<NodeId>, Vec<PolicyError>) {
+    pub fn rekey_nodes(&mut self, ids: &[NodeId]) -> (Vec<NodeId>, Vec<PolicyError>) {
         let (mut ordered, mut skipped) = (Vec::new(), Vec::new());
-        for name in names {
-            match self.rekey_node(name, NewKeys::Signed) {
+        for id in ids {
+            match self.rekey_node(*id, NewKeys::Signed) {
                 Ok(id) => ordered.push(id),
                 Err(refusal) => skipped.push(refusal),
             }
@@ -138,10 +139,14 @@ pub(crate) fn note_keys_in_use(draft: &mut Draft<'_>, id: NodeId, keys: KeyId) -
     })
 }
 
-/// What a node is told of its own keys. `None` until it has joined.
+/// What a node is told of its own keys. `None` until it has joined, and for the nodes of a reusable invite.
 pub(crate) fn key_status(node: &Node) -> Option<KeyStatus> {
     let order = node.key_history.order.filter(|_| node.revoked_at.is_none());
-    Some(KeyStatus { id: node.keys()?.id(), order, awaits_use: node.key_history.awaits_use() })
+    Some(KeyStatus {
+        id: node.keys().filter(|_| node.is_home())?.id(),
+        order,
+        awaits_use: node.key_history.awaits_use(),
+    })
 }
 
 /// The replaced keys of these nodes for which a certificate may still be in date.

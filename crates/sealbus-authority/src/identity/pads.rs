@@ -1,6 +1,5 @@
 //! Each node's pad, which keys its management link, as the authority moves it on.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sealbus_crypto::exchange::Mailbox;
@@ -11,12 +10,11 @@ use sealbus_model::{NodeId, NodeName, Time};
 use sealbus_proto::pad::{OlderCopies, ParentContext, ParentExchange, ParentLink, SwitchOutcome, SwitchRequest};
 use sealbus_proto::wire::enrol::{LinkPad, NodeKeys, NodeKind};
 use sealbus_proto::wire::pad::{OfferBody, ToChild, ToParent};
-use sealbus_proto::wire::partner::RelayHealth;
 
 use super::tables::{Enrolment, LinkSummary, Node, NodeTag, OWNER, Pads};
 use crate::audit::tables::AlarmCause;
 use crate::policy::parcel_for;
-use crate::state::{Change, Draft, PolicyError, State};
+use crate::state::{Change, Draft, PolicyError, State, require};
 
 impl State {
     /// Finds the module that is asked for, which must be an encryption module.
@@ -52,31 +50,31 @@ impl Draft<'_> {
     /// From here on the link's present key is refused. If the switch is not done in `time_limit`, an alarm says so.
     pub fn switch_link(
         &mut self,
-        name: &NodeName,
+        id: NodeId,
         module: Option<&ModuleRequest>,
         time_limit: Duration,
     ) -> Result<NodeId, PolicyError> {
-        let id = self.joined_node(name)?.id;
+        let name = self.joined_home(id)?.name;
         let module = module.map(|request| self.state.link_module(request)).transpose()?;
         let request = module.clone().map_or(SwitchRequest::Rekey, SwitchRequest::Remodule);
-        self.changes.push(Change::SwitchRequested { name: name.clone(), module });
+        self.changes.push(Change::SwitchRequested { name, module });
         self.await_switch(id, time_limit, |link| link.request_switch(request))
     }
 
     /// Asks a node to refill its pad. The link's present key is refused, and a delay raises an alarm, as in a switch.
-    pub fn refill_pad(&mut self, name: &NodeName, time_limit: Duration) -> Result<NodeId, PolicyError> {
-        let node = self.joined_node(name)?;
+    pub fn refill_pad(&mut self, id: NodeId, time_limit: Duration) -> Result<NodeId, PolicyError> {
+        let node = self.joined_home(id)?;
         // Another authority's backup holds its end of the link, so older copies of that must still work.
         let older_copies = if node.kind.is_partner() { OlderCopies::Admitted } else { OlderCopies::ShutOut };
-        self.changes.push(Change::RefillRequested { name: name.clone() });
+        self.changes.push(Change::RefillRequested { name: node.name });
         self.await_switch(node.id, time_limit, |link| link.request_refill(older_copies))
     }
 
-    /// A copy of the record of one of this domain's nodes, which must have joined.
-    pub(super) fn joined_node(&self, name: &NodeName) -> Result<Node, PolicyError> {
-        self.require_local(name.domain())?;
-        let node = self.state.node_named(name).ok_or_else(|| PolicyError::NoSuchMember(name.clone()))?;
-        node.has_joined().then(|| node.clone()).ok_or_else(|| PolicyError::NotJoined(name.clone()))
+    /// A copy of the record of a node that has joined, and has a home.
+    pub(super) fn joined_home(&self, id: NodeId) -> Result<Node, PolicyError> {
+        let node = self.state.node(id).filter(|node| node.revoked_at.is_none()).ok_or("the node has been revoked")?;
+        require(node.reusable.is_none(), PolicyError::InMemory(node.name.clone()))?;
+        node.has_joined().then(|| node.clone()).ok_or_else(|| PolicyError::NotJoined(node.name.clone()))
     }
 
     fn await_switch(
@@ -100,7 +98,7 @@ impl Draft<'_> {
         message: &ToParent,
     ) -> Result<Option<ToChild>, NotAuthentic> {
         let state = &self.state;
-        let mut node = state.node(id).filter(|node| node.has_joined()).ok_or(NotAuthentic)?.clone();
+        let mut node = state.node(id).filter(|node| node.is_home()).ok_or(NotAuthentic)?.clone();
         let mut pads = self.pads_of(id).ok_or(NotAuthentic)?.clone();
         let body_for = |generation, module: &Layer| {
             let (signed_package, successions) = (parcel_for(state, module)?, state.settings.successions.clone());
@@ -163,7 +161,7 @@ pub(crate) fn flag_late_switches(draft: &mut Draft<'_>) {
 /// Stops trusting the pads in a backup: each joined node must move to a later slice. One whose pads have not been
 /// loaded is shut out.
 pub(crate) fn distrust_restored_pads(draft: &mut Draft<'_>) {
-    for node in draft.state.clone().nodes().filter(|node| node.has_joined()) {
+    for node in draft.state.clone().nodes().filter(|node| node.is_home()) {
         let mut pads = draft.pads_of(node.id).cloned().unwrap_or_else(|| unusable_pads(draft.entropy));
         pads.link.mark_restored();
         set_pads(draft, node.id, pads);
@@ -191,26 +189,15 @@ pub(crate) fn add_lost_publisher(draft: &mut Draft<'_>, id: NodeId, name: &NodeN
     let admin = draft.state.admin().map(|node| node.enrolment.clone());
     let Some(Enrolment::Joined { keys, certificate }) = admin else { return };
     let pads = unusable_pads(draft.entropy);
-    let node = Node {
-        id,
-        name: name.clone(),
-        kind: NodeKind::Member,
-        roles: Default::default(),
-        enrolment: Enrolment::Joined { keys: NodeKeys { signing: signing.clone(), ..keys }, certificate },
-        revoked_at: Some(draft.now),
-        address: None,
-        health: RelayHealth::default(),
-        at: BTreeSet::new(),
-        link: LinkSummary::of(&pads.link),
-        switch_due: None,
-        key_history: Default::default(),
-    };
+    let enrolment = Enrolment::Joined { keys: NodeKeys { signing: signing.clone(), ..keys }, certificate };
+    let node = Node::new(id, name.clone(), NodeKind::Member, enrolment, &pads);
+    let node = Node { revoked_at: Some(draft.now), is_revoked_alone: true, ..node };
     draft.state.nodes.edit(OWNER).insert(id, node);
     set_pads(draft, id, pads);
 }
 
 /// A link under a pad that no node has.
-fn unusable_pads(entropy: &mut dyn Entropy) -> Pads {
+pub(super) fn unusable_pads(entropy: &mut dyn Entropy) -> Pads {
     Pads::new(LinkPad::new(Pad::generate(*Pad::SIZES.start(), entropy)))
 }
 

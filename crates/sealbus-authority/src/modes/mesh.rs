@@ -113,8 +113,15 @@ pub(crate) fn require_fit_for_mesh(state: &State, schema: &Schema, grant: &Grant
 
 /// Refuses a scope whose filter the mesh's index cannot express exactly, or that hides an indexed field from a reader.
 pub fn require_fit_scope(schema: &Schema, scope: &Scope, action: Action) -> Result<(), PolicyError> {
-    scope.filter.iter().try_for_each(|filter| schema.check_types(filter))?;
-    schema.exact_regions(scope.filter.as_ref())?;
+    // A template is tried with one value. A member whose own do not fit does not hold the grant.
+    let sample = scope
+        .filter
+        .as_ref()
+        .filter(|filter| filter.is_template())
+        .and_then(|filter| filter.filled(&|_| Some("x".into())));
+    let filter = sample.as_ref().or(scope.filter.as_ref());
+    filter.iter().try_for_each(|filter| schema.check_types(filter))?;
+    schema.exact_regions(filter)?;
     let hidden = Some(schema.hidden_by(scope)).filter(|hidden| action == Action::Subscribe && !hidden.is_empty());
     hidden.map_or(Ok(()), |hidden| Err(PolicyError::HidesIndexed(hidden)))
 }

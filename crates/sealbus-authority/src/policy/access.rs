@@ -1,10 +1,12 @@
 //! Adding up a member's grants on one stream.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use sealbus_crypto::digest;
 use sealbus_model::{Action, FixedBytes, Grant, Principal, Scope, StreamName, Time, View};
 
-use super::tables::GrantTag;
+use super::tables::{GrantTag, own_view};
 use crate::state::{Member, State};
 
 /// The grants for one action on one stream: this domain's, and any that partners have made.
@@ -21,7 +23,15 @@ pub(super) struct EffectiveAccess<'a> {
     pub(super) view: View,
     /// When the view next narrows because a grant expires, if one does.
     pub(super) until: Option<Time>,
-    pub(super) grants: Vec<&'a Grant>,
+    /// A template is owned, and is filled in.
+    pub(super) grants: Vec<Cow<'a, Grant>>,
+}
+
+impl EffectiveAccess<'_> {
+    /// The view of each template alone. Other grants' own views exist whoever holds them.
+    pub(super) fn filled_views(&self) -> impl Iterator<Item = View> {
+        self.grants.iter().filter(|grant| matches!(grant, Cow::Owned(_))).map(|grant| own_view(grant))
+    }
 }
 
 impl<'a> StreamGrants<'a> {
@@ -53,10 +63,11 @@ impl<'a> StreamGrants<'a> {
             let own = self.state.grants_between(&holder, self.stream, self.now);
             own.chain(self.subgrants.get(&holder).into_iter().flatten().copied())
         };
-        let grants: Vec<&Grant> = node
+        let grants: Vec<Cow<'a, Grant>> = node
             .principals()
             .flat_map(named)
-            .filter(|grant| grant.action == self.action && node.holds(grant))
+            .filter(|grant| grant.action == self.action)
+            .filter_map(|grant| self.state.as_held_by(node, grant).map(renumbered))
             .collect();
         let view = View::new(grants.iter().map(|grant| grant.scope.clone()));
         // The view lasts until the first of its scopes has no grant left behind it.
@@ -68,7 +79,17 @@ impl<'a> StreamGrants<'a> {
     }
 }
 
-/// This domain's grants to subscribe to a stream, but of those with the same view only the first.
+/// Gives a template that has been filled in a number that follows from its values. So a change of attribute counts as the end
+/// of one grant and the start of another.
+fn renumbered(mut grant: Cow<'_, Grant>) -> Cow<'_, Grant> {
+    if let Cow::Owned(Grant { id, scope, .. }) = &mut grant {
+        let hash = digest(&[&id.to_be_bytes(), scope.to_string().as_bytes()]);
+        *id = u64::from_be_bytes(*hash.0.first_chunk().expect("a digest has 32 bytes"));
+    }
+    grant
+}
+
+/// This domain's grants to subscribe to a stream, apart from templates, but of those with the same view only the first.
 pub(super) fn distinct_grants<'a>(state: &'a State, stream: &StreamName) -> Vec<&'a Grant> {
     let [first, last] = [0, u8::MAX].map(|byte| GrantTag::Shows((stream.clone(), FixedBytes([byte; 32])).into()));
     let mut grants: Vec<&Grant> = state.grants.one_of_each(first..=last).into_iter().map(|(_, grant)| grant).collect();

@@ -16,7 +16,7 @@ pub(super) fn require_room_for_grant(draft: &mut Draft<'_>, grant: &Grant) -> Re
     let Some(stream) = state.stream_named(&grant.stream).filter(|_| grant.action == Action::Subscribe) else {
         return Ok(());
     };
-    require_room(draft, stream, Some(own_view(grant)), state.members_with(&grant.who))
+    require_room(draft, stream, (!grant.scope.is_template()).then(|| own_view(grant)), state.members_with(&grant.who))
 }
 
 /// The same for each stream that a member may now read.
@@ -69,18 +69,20 @@ fn require_room<'a>(
     let (state, now) = (&draft.state, draft.now);
     let text = |view: View| stream.settings.sealed_view(&view).to_string();
     let grants = StreamGrants::new(state, &[], &stream.name, Action::Subscribe, now);
-    let view_of =
-        |member: Member<'_>| Some(grants.access(member).filter(|_| member.name.domain() == state.domain())?.view);
+    let views_of = |member: Member<'_>| {
+        let access = grants.access(member).filter(|_| member.name.domain() == state.domain());
+        access.map_or(Vec::new(), |access| access.filled_views().chain([access.view.clone()]).collect())
+    };
     let live =
         || Some(stream.live().map(|(_, record, _)| record.view.to_string()).chain([text(View::full())]).collect());
     let needed = draft.views_needed.entry(stream.id).or_insert_with(live);
     needed.iter_mut().for_each(|needed| needed.extend(added.clone().map(text)));
     if let Some(needed) = needed {
-        needed.extend(members.filter_map(view_of).map(text));
+        needed.extend(members.flat_map(views_of).map(text));
     }
     if needed.as_ref().is_none_or(|needed| needed.len() > MAX_VIEWS) {
         let of_grants = distinct_grants(state, &stream.name).into_iter().map(own_view);
-        let of_members = holders_of(state, state.grants_on(&stream.name, now)).into_iter().filter_map(view_of);
+        let of_members = holders_of(state, state.grants_on(&stream.name, now)).into_iter().flat_map(views_of);
         *needed = Some(of_grants.chain(of_members).chain([View::full()]).map(text).collect());
     }
     require(needed.iter().all(|needed| needed.len() <= MAX_VIEWS), PolicyError::TooManyViews(stream.name.clone()))

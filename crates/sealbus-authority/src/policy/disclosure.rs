@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sealbus_model::{Action, Domain, Grant, Principal, StreamName, Time, View};
+use sealbus_model::{Action, Domain, Grant, Principal, Scope, StreamName, Time, View};
 
 use super::tables::{Stream, is_subgrant};
 use crate::state::{Draft, PolicyError, State};
@@ -40,8 +40,10 @@ fn find_disclosures(state: &State, name: &StreamName, now: Time) -> BTreeMap<(u6
     let subgrants = if publishers.is_empty() { Vec::new() } else { state.subgrants_on(name, now) };
     let mut found = BTreeMap::new();
     for (domain, grants) in publishers {
-        // One member may hold all of its domain's grants.
-        let allowed = View::new(grants.iter().map(|grant| grant.scope.clone()));
+        // One member may hold all of its domain's grants, and a template may come to allow any event.
+        let widest =
+            |scope: &Scope| Scope { filter: scope.filter.clone().filter(|_| !scope.is_template()), ..scope.clone() };
+        let allowed = View::new(grants.iter().map(|grant| widest(&grant.scope)));
         let is_told = |reader: &&Grant| {
             (reader.action, &reader.stream) == (Action::Subscribe, name)
                 && !(is_subgrant(reader) && reader.who.domain() == domain)

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sealbus_crypto::Digest;
-use sealbus_model::{Action, Grant, Principal, Scope, StreamName, Time};
+use sealbus_model::{Action, Filter, Grant, Principal, Scope, StreamName, Time};
 
 use super::capacity::{recount_views, require_room_for_grant};
 use super::delegation::{MAX_SUBGRANTS, require_delegated};
@@ -53,6 +53,9 @@ impl Draft<'_> {
         if let Some(same) = others.iter().find(|old| **old == numbered(&asked, old.id)) {
             grant = same.clone();
         } else {
+            if let Some((level, right)) = asked.scope.filter.as_ref().and_then(Filter::misspelt_template) {
+                return Err(PolicyError::MisspeltTemplate { level, right });
+            }
             self.state.grant_count.edit(OWNER).0 = grant.id;
             self.state.grants.edit(OWNER).insert(grant.id, grant.clone());
             self.changes.push(Change::Granted(grant.clone()));
@@ -133,6 +136,10 @@ fn require_valid_grant(draft: &Draft<'_>, grant: &Grant) -> Result<(), PolicyErr
         scope.pseudonyms.iter().all(|list| !list.fields.has_special()),
         "$time and $topic cannot be given pseudonyms",
     )?;
+    let mut keys = scope.filter.iter().flat_map(Filter::attribute_keys).filter(|key| *key != "domain");
+    if let Some(key) = keys.next().filter(|_| is_partner || who.domain() != stream.domain()) {
+        return Err(PolicyError::ForeignAttribute(key.into()));
+    }
     if stream.domain() != draft.state.domain() {
         require(
             who.domain() == draft.state.domain() && !is_partner,

@@ -23,7 +23,7 @@ pub(crate) fn publish_rights(
     id: NodeId,
     publisher: &PublisherRecord,
 ) -> Option<PublishRights> {
-    let runs = state.runs_of(stream.id, id).filter(|run| run.serial > 0).cloned().collect();
+    let runs = state.runs_of(stream.id, id.into()).filter(|run| run.serial > 0).cloned().collect();
     Some(PublishRights { runs, ..sealing_rights(state, stream, id, publisher)? })
 }
 
@@ -57,7 +57,7 @@ pub(crate) fn policy_room(state: &State) -> usize {
 fn policy_key(state: &State, stream: StreamId, id: NodeId) -> Option<Secret> {
     const LABEL: &str = "sealbus/v1/policy-key";
     let own = state.node(id).map(|node| node.link.keys.module_key.clone());
-    let shared = own.or_else(|| Some(state.foreign_members.get(&id)?.wrapper.derive(LABEL)))?;
+    let shared = own.or_else(|| Some(state.foreign_members.get(&id)?.wrapper.as_ref()?.derive(LABEL)))?;
     Some(shared.derive(LABEL, &[stream.as_bytes()]))
 }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use sealbus_crypto::batch::MAX_SERIAL;
 use sealbus_crypto::module::Stage;
 use sealbus_crypto::{Digest, PublicKeys, Stack};
-use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
+use sealbus_model::{NodeId, RunId, SignerId, StreamId, Time, ViewId};
 use sealbus_proto::carrier::CutoffScan;
 use sealbus_proto::wire::management::{RunReport, RunStage};
 use sealbus_proto::wire::partner::{ReportContent, StreamReport};
@@ -19,6 +19,8 @@ use crate::state::{Change, Draft};
 /// The most runs that are listed for one stream, besides each publisher's mark. Past it, the one that ended first is
 /// dropped.
 const MAX_LISTED_RUNS: usize = 1024;
+/// The most nodes in memory whose runs are listed for one stream. Past it, the one that ended first is dropped.
+const MAX_LISTED_INSTANCES: usize = 16_384;
 const MAX_MODULE_KEY_BYTES: usize = 16 << 10;
 
 impl Draft<'_> {
@@ -156,15 +158,16 @@ fn register_module_key(
 
 /// Takes in a publisher's report of a run that it has.
 fn list_run(draft: &mut Draft<'_>, publisher: NodeId, report: &RunReport, is_connected: bool) -> Option<()> {
-    let &RunReport { stream, run, serial, began_at, policy, stage, .. } = report;
+    let &RunReport { stream, run, instance, serial, began_at, policy, stage, .. } = report;
+    let signer = SignerId { node: publisher, instance };
     let end_sealed_at = if let RunStage::Finished { end_sealed_at } = stage { Some(end_sealed_at) } else { None };
     let ended_at = (end_sealed_at.is_some() || !is_connected).then_some(draft.now);
-    let listed = ListedRun { publisher, run, serial, began_at, policy, ended_at, end_sealed_at };
+    let listed = ListedRun { publisher: signer, run, serial, began_at, policy, ended_at, end_sealed_at };
     if draft.state.streams.get(&stream)?.publishers.get(&publisher)?.current.is_some() {
         return list(draft, stream, listed, &report.withheld);
     }
     draft.state.runs.edit(OWNER).update(&stream, |runs| {
-        runs.0.update(&publisher, |own| own.end(draft.now, |known| known.run == run));
+        runs.0.update(&signer, |own| own.end(draft.now, |known| known.run == run));
     })
 }
 
@@ -179,6 +182,7 @@ fn list_earlier_runs(draft: &mut Draft<'_>, publisher: NodeId, stream: StreamId,
     })??;
     let ended_at = Some(draft.now.min(revoked_at));
     for run in runs.iter().take(REMEMBERED_RUNS).filter(|run| run.serial > 0) {
+        let publisher = SignerId { node: publisher, ..run.publisher };
         // An unfinished one may be live in another process, which then says so itself.
         if run.end_sealed_at.is_some() || draft.state.runs_of(stream, publisher).all(|known| known.run != run.run) {
             list(draft, stream, ListedRun { publisher, ended_at, ..*run }, &[]);
@@ -190,7 +194,8 @@ fn list_earlier_runs(draft: &mut Draft<'_>, publisher: NodeId, stream: StreamId,
 /// Adds a run to the stream's list, or updates it there. A run keeps its number, and its end once it has one.
 fn list(draft: &mut Draft<'_>, stream: StreamId, run: ListedRun, withheld: &[(ViewId, u64)]) -> Option<()> {
     let (publisher, record) = (run.publisher, draft.state.stream(stream).filter(|_| run.serial <= MAX_SERIAL)?);
-    let is_at_own_relay = record.relay.is_some_and(|relay| record.publishers[&publisher].origins.contains(&relay));
+    let is_at_own_relay = record.relay.is_some_and(|relay| record.publishers[&publisher.node].origins.contains(&relay));
+    let most_signers = record.publishers.len() + MAX_LISTED_INSTANCES;
     if !record.has_had_runs || (is_at_own_relay && !record.is_relay_fixed) {
         draft.state.streams.edit(OWNER).update(&stream, |stream| {
             stream.has_had_runs = true;
@@ -207,23 +212,33 @@ fn list(draft: &mut Draft<'_>, stream: StreamId, run: ListedRun, withheld: &[(Vi
             own.trim();
         });
         runs.trim();
+        runs.trim_instances(most_signers);
     });
     Some(())
 }
 
 impl StreamRuns {
-    /// Drops the runs that ended before `horizon` but for each publisher's mark, and those of former publishers.
+    /// Drops the runs that ended before `horizon` but for each home's mark, and those of former publishers.
     pub(super) fn forget(&mut self, horizon: Time, stream: &Stream) {
         let is_recent = |run: &ListedRun| run.ended_at.is_none_or(|ended_at| ended_at >= horizon);
         self.0.update_where(
             |own| !own.listed.iter().all(is_recent),
             |publisher, own| {
-                let mark = own.mark().filter(|_| stream.publishers.contains_key(publisher));
+                let mark =
+                    own.mark().filter(|_| publisher.instance == 0 && stream.publishers.contains_key(&publisher.node));
                 own.listed.retain(|run| is_recent(run) || Some(run.run) == mark);
                 own.withheld.retain(|id, _| own.listed.iter().any(|run| run.run == *id && is_recent(run)));
             },
         );
         self.0.retain(|_, own| !own.listed.is_empty());
+    }
+
+    /// Drops the node in memory that ended first, if the stream has runs of more than this many nodes.
+    fn trim_instances(&mut self, most: usize) {
+        let end = RunTag::Instance(Time::MAX);
+        let first = self.0.tagged_between(RunTag::Instance(Time::MIN), end.clone()).map(|(_, id, _)| *id).next();
+        let first = first.or_else(|| self.0.tagged(end).map(|(id, _)| *id).next());
+        first.filter(|_| self.0.len() > most).map(|id| self.0.remove(&id));
     }
 
     /// Drops the run that ended first, if there are too many besides the marks.

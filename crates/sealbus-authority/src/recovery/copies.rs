@@ -53,6 +53,8 @@ fn narrowings_of(copy: &RecoveryCopy) -> Narrowings {
     let partners = copy.partners.values().filter(|partner| partner.ended_at.is_none());
     Narrowings {
         revoked: copy.revoked.clone(),
+        revoked_alone: Default::default(),
+        narrowed_members: Default::default(),
         ended_grants: ended_grants(copy.grants.keys().map(|id| *id..id + 1), copy.grants_made),
         partners: partners.map(|one| (one.domain.clone(), (one.link, one.excluded.clone()))).collect(),
         banned: copy.banned.clone(),

@@ -1,5 +1,6 @@
 //! Taking in the heads that nodes show.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use sealbus_crypto::Secret;
@@ -68,7 +69,11 @@ fn take_lost_head(draft: &mut Draft<'_>, node: NodeId, head: &PolicyHead) {
 
 /// Those who have access that these narrowings took away.
 fn narrowed_names(state: &State, lost: &Narrowings, now: Time) -> Vec<String> {
-    let nodes = state.nodes().filter(|node| node.revoked_at.is_none() && lost.revoked.contains(&node.id));
+    let nodes = state.nodes().filter(|node| {
+        let has_more = |kept| !node.profile.digests(&node.roles).is_subset(kept);
+        let is_revoked = lost.revoked.contains(&node.id) || lost.revoked_alone.contains(&node.id);
+        node.revoked_at.is_none() && (is_revoked || lost.narrowed_members.get(&node.member_id()).is_some_and(has_more))
+    });
     let is_new = |(name, streams): &(&NodeName, _)| {
         state.partner(name.domain()).is_some_and(|own| own.excluded.get(name) != Some(*streams))
     };
@@ -82,12 +87,17 @@ fn narrowed_names(state: &State, lost: &Narrowings, now: Time) -> Vec<String> {
 pub(crate) fn lacks_revocations(state: &State, head: &Option<PolicyHead>) -> bool {
     let open = |head: &Option<PolicyHead>| recovery_keys(state).find_map(|key| open_head(head.as_ref()?, &key));
     let Some(own) = open(state.head()).map(|content| content.narrowings) else { return false };
-    let (revoked, ended) =
-        open(head).map(|content| (content.narrowings.revoked, content.narrowings.ended_grants)).unwrap_or_default();
+    let known = open(head).map(|content| content.narrowings);
+    let (revoked, ended, members) = known
+        .map(|known| (&known.revoked | &known.revoked_alone, known.ended_grants, known.narrowed_members))
+        .unwrap_or_default();
+    let is_narrower = |(id, own): (&NodeId, &BTreeSet<u64>)| members.get(id).is_none_or(|known| !known.is_subset(own));
     // Publishers that were added as revoked have lost only their own rights.
     let is_added = |id| state.backups.recovery().is_some_and(|recovery| recovery.lost_publishers.contains(id));
     let is_known = |range: &Range<u64>| ended.iter().any(|known| known.start <= range.start && range.end <= known.end);
-    own.revoked.iter().any(|id| !revoked.contains(id) && !is_added(id)) || !own.ended_grants.iter().all(is_known)
+    own.narrowed_members.iter().any(is_narrower)
+        || own.revoked.union(&own.revoked_alone).any(|id| !revoked.contains(id) && !is_added(id))
+        || !own.ended_grants.iter().all(is_known)
 }
 
 /// The keys under which a head or a copy counts as genuine.

@@ -16,8 +16,9 @@ use crate::policy::tables::{RecentRuns, Stream};
 use crate::policy::{forget_stream, recover_signing_keys, restore_grant, restore_stream, skip_grant_numbers_to};
 use crate::routing::restore_links;
 use crate::state::{Change, Draft, State};
+use crate::steps::put_member;
 
-/// Brings back the copy's allowances, links, partners' updates, publishers, streams and grants. Its narrowings have been
+/// Brings back the copy's allowances, members' roles, links, partners' updates, publishers, streams and grants. Its narrowings have been
 /// applied already.
 pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &RecoveryCopy) {
     let rank = PolicyHead::rank_of(&recovery_copy.head);
@@ -33,6 +34,10 @@ pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &Recover
     let revoked = recovery.revoked.clone();
     draft.changes.push(Change::CopyMerged { made_at: recovery_copy.made_at });
     restore_allowances(draft, allowed);
+    for (id, (roles, profile)) in recovery_copy.members.iter().filter(|_| is_latest) {
+        let node = draft.state.present_node_of(*id).cloned();
+        node.inspect(|node| put_member(draft, node, roles.clone(), profile.clone()));
+    }
 
     let unknown_nodes = nodes_added_after_backup(&draft.state, recovery_copy);
     let not_revoked = unknown_nodes.iter().filter(|(id, _)| !recovery_copy.revoked.contains(id));
@@ -89,9 +94,13 @@ fn can_be_held(state: &State, grant: &Grant, recovery_copy: &RecoveryCopy) -> bo
     let is_known = |domain| domain == state.domain() || state.partner(domain).is_some();
     let is_there = match &grant.who {
         Principal::Member(name) if name.domain() == state.domain() => {
-            let id = state.node_named(name).map(|node| node.id);
-            id.or(state.partner_named(name).map(|partner| partner.link))
-                .is_some_and(|id| recovery_copy.joined.contains_key(&id) || recovery_copy.invited.contains_key(&id))
+            let is_listed =
+                |id: NodeId| recovery_copy.joined.contains_key(&id) || recovery_copy.invited.contains_key(&id);
+            // A member may have replaced all the nodes that the backup knows.
+            let has_stayed =
+                |node: &Node| node.first_node.is_some() && recovery_copy.members.contains_key(&node.member_id());
+            state.nodes_named(name).any(|node| is_listed(node.id) || has_stayed(node))
+                || state.partner_named(name).is_some_and(|partner| is_listed(partner.link))
         }
         _ => true,
     };

@@ -1,5 +1,6 @@
 //! Repeating the narrowings of history that was lost.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sealbus_crypto::certificate::Algorithm;
@@ -17,6 +18,7 @@ use crate::identity::tables::Node;
 use crate::modes::deny_all_but;
 use crate::policy::{follow_approver, revoke_grants_where, set_ban};
 use crate::state::{Change, Draft};
+use crate::steps::put_member;
 
 /// Repeats what `node` has brought back. `rank` is that of its head, or `None` for a recovery copy that has none.
 ///
@@ -80,8 +82,11 @@ fn report_repeats(draft: &mut Draft<'_>, node: NodeId, first_change: usize) {
 /// Ends the partnerships, nodes and grants that had ended.
 fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
     let is_added = |id| draft.state.backups.recovery().is_some_and(|recovery| recovery.lost_publishers.contains(id));
-    let unknown: Vec<NodeId> =
-        lost.revoked.iter().filter(|id| draft.state.node(**id).is_none() || is_added(id)).copied().collect();
+    let unknown: Vec<NodeId> = (&lost.revoked | &lost.revoked_alone)
+        .iter()
+        .filter(|id| draft.state.node(**id).is_none() || is_added(id))
+        .copied()
+        .collect();
     let known = &mut draft.state.backups.edit(OWNER).lost;
     known.revoked.extend(unknown);
     known.ended_grants = join_ranges(known.ended_grants.iter().chain(&lost.ended_grants).cloned());
@@ -90,12 +95,23 @@ fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
     for name in draft.state.nodes().filter(is_revoked).map(|node| node.name.clone()).collect::<Vec<_>>() {
         let _ = draft.revoke_node(&name);
     }
+    lost.revoked_alone.iter().for_each(|id| _ = draft.revoke_one_node(*id));
     revoke_grants_where(draft, |grant| lost.ended_grants.iter().any(|ended| ended.contains(&grant.id)));
 }
 
-/// Repeats the exclusions, the bans and the denials.
+/// Repeats the changes to members, the exclusions, the bans and the denials.
 fn repeat_restrictions(draft: &mut Draft<'_>, lost: &Narrowings) {
     let (is_late, confirmed) = (!draft.state.is_recovering(), draft.state.backups.lost.clone());
+    for (node, kept) in lost
+        .narrowed_members
+        .iter()
+        .filter_map(|(id, kept)| Some((draft.state.present_node_of(*id)?.clone(), kept)))
+        .collect::<Vec<_>>()
+    {
+        let (mut roles, mut profile) = (BTreeSet::clone(&node.roles), node.profile.clone());
+        profile.retain(&mut roles, kept);
+        put_member(draft, &node, roles, profile);
+    }
     // The record of an ended link is gone if the same domain was joined again.
     end_partnerships(draft, |partner| {
         let is_new = is_late && !confirmed.confirmed_links.contains(&partner.link);

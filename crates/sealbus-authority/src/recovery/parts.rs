@@ -1,6 +1,6 @@
 //! A recovery copy as nodes hold it: a first part with a whole state, and a further part for each later change.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -132,6 +132,11 @@ fn seal_part(before: &State, state: &State, follows: Option<Digest>, now: Time) 
         revoked: changed.iter().filter(|node| node.revoked_at.is_some()).map(|node| node.id).chain(ended).collect(),
         joined: named(true).chain(dialled).collect(),
         invited: named(false).collect(),
+        members: (changed.iter().filter(|node| {
+            node.revoked_at.is_none() && (node.profile.changed_at.is_some() || node.first_node.is_some())
+        }))
+        .map(|node| (node.member_id(), (BTreeSet::clone(&node.roles), node.profile.clone())))
+        .collect(),
         root: root_summary(state),
         successions: settings.successions.clone(),
         banned: settings.banned.clone(),
@@ -191,15 +196,13 @@ fn with_earlier_nodes(mut later: RecoveryCopy, earlier: Option<RecoveryCopy>) ->
     earlier.invited.extend(std::mem::take(&mut later.invited));
     earlier.revoked.extend(std::mem::take(&mut later.revoked));
     earlier.publishers.extend(std::mem::take(&mut later.publishers));
-    let RecoveryCopy { joined, invited, revoked, publishers, .. } = earlier;
-    RecoveryCopy { joined, invited, revoked, publishers, ..later }
+    earlier.members.extend(std::mem::take(&mut later.members));
+    let RecoveryCopy { joined, invited, revoked, publishers, members, .. } = earlier;
+    RecoveryCopy { joined, invited, revoked, publishers, members, ..later }
 }
 
 fn with_tables(summary: RecoveryCopy, tables: &State) -> RecoveryCopy {
-    let flatten = |runs: &crate::policy::tables::StreamRuns| RecentRuns {
-        listed: runs.listed().cloned().collect(),
-        withheld: runs.0.values().flat_map(|own| own.withheld.clone()).collect(),
-    };
+    let flatten = |runs: &crate::policy::tables::StreamRuns| RecentRuns::joined(runs.0.values().map(|own| &**own));
     RecoveryCopy {
         streams: tables.streams().cloned().collect(),
         runs: tables.runs.iter().map(|(id, runs)| (*id, flatten(runs).into())).collect(),

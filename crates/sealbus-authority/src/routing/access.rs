@@ -104,7 +104,7 @@ pub(crate) fn stream_access(
             Some(_) => ReadRights { keys: Vec::new(), ..rights },
             // Nobody in a mesh is told who publishes.
             None if stream.settings.mesh.is_some() => {
-                let unnamed = |run: &ListedRun| ListedRun { publisher: NodeId::from_bytes([0; 16]), ..*run };
+                let unnamed = |run: &ListedRun| ListedRun { publisher: NodeId::from_bytes([0; 16]).into(), ..*run };
                 let mut runs: Vec<ListedRun> = rights.runs.iter().map(unnamed).collect();
                 runs.sort_by_key(|run| run.run);
                 ReadRights { signers: Vec::new(), runs, ..rights }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_model::{NodeId, Time};
+use sealbus_model::{NodeId, SignerId, Time};
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::management::{FromAuthority, MAX_REPORTED, ToAuthority};
 use sealbus_proto::wire::partner::ReportContent;
@@ -70,8 +70,9 @@ pub struct Dispatch {
 
 impl Dispatch {
     /// Begins a session with a node that has authenticated under this generation of its pad.
-    pub fn open(&mut self, id: SessionId, node: NodeId, generation: u32, now: Time) {
-        self.sessions.insert(id, ManagementSession::new(node, generation, now).into());
+    pub fn open(&mut self, id: SessionId, signer: SignerId, generation: u32, now: Time) {
+        let node = signer.node;
+        self.sessions.insert(id, ManagementSession::new(signer, generation, now).into());
         self.by_node.entry(node).or_insert_with(|| Vec::with_capacity(1)).push(id);
         self.note_input(id);
     }
@@ -120,6 +121,7 @@ impl Dispatch {
             }
             ToAuthority::Runs { stream, mut runs } => {
                 runs.truncate(REMEMBERED_RUNS);
+                runs.iter_mut().for_each(|run| run.publisher = session.presence.signer_id());
                 session.observe_statement(stream, ReportContent::Runs(runs));
             }
             ToAuthority::Fetch { hash, offset } => session.fetch = Some((hash, offset)),
@@ -140,11 +142,12 @@ impl Dispatch {
                 session.observe(Observation::RecoveryCopy { node, sealed });
             }
             // Traffic is the driver's to add up, since it is never stored.
-            ToAuthority::RecoveryCopy(_) | ToAuthority::Traffic(_) => {}
+            ToAuthority::RecoveryCopy(_) | ToAuthority::Traffic(_) | ToAuthority::Request => {}
             ToAuthority::Confirm { revision } => session.confirm(revision),
             ToAuthority::Report(mut report) => {
                 self.registry.note(id, node, &mut report.peers);
                 report.publishing.truncate(MAX_REPORTED);
+                report.publishing.iter_mut().for_each(|run| run.instance = session.presence.instance);
                 report.subscribing.truncate(MAX_REPORTED);
                 report.subscribing.shrink_to_fit();
                 report.links.iter_mut().for_each(|links| links.truncate(MAX_REPORTED));

@@ -171,7 +171,9 @@ impl<'a> PendingChange<'a> {
         let members = stream.publishers.keys().filter(could_seal).filter_map(|id| self.after.member(*id));
         // `admin` may publish on every stream, and seldom does.
         let members =
-            members.filter(|member| !member.is_admin || self.after.runs_of(stream.id, member.id).next().is_some());
+            members.filter(|member| !member.is_admin || self.after.all_runs_of(stream.id, member.id).next().is_some());
+        // A node in memory starts with the newest policy, and one that is cut off with a run is a straggler.
+        let members = members.filter(|member| self.after.node(member.id).is_none_or(|node| node.reusable.is_none()));
         let unaware = members.filter(|member| !confirmed.contains(&member.id) && !is_named(member.name));
         let publishers: BTreeSet<NodeName> = unaware.map(|member| member.name.clone()).collect();
         (!publishers.is_empty()).then(|| Unaware {

@@ -23,6 +23,7 @@ pub(super) fn general_config(state: &State, node: &Node, now: Time) -> Option<No
     Some(NodeConfig {
         revoked: node.revoked_at.is_some(),
         roles: node.roles.iter().cloned().collect(),
+        is_operator: state.is_operator(node.id),
         certificate: certificate.clone(),
         keys: key_status(node),
         refused_keys: refused_keys(met.into_iter().flat_map(|tag| state.nodes_tagged(tag)), now),

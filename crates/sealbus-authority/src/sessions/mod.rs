@@ -1,6 +1,7 @@
 //! The authority's end of its management links: the snapshots and deltas that go out, the reports that come in, and
 //! timers.
 
+mod admissions;
 mod audience;
 mod clock;
 pub mod codec;
@@ -20,6 +21,7 @@ mod snapshots;
 mod storage;
 mod upkeep;
 
+pub use admissions::{Admissions, JOINS_PER_SECOND};
 pub use dispatch::Dispatch;
 pub use effect::{Effect, PendingChange, Straggler, Unaware};
 pub use observation::Observation;

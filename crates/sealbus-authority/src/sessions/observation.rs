@@ -14,7 +14,7 @@ use sealbus_proto::wire::snapshot::PolicyHead;
 
 use crate::audit::tables::AlarmCause;
 use crate::federation::forward_stream_report;
-use crate::identity::{note_address, note_health, note_keys_in_use, take_key_change};
+use crate::identity::{count_joins, note_address, note_health, note_keys_in_use, take_key_change};
 use crate::modes::{issue_challenge, record_attestation};
 use crate::policy::apply_stream_report;
 use crate::recovery::{take_head, take_recovery_copy};
@@ -82,6 +82,11 @@ pub enum Observation {
         node: NodeId,
         sealed: Bytes,
     },
+    /// Nodes have joined with a reusable invite.
+    Joins {
+        invite: NodeId,
+        count: u64,
+    },
     /// The authority's own clock has been set.
     ClockJumped {
         is_forward: bool,
@@ -115,6 +120,7 @@ impl Draft<'_> {
                 None
             }
             Observation::Evidence { .. } => None,
+            Observation::Joins { invite, count } => count_joins(self, *invite, *count),
             Observation::KeyChange { node, change } => take_key_change(self, *node, change),
             Observation::KeysInUse { node, keys } => note_keys_in_use(self, *node, *keys),
             Observation::Head { node, head } => {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sealbus_model::{NodeId, Time};
+use sealbus_model::{NodeId, SignerId, Time};
 use sealbus_proto::wire::management::{LinkReport, Report, SubscriptionReport};
 use sealbus_proto::wire::routing::RouteRequirements;
 use sealbus_proto::wire::stored::Stored;
@@ -15,6 +15,9 @@ pub type SessionId = u64;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Presence {
     pub node: NodeId,
+    /// Which of a reusable invite's nodes it is. Zero for a process in a home.
+    #[serde(default)]
+    pub instance: u64,
     pub is_connected: bool,
     /// When it was last sent a snapshot or a delta. Its leases count from here.
     pub leased_at: Time,
@@ -29,6 +32,10 @@ impl Stored for Presence {
 }
 
 impl Presence {
+    pub fn signer_id(&self) -> SignerId {
+        SignerId { node: self.node, instance: self.instance }
+    }
+
     /// Whether the process may be sealing events, or about to.
     pub fn may_be_publishing(&self) -> bool {
         let has_run = self.report.publishing.iter().any(|run| !run.stage.is_finished());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_crypto::Digest;
-use sealbus_model::{NodeId, StreamId, Time};
+use sealbus_model::{SignerId, StreamId, Time};
 use sealbus_proto::link::REFRESH_INTERVAL;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::management::{FromAuthority, MAX_RECOVERY_COPIES, MAX_REPORTED, RunReport, RunStage};
@@ -63,9 +63,16 @@ pub(super) struct ManagementSession {
 }
 
 impl ManagementSession {
-    pub(super) fn new(node: NodeId, generation: u32, now: Time) -> Self {
+    pub(super) fn new(SignerId { node, instance }: SignerId, generation: u32, now: Time) -> Self {
         Self {
-            presence: Presence { node, is_connected: true, leased_at: now, confirmed: 0, report: Arc::default() },
+            presence: Presence {
+                node,
+                instance,
+                is_connected: true,
+                leased_at: now,
+                confirmed: 0,
+                report: Arc::default(),
+            },
             generation: Some(generation),
             fetch: None,
             head: None,

@@ -3,7 +3,7 @@
 use sealbus_model::Time;
 
 use crate::federation::forget_departed_members;
-use crate::identity::{flag_late_switches, next_renewal, switch_deadlines};
+use crate::identity::{flag_late_switches, log_joins, next_renewal, switch_deadlines};
 use crate::modes::attestation_deadlines;
 use crate::policy::{meet_stream_deadlines, policy_deadlines, sweep_streams};
 use crate::routing::forget_old_routes;
@@ -34,6 +34,7 @@ impl Draft<'_> {
         self.meet_deadlines();
         self.drop_recovery_keys();
         self.repeat_copy_alarms();
+        log_joins(self);
         forget_old_routes(self);
         forget_departed_members(self);
         sweep_streams(self);

@@ -10,7 +10,7 @@ use super::settings::{Settings, StateOwner};
 use super::table::{Singleton, Table};
 use crate::audit::tables::{AlarmTable, AuditOwner, Head, HistoryTable};
 use crate::federation::tables::{ForeignMemberTable, LastContactTable, PartnerTable};
-use crate::identity::tables::{NodeTable, Pads};
+use crate::identity::tables::{JoinTable, NodeTable, Pads};
 use crate::modes::tables::AttestationTable;
 use crate::policy::tables::{GrantCount, GrantTable, ModuleTable, PolicyOwner, RunTable, StreamTable};
 use crate::recovery::tables::{Backups, BackupsRecord};
@@ -38,6 +38,7 @@ pub struct State {
     pub(crate) grant_count: Singleton<GrantCount, PolicyOwner>,
     pub(crate) backups: BackupsRecord,
     pub(crate) nodes: NodeTable,
+    pub(crate) joins: JoinTable,
     pub(crate) streams: StreamTable,
     pub(crate) grants: GrantTable,
     pub(crate) runs: RunTable,
@@ -69,6 +70,7 @@ impl State {
             grant_count: Singleton::new(GrantCount::default()),
             backups: Singleton::new(Backups::default()),
             nodes: Table::new(),
+            joins: Table::new(),
             streams: Table::new(),
             grants: Table::new(),
             runs: Table::new(),

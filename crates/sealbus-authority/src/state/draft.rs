@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sealbus_crypto::Entropy;
-use sealbus_model::{Domain, NodeId, StreamId, Time};
+use sealbus_model::{Domain, NodeId, SignerId, StreamId, Time};
 
 use super::change::Change;
 use super::domain::State;
@@ -26,6 +26,8 @@ pub struct Draft<'a> {
     pub(crate) streams_to_rotate: BTreeSet<StreamId>,
     /// Whether `finish` is to look at every stream and certificate, as it must once the clock has been set.
     pub(crate) reviews_all: bool,
+    /// The node that gave the command. `None` if the authority acts by itself.
+    pub(crate) operator: Option<SignerId>,
     /// The pads that the driver has loaded or a step has made, each with whether it is to be stored.
     pub(crate) pads: BTreeMap<NodeId, (Arc<Pads>, bool)>,
     /// For each stream to which a step has given access: at least the views that it needs, by their text. `None` if a
@@ -49,9 +51,15 @@ impl Draft<'_> {
             changes: self.changes.clone(),
             streams_to_rotate: self.streams_to_rotate.clone(),
             reviews_all: self.reviews_all,
+            operator: self.operator,
             pads: self.pads.clone(),
             views_needed: self.views_needed.clone(),
         }
+    }
+
+    /// Records, for the audit log, that the steps are a command from this node.
+    pub fn set_operator(&mut self, node: SignerId) {
+        self.operator = Some(node);
     }
 
     /// Refuses any domain but this authority's own.

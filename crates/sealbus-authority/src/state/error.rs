@@ -24,6 +24,20 @@ pub enum PolicyError {
     NoSuchBroker(NodeName),
     #[error("{} has already joined", .0.local())]
     AlreadyJoined(NodeName),
+    #[error("{} is no member, but has joined or been invited as a {}", .0.local(), .1)]
+    NotAMember(NodeName, NodeKind),
+    #[error("a further node of {} has that member's roles, attributes and relays, and takes none of its own", .0.local())]
+    NodeTakesNoTerms(NodeName),
+    #[error("the nodes of that reusable invite of {} get new keys and pads at each start, and have none to replace", .0.local())]
+    InMemory(NodeName),
+    #[error("{0:?} cannot be an attribute's key, which is a letter and then up to 62 letters, digits or underscores")]
+    BadAttributeKey(String),
+    #[error(
+        "a grant across domains cannot use $member.{0}, since the member's own authority could claim any attribute"
+    )]
+    ForeignAttribute(String),
+    #[error("the level {level} of the topic looks like a template, but would match only that very text")]
+    MisspeltTemplate { level: String, right: String },
     #[error("{} is a relay or a broker, and so is given no roles or grants", .0.local())]
     IsRelay(NodeName),
     #[error("{} is part of the authority itself, and cannot be invited, limited or revoked", .0.local())]

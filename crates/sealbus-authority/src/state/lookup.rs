@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sealbus_crypto::backup::BackupSealingKey;
-use sealbus_model::{NodeId, NodeName, RunId, StreamId, StreamName, Time, ViewId};
+use sealbus_model::{NodeId, NodeName, RunId, SignerId, StreamId, StreamName, Time, ViewId};
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::snapshot::ListedRun;
 
@@ -22,12 +22,27 @@ impl State {
         self.nodes.get(&id).map(Arc::as_ref)
     }
 
-    /// The node that has this name and is not revoked.
-    pub fn node_named(&self, name: &NodeName) -> Option<&Node> {
-        self.nodes_tagged(NodeTag::Named(name.clone())).next()
+    /// The nodes that have this name and are not revoked. Only a member has several.
+    pub fn nodes_named(&self, name: &NodeName) -> impl Iterator<Item = &Node> + use<'_> {
+        self.nodes_tagged(NodeTag::Named(name.clone()))
     }
 
-    pub(crate) fn admin(&self) -> Option<&Node> {
+    /// One of those, which has joined if any has.
+    pub fn node_named(&self, name: &NodeName) -> Option<&Node> {
+        self.nodes_named(name).min_by_key(|node| !node.has_joined())
+    }
+
+    /// A node of the member with this id, unless that member has been revoked.
+    pub(crate) fn present_node_of(&self, member: NodeId) -> Option<&Node> {
+        self.nodes_named(&self.node(member)?.name).find(|node| node.member_id() == member)
+    }
+
+    /// Whether the node's policy commands are obeyed. Those of `admin` come from the authority's home, and on no link.
+    pub fn is_operator(&self, id: NodeId) -> bool {
+        self.node(id).is_some_and(|node| node.is_a(NodeKind::Member) && node.has_joined() && node.profile.is_operator)
+    }
+
+    pub fn admin(&self) -> Option<&Node> {
         self.node_named(&NodeName::parse_in(ADMIN, self.domain()).ok()?)
     }
 
@@ -40,7 +55,7 @@ impl State {
         self.nodes().filter(|node| node.revoked_at.is_none() && node.has_joined())
     }
 
-    /// This domain's members that are not revoked, whether or not they have joined yet.
+    /// The nodes of this domain's members that are not revoked, whether or not they have joined yet.
     pub fn members(&self) -> impl Iterator<Item = &Node> {
         self.nodes().filter(|node| node.kind == NodeKind::Member && node.revoked_at.is_none())
     }
@@ -101,13 +116,22 @@ impl State {
         stream.publishers.values().flat_map(|publisher| &publisher.former).any(|right| right.cutoff.is_none())
     }
 
-    /// One publisher's runs on a stream that are listed.
-    pub(crate) fn runs_of(&self, stream: StreamId, publisher: NodeId) -> impl Iterator<Item = &ListedRun> {
-        self.runs.get(&stream).and_then(|runs| runs.0.get(&publisher)).into_iter().flat_map(|runs| &runs.listed)
+    /// One node's runs on a stream that are listed.
+    pub(crate) fn runs_of(&self, stream: StreamId, signer: SignerId) -> impl Iterator<Item = &ListedRun> {
+        self.runs.get(&stream).and_then(|runs| runs.0.get(&signer)).into_iter().flat_map(|runs| &runs.listed)
+    }
+
+    /// The same for a publisher, which may be a reusable invite with many nodes.
+    pub(crate) fn all_runs_of(&self, stream: StreamId, node: NodeId) -> impl Iterator<Item = &ListedRun> {
+        let all = self
+            .runs
+            .get(&stream)
+            .map(|runs| runs.0.range(SignerId::from(node)..=SignerId { node, instance: u64::MAX }));
+        all.into_iter().flatten().flat_map(|(_, runs)| &runs.listed)
     }
 
     /// Whether a run's publisher has reported that its signed end was acknowledged.
-    pub fn is_finished(&self, stream: StreamId, publisher: NodeId, run: RunId) -> bool {
+    pub fn is_finished(&self, stream: StreamId, publisher: SignerId, run: RunId) -> bool {
         self.runs_of(stream, publisher).any(|listed| listed.run == run && listed.end_sealed_at.is_some())
     }
 

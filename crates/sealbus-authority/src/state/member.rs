@@ -1,9 +1,12 @@
 //! Everyone who can hold a grant: the domain's own members, and the foreign members that partners have told it of.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use sealbus_crypto::Digest;
-use sealbus_model::{Action, Grant, NodeId, NodeName, Principal, RoleName, StreamId, StreamName, Time, View};
+use sealbus_model::{
+    Action, Attributes, Grant, NodeId, NodeName, Principal, RoleName, Scope, StreamId, StreamName, Time, View,
+};
 use sealbus_proto::wire::enrol::{NodeKeys, NodeKind};
 use sealbus_proto::wire::partner::SharedMember;
 
@@ -11,12 +14,16 @@ use super::domain::State;
 use crate::federation::tables::{Exclusions, ForeignMember, excludes};
 use crate::identity::tables::{Node, NodeTag};
 
-/// A member of this domain or of another, as far as grants are concerned.
+/// One node of a member of this domain or of another, as far as grants are concerned.
 #[derive(Debug, Clone, Copy)]
 pub struct Member<'a> {
     pub id: NodeId,
+    /// The id that all of the member's nodes have in common.
+    pub member_id: NodeId,
     pub name: &'a NodeName,
     pub roles: &'a BTreeSet<RoleName>,
+    /// Empty for a foreign member.
+    pub attributes: &'a Attributes,
     /// The member's public keys. `None` until it has joined.
     pub keys: Option<&'a NodeKeys>,
     /// The fingerprints of the keys from which those have been shown to follow.
@@ -61,6 +68,8 @@ impl Node {
     pub fn as_member(&self) -> Member<'_> {
         Member {
             id: self.id,
+            member_id: self.member_id(),
+            attributes: &self.profile.attributes,
             name: &self.name,
             roles: &self.roles,
             keys: self.keys(),
@@ -74,12 +83,14 @@ impl Node {
 
 impl ForeignMember {
     fn as_member<'a>(&'a self, state: &'a State) -> Member<'a> {
-        let SharedMember { id, name, roles, keys, at } = &self.shared;
+        let SharedMember { id, name, roles, keys, at, .. } = &self.shared;
         Member {
             id: *id,
+            member_id: self.shared.member_id(),
+            attributes: const { &Attributes::new() },
             name,
             roles,
-            keys: Some(keys),
+            keys: keys.as_ref(),
             earlier_fingerprints: &self.earlier_fingerprints,
             at,
             is_admin: false,
@@ -118,10 +129,42 @@ impl State {
         self.node(id).map(Node::as_member).or_else(|| Some(self.foreign_members.get(&id)?.as_member(self)))
     }
 
+    /// The grant as this member holds it, with any template filled in. `None` if it does not hold it.
+    pub fn as_held_by<'g>(&self, member: Member<'_>, grant: &'g Grant) -> Option<Cow<'g, Grant>> {
+        member.holds(grant).then_some(())?;
+        if !grant.scope.is_template() {
+            return Some(Cow::Borrowed(grant));
+        }
+        let scope = self.filled_scope(&grant.scope, &grant.stream, member.name, member.attributes)?;
+        Some(Cow::Owned(Grant { scope, ..grant.clone() }))
+    }
+
+    /// A scope on `stream`, for the member with this name and these attributes. `None` if it lacks one, or the stream is a
+    /// mesh whose index cannot express the result.
+    pub fn filled_scope(
+        &self,
+        scope: &Scope,
+        stream: &StreamName,
+        name: &NodeName,
+        attributes: &Attributes,
+    ) -> Option<Scope> {
+        let Some(template) = scope.filter.as_ref().filter(|filter| filter.is_template()) else {
+            return Some(scope.clone());
+        };
+        let filter = template.filled(&|key| match key {
+            None => Some(name.seen_from(stream.domain())),
+            Some("domain") => Some(name.domain().to_string()),
+            Some(key) => attributes.get(key).filter(|_| name.domain() == stream.domain()).cloned(),
+        })?;
+        let mesh = self.stream_named(stream).and_then(|stream| stream.settings.mesh.as_ref());
+        mesh.is_none_or(|mesh| mesh.schema.exact_regions(Some(&filter)).is_ok())
+            .then(|| Scope { filter: Some(filter), ..scope.clone() })
+    }
+
     /// The view that a member's grants, its roles' included, add up to. `None` if it holds none.
     pub fn access(&self, member: Member<'_>, action: Action, stream: &StreamName, now: Time) -> Option<View> {
         let named = member.principals().flat_map(|who| self.grants_between(&who, stream, now));
-        let held = named.filter(|grant| grant.action == action && member.holds(grant));
+        let held = named.filter(|grant| grant.action == action).filter_map(|grant| self.as_held_by(member, grant));
         let scopes: Vec<_> = held.map(|grant| grant.scope.clone()).collect();
         if member.is_admin { Some(View::full()) } else { (!scopes.is_empty()).then(|| View::new(scopes)) }
     }

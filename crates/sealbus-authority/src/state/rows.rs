@@ -94,7 +94,7 @@ impl State {
 
     /// Records that the state is at `revision`, which changed these rows of `before`.
     pub(crate) fn advance(&mut self, revision: u64, before: &Self, rows: &[Row]) {
-        let can_wait = ["runs/", "alarms/", "heard/", "history/", Row::PADS, HEAD_KEY, AUDIT_KEY];
+        let can_wait = ["runs/", "joins/", "alarms/", "heard/", "history/", Row::PADS, HEAD_KEY, AUDIT_KEY];
         self.revision = revision;
         if rows.iter().any(|row| !can_wait.iter().any(|table| row.key.starts_with(table))) {
             self.urgent_revision = revision;
@@ -117,6 +117,7 @@ impl State {
             rows.push(Row::new(BACKUPS_KEY, Some(&*self.backups)));
         }
         self.nodes.diff(&before.nodes, "node", &mut rows);
+        self.joins.diff(&before.joins, "joins", &mut rows);
         self.modules.diff(&before.modules, "module", &mut rows);
         self.alarms.diff(&before.alarms, "alarms", &mut rows);
         self.routing.diff(&before.routing, "routing", &mut rows);
@@ -170,6 +171,7 @@ impl State {
     fn load_record(&mut self, table: &str, id: &str, value: Option<&[u8]>) -> Result<(), StoredError> {
         match table {
             "node" => decode_node(id, value).map(|node| self.insert_node(node)),
+            "joins" => self.joins.records.load(id, value),
             "grant" => self.grants.records.load(id, value),
             "module" => self.modules.records.load(id, value),
             "alarms" => self.alarms.records.load(id, value),

@@ -5,17 +5,22 @@
 //! | `stream/ID` | The settings and the counters |
 //! | `stream/ID/reader/NODE`, `stream/ID/publisher/NODE` | One member's part |
 //! | `stream/ID/view/VIEW`, `stream/ID/view/VIEW/VERSION` | A view, and one of its keys |
-//! | `runs/ID/NODE` | One publisher's runs |
+//! | `runs/ID/NODE` | One home's runs |
+//! | `runs/ID/NODE/PAGE` | The runs of some of a reusable invite's nodes |
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
-use sealbus_model::{StreamId, ViewId};
+use sealbus_model::{NodeId, SignerId, StreamId, ViewId};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 
 use super::domain::State;
 use super::records::Records;
 use super::table::{Row, parse_id};
 use crate::policy::tables::{RecentRuns, Stream, StreamRuns, ViewRecord, changed_members};
+
+/// How many nodes in memory share a row. A store remembers the key of a deleted row for long, and this one names no node.
+const INSTANCES_PER_ROW: u64 = 64;
 
 /// The rows under one stream's key, by the rest of their keys. In that order each comes after the one that holds it.
 type Parts<'a> = BTreeMap<&'a str, Option<&'a [u8]>>;
@@ -65,7 +70,15 @@ impl State {
                     self.unsplit_runs.insert(id);
                 }
                 ("", None) => self.unsplit_runs.remove(&id).into_iter().for_each(|_| runs = StreamRuns::default()),
-                (publisher, value) => runs.0.load(publisher, value)?,
+                (part, value) => {
+                    let (node, page) = part.split_once('/').map_or((part, None), |(node, page)| (node, Some(page)));
+                    let signers = signers_in((parse_id(node)?, page.map(parse_id).transpose()?));
+                    Vec::from_iter(runs.0.range(signers).map(|(id, _)| *id))
+                        .iter()
+                        .for_each(|id| _ = runs.0.remove(id));
+                    let StreamRuns(loaded) = value.map(RecentRuns::from_stored).transpose()?.unwrap_or_default().into();
+                    loaded.iter().for_each(|(id, own)| runs.0.insert(*id, own.clone()));
+                }
             }
         }
         match runs.0.is_empty() {
@@ -95,10 +108,23 @@ impl State {
         }
         for (id, old, new) in self.runs.changes_since(&before.runs) {
             let [old, new] = [old, new].map(|runs| runs.cloned().unwrap_or_default());
-            new.0.diff(&old.0, &format!("runs/{id}"), &mut rows);
+            let page_of =
+                |signer: &SignerId| (signer.node, (signer.instance > 0).then_some(signer.instance / INSTANCES_PER_ROW));
+            for (node, page) in BTreeSet::from_iter(new.0.changes_since(&old.0).map(|(signer, ..)| page_of(signer))) {
+                let own = RecentRuns::joined(new.0.range(signers_in((node, page))).map(|(_, own)| &**own));
+                let key = page.map_or(format!("runs/{id}/{node}"), |page| format!("runs/{id}/{node}/{page}"));
+                rows.push(Row::new(key, Some(&own).filter(|own| !own.listed.is_empty())));
+            }
         }
         rows
     }
+}
+
+/// The nodes whose runs one row holds: a home, or one page of an invite's nodes.
+fn signers_in((node, page): (NodeId, Option<u64>)) -> RangeInclusive<SignerId> {
+    let first = page.map(|page| page.saturating_mul(INSTANCES_PER_ROW));
+    let (first, last) = first.map_or((0, 0), |first| (first.max(1), first.saturating_add(INSTANCES_PER_ROW - 1)));
+    SignerId { node, instance: first }..=SignerId { node, instance: last }
 }
 
 fn load_view(views: &mut Records<ViewId, ViewRecord>, rest: &str, value: Option<&[u8]>) -> Result<(), StoredError> {

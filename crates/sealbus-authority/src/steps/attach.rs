@@ -23,7 +23,8 @@ impl Draft<'_> {
             let node = self.state.node_named(name).ok_or_else(|| PolicyError::NoSuchMember(name.clone()))?;
             require(node.kind == NodeKind::Member, "a relay is not attached, but linked to other relays")?;
             require(at.len() <= MAX_PATHS.into(), "a member attaches at up to 8 relays")?;
-            self.state.nodes.attach(node.id, at);
+            let ids = Vec::from_iter(self.state.nodes_named(name).map(|node| node.id));
+            ids.into_iter().for_each(|id| self.state.nodes.attach(id, at.clone()));
         }
         self.changes.push(Change::Attached { name: name.clone(), at: relays.to_vec() });
         Ok(())

@@ -53,6 +53,7 @@ impl<'a> Draft<'a> {
             changes: Vec::new(),
             streams_to_rotate: BTreeSet::new(),
             reviews_all: false,
+            operator: None,
             pads,
             views_needed: BTreeMap::new(),
         };

@@ -5,8 +5,11 @@ mod commit;
 mod discards;
 mod drain;
 mod invite;
+mod members;
 mod revoke;
 mod touched;
 
 pub use commit::{Commit, NewDomain};
 pub use discards::{Discard, Discarded, discards};
+pub use members::MemberChange;
+pub(crate) use members::put_member;

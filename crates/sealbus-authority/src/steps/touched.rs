@@ -84,8 +84,8 @@ fn add_grant(touched: &mut Touched, states @ [_, state]: [&State; 2], grant: &Gr
 
 /// Adds the streams in which a node or a foreign member has a part, or is to have one.
 fn add_member<'a>(touched: &mut Touched, [before, state]: [&'a State; 2], id: NodeId, now: Time) {
-    let terms = |Member { name, roles, keys, earlier_fingerprints, at, .. }: Member<'a>| {
-        (name, roles, keys, earlier_fingerprints, at)
+    let terms = |Member { name, roles, attributes, keys, earlier_fingerprints, at, .. }: Member<'a>| {
+        (name, roles, attributes, keys, earlier_fingerprints, at)
     };
     let member = state.present_member(id);
     if before.present_member(id).map(terms) == member.map(terms) {

@@ -12,6 +12,11 @@ serve --no-relay --console 127.0.0.1:7480 --metrics 127.0.0.1:7490
 store move postgres://sealbus@db.example/sealbus
 store forget second.example:7420
 invite meter --role sensors --out meter.invite
+invite meter --node --out spare.invite
+invite workers --reusable --attr site=north --out workers.invite
+invite dana --operator --out dana.invite
+member show meter
+member set meter --role sensors --attr site=north
 invite cloud --kind relay --out cloud.invite
 join meter.invite
 relay --listen 0.0.0.0:7421 --advertise relay.example:7421
@@ -38,7 +43,9 @@ stream set weather --copies 2
 stream permissions grid
 stream remove weather --discard
 grant role:analyst subscribe weather --where "location = 'Seattle'" --fields date,temp_max
+grant role:sensors publish weather --topic 'sites/$member.site/$member/#'
 revoke bob weather
+revoke bob --node 5f0c19e2
 revoke bob
 readmit alice@clinic
 rotate weather

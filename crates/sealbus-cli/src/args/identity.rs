@@ -1,4 +1,4 @@
-//! The arguments of `invite`, `limit`, `pad`, `root` and `attest`.
+//! The arguments of `invite`, `member`, `limit`, `pad`, `root` and `attest`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -18,7 +18,7 @@ pub(crate) struct Invite {
     /// The new node's name. For a peer, its domain's
     #[arg(required_unless_present = "from")]
     pub(crate) name: Option<String>,
-    /// Invite many: a name on each line, followed by any roles of its own
+    /// Invite many: a name on each line, followed by any roles of its own. A column headed attr.KEY is an attribute
     #[arg(long, value_name = "FILE", conflicts_with = "name")]
     pub(crate) from: Option<PathBuf>,
     /// The file to write, which must not exist. With --from, a folder for NAME.invite
@@ -30,13 +30,28 @@ pub(crate) struct Invite {
     /// A role for the member, or one of the only roles that a child authority may give. May be repeated
     #[arg(long = "role", value_name = "ROLE")]
     pub(crate) roles: Vec<String>,
+    /// An attribute of the member, for $member.KEY in grants. May be repeated
+    #[arg(long = "attr", value_name = "KEY=VALUE", value_parser = values::attribute)]
+    pub(crate) attributes: Vec<(String, String)>,
+    /// Let the member give policy commands from its own home
+    #[arg(long)]
+    pub(crate) operator: bool,
+    /// Invite one more node of a member that exists. It has that member's grants and history
+    #[arg(long, conflicts_with = "from")]
+    pub(crate) node: bool,
+    /// Let any number of processes join with it, each as a node in memory, through SEALBUS_INVITE
+    #[arg(long, conflicts_with_all = ["from", "pad"])]
+    pub(crate) reusable: bool,
+    /// How many nodes of a reusable invite may be connected at once
+    #[arg(long, value_name = "N", default_value_t = 1000, requires = "reusable")]
+    pub(crate) max_nodes: u32,
     /// A relay at which the member attaches, or at which the other authority's links may end. May be repeated [default:
     /// any]
     #[arg(long, value_name = "RELAY")]
     pub(crate) at: Vec<String>,
-    /// How long the invite can be used
-    #[arg(long, value_name = "TIME", default_value = "7d", value_parser = values::at_least::<1>)]
-    pub(crate) expires: Duration,
+    /// How long the invite can be used [default: 7d, or until it is revoked if it is reusable]
+    #[arg(long, value_name = "TIME", value_parser = values::at_least::<1>)]
+    pub(crate) expires: Option<Duration>,
     /// The size of the link's pad. Each change of its key or module takes 256 bytes
     #[arg(long, value_name = "SIZE", default_value = "16KiB", value_parser = values::size)]
     pub(crate) pad: u64,
@@ -57,6 +72,43 @@ pub(crate) enum InviteKind {
     Authority,
     /// The authority of another organisation
     Peer,
+}
+
+/// A subcommand of `member`.
+#[derive(Subcommand)]
+pub(crate) enum MemberCommand {
+    /// Change a member's roles or attributes, or whether it is an operator. Its streams follow at once
+    Set(MemberSet),
+    /// List a member's nodes, roles and attributes, and all that it can read or publish
+    Show {
+        /// The member
+        name: String,
+        #[command(flatten)]
+        json: Json,
+    },
+}
+
+/// The arguments of `member set`.
+#[derive(Args)]
+#[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
+pub(crate) struct MemberSet {
+    /// The member
+    pub(crate) name: String,
+    /// A role that it is to have. It loses those that are not named. May be repeated
+    #[arg(long = "role", value_name = "ROLE", group = "change")]
+    pub(crate) roles: Vec<String>,
+    /// Take all its roles away
+    #[arg(long, conflicts_with = "roles", group = "change")]
+    pub(crate) no_roles: bool,
+    /// An attribute to set, or with KEY= to remove. It keeps the others. May be repeated
+    #[arg(long = "attr", value_name = "KEY=VALUE", value_parser = values::attribute, group = "change")]
+    pub(crate) attributes: Vec<(String, String)>,
+    /// Whether it may give policy commands from its own home
+    #[arg(long, value_name = "yes|no", group = "change")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub(crate) operator: Option<bool>,
+    #[command(flatten)]
+    pub(crate) json: Json,
 }
 
 /// The arguments of `limit`.
@@ -115,6 +167,9 @@ pub(crate) enum PadCommand {
 pub(crate) struct LinkSwitch {
     /// A member or relay, or '*' for all
     pub(crate) name: String,
+    /// Only this home of the member, by the id that `sealbus member show` lists
+    #[arg(long, value_name = "ID")]
+    pub(crate) node: Option<String>,
     /// Raise an alarm if the switch takes longer than this
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = values::at_least::<1>)]
     pub(crate) deadline: Duration,

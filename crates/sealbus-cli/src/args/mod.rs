@@ -29,7 +29,8 @@ pub(crate) use data::bench::Bench;
 pub(crate) use data::events::{OutputFormat, Publish, Subscribe};
 pub(crate) use data::gateway::{C37118, GatewayCommand, MeshPort, Mqtt, User};
 pub(crate) use identity::{
-    AttestCommand, ChildLimits, Invite, InviteKind, Limit, PadCommand, RootAlgorithm, RootCommand, Verify,
+    AttestCommand, ChildLimits, Invite, InviteKind, Limit, MemberCommand, MemberSet, PadCommand, RootAlgorithm,
+    RootCommand, Verify,
 };
 pub(crate) use input::Input;
 pub(crate) use network::{Attach, Broker, Drain, LinkCommand, LinkEnds, Serve, StoreCommand};
@@ -45,6 +46,8 @@ Getting started:
   sealbus stream add weather
   sealbus pub weather readings.csv
   sealbus sub weather --from start
+
+With SEALBUS_INVITE=FILE, a member's command joins with that reusable invite, and uses no home.
 
 Exit codes: 0 done; 2 wrong usage or bad input; 3 denied or revoked; 4 unreachable; 5 finished, but with a gap or an \
 event that could not be opened; 1 anything else.";
@@ -103,8 +106,11 @@ pub(crate) enum Command {
     /// Move the domain to PostgreSQL, where several servers can share it
     #[command(subcommand)]
     Store(StoreCommand),
-    /// Write a secret, single-use file with which a member, a relay, a broker or another authority joins
+    /// Write a secret file with which a member, a relay, a broker or another authority joins
     Invite(Invite),
+    /// Show a member, or change its roles and attributes
+    #[command(subcommand)]
+    Member(MemberCommand),
     /// Join a domain with an invite
     Join {
         /// The invite, or - for standard input
@@ -115,7 +121,7 @@ pub(crate) enum Command {
         /// The authority's new address. It is kept only if the authority proves that it is there
         #[arg(value_name = "HOST:PORT", value_parser = values::advertised_address)]
         address: String,
-        /// In an authority's home: the peer or the parent that has moved
+        /// In an authority's or an operator's home: the peer or the parent that has moved
         #[arg(long, value_name = "DOMAIN")]
         of: Option<String>,
     },
@@ -148,7 +154,7 @@ pub(crate) enum Command {
     Stream(StreamCommand),
     /// Let a member or role publish or subscribe
     Grant(Grant),
-    /// End a member, a peering, someone's grants on a stream, or one grant
+    /// End a member, one of its nodes, a peering, someone's grants on a stream, or one grant
     Revoke(Revoke),
     /// Let a foreign member that was revoked here hold its roles' and its domain's grants again
     Readmit {
@@ -175,6 +181,9 @@ pub(crate) enum Command {
     Rekey {
         /// A member or relay, or '*' for all
         name: String,
+        /// Only this home of the member, by the id that `sealbus member show` lists
+        #[arg(long, value_name = "ID")]
+        node: Option<String>,
         /// Accept keys from an old copy of the node's home. That locks out its present home, and ends its pins
         #[arg(long)]
         admit_copy: bool,
@@ -209,9 +218,12 @@ pub(crate) enum Command {
     /// Let MQTT clients or IEEE C37.118 equipment use a stream as they are
     #[command(subcommand)]
     Gateway(GatewayCommand),
-    /// Show this node's standing, and in an authority's home what each process really uses
+    /// Show this node's standing, and in an authority's or an operator's home what each process really uses
     Status {
-        /// In an authority's home: forget the alarms, after showing them
+        /// In an operator's home: show this node, and not the domain
+        #[arg(long, conflicts_with = "clear_alarms")]
+        node: bool,
+        /// Forget the domain's alarms, after showing them
         #[arg(long)]
         clear_alarms: bool,
         #[command(flatten)]

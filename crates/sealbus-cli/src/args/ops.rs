@@ -26,7 +26,7 @@ pub(crate) struct Doctor {
 /// A subcommand of `audit`.
 #[derive(Subcommand)]
 pub(crate) enum AuditCommand {
-    /// List entries, oldest first
+    /// List entries, oldest first, each with who made it
     Log {
         /// Only those about this stream
         #[arg(long)]
@@ -34,6 +34,9 @@ pub(crate) enum AuditCommand {
         /// Only those about this node, role:NAME or domain
         #[arg(long, value_name = "NAME")]
         who: Option<String>,
+        /// Only those that this operator or node made
+        #[arg(long, value_name = "NAME")]
+        by: Option<String>,
         #[command(flatten)]
         period: Period,
         #[command(flatten)]

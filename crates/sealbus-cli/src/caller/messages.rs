@@ -1,5 +1,6 @@
 //! The replies of a server that runs a command. They are CBOR, so the names of fields and variants are the format.
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::invites::{InviteFiles, InviteStep};
@@ -12,6 +13,8 @@ pub(crate) enum Reply {
     /// The server does not understand the request, and has run none of it. Every version must keep this spelling.
     Declined,
     Output(Output),
+    /// Something for the caller's own part of the command, such as entries of the audit log to verify.
+    Data(Bytes),
     /// The command waits for the answer, which is a `Result<(), Failure>`.
     Question(Question),
     Finished(Result<(), Failure>),
@@ -20,7 +23,7 @@ pub(crate) enum Reply {
 /// Something that the caller must have done before the command goes on.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Question {
-    /// To show all the output so far.
+    /// To show all the output so far, and to deal with all the data.
     Shown,
     Invite(InviteStep),
 }

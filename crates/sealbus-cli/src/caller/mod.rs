@@ -3,6 +3,7 @@
 //! A policy command may run in the authority's server. So it reaches its caller only through this module, and has one
 //! implementation for both places. Any other command is its own caller.
 
+pub(crate) mod exchange;
 pub(crate) mod invites;
 pub(crate) mod messages;
 pub(crate) mod output;
@@ -15,6 +16,7 @@ use messages::{Question, Reply};
 use output::Output;
 use sealbus_proto::wire::{decode, encode};
 use sealbus_server::authority::Requester;
+use serde::Serialize;
 
 use crate::failure::{Exit, Failure};
 
@@ -62,6 +64,12 @@ pub(crate) async fn ask(question: Question) -> Result<(), Failure> {
     }
 }
 
+/// Sends an operator something that it has come to fetch, and waits until it has dealt with that.
+pub(crate) async fn send(data: &impl Serialize) -> Result<(), Failure> {
+    reply(&Reply::Data(encode(data).into()));
+    ask(Question::Shown).await
+}
+
 /// Fails if the caller has gone, as after Ctrl-C. That ends a command in its own process, and should end one in a
 /// server before it begins a change, and while it waits.
 pub(crate) fn require_present() -> Result<(), Failure> {
@@ -71,8 +79,8 @@ pub(crate) fn require_present() -> Result<(), Failure> {
     }
 }
 
-/// Sends a caller in another process the last reply to its request.
-pub(crate) fn finish(reply: &Reply) {
+/// Sends a reply to a caller in another process.
+pub(crate) fn reply(reply: &Reply) {
     if let Caller::Remote(requester) = &*CALLER.get() {
         requester.reply(encode(reply));
     }

@@ -15,6 +15,7 @@ use sealbus_net::ListenError;
 use sealbus_node::{AgentError, HomeError, IN_RECOVERY, KEYS_LOST};
 use sealbus_proto::wire::data::RelayError;
 use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::management::RequestRefusal;
 use sealbus_relay::ServiceError;
 use sealbus_server::ServerError;
 use sealbus_server::store::StoreError;
@@ -127,8 +128,15 @@ impl From<PolicyError> for Failure {
                 format!("add it with: sealbus invite {0} --kind broker --out {0}.invite", name.local())
             }
             PolicyError::AlreadyJoined(name) => {
-                format!("to enrol it afresh, first run: sealbus revoke {}", name.local())
+                let afresh = format!("or, to begin afresh with no grants, first run: sealbus revoke {}", name.local());
+                return failure.help("for one more node of a member, add --node").help(afresh);
             }
+            PolicyError::NodeTakesNoTerms(name) => format!("change them with: sealbus member set {}", name.local()),
+            PolicyError::InMemory(name) => {
+                format!("to replace the invite itself: sealbus invite {} --node --reusable; then revoke the old one", name.local())
+            }
+            PolicyError::ForeignAttribute(_) => "use $member or $member.domain, or make a grant for each member".into(),
+            PolicyError::MisspeltTemplate { right, .. } => format!("write it, in single quotes for the shell, as: {right}"),
             PolicyError::NoSuchGrant(_) | PolicyError::NothingToRevoke(_) => {
                 "`sealbus grants` lists them; access through a role ends with the role's grant, or with the member"
                     .into()
@@ -265,6 +273,8 @@ impl From<PolicyError> for Failure {
             PolicyError::TooManyServers => return continued("; `sealbus store forget` drops an old one"),
             PolicyError::NoSuchServer => return continued("; `sealbus status` lists their addresses"),
             PolicyError::IsRelay(_)
+            | PolicyError::NotAMember(..)
+            | PolicyError::BadAttributeKey(_)
             | PolicyError::Reserved(_)
             | PolicyError::ForeignDomain(_)
             | PolicyError::RateTooHigh(_)
@@ -375,6 +385,7 @@ impl From<HomeError> for Failure {
     fn from(error: HomeError) -> Self {
         match error {
             HomeError::NotJoined(_) => Self::new(Exit::BadInput, error).help(HOW_TO_JOIN),
+            HomeError::InMemory => Self::new(Exit::BadInput, error),
             _ => Self::new(Exit::Other, error),
         }
     }
@@ -394,9 +405,21 @@ impl From<StoreError> for Failure {
             StoreError::Plaintext(_) => Self::new(Exit::BadInput, error)
                 .help("leave out sslmode=disable; on a network that you trust, add --danger-plaintext"),
             StoreError::RolledBack(_) => unusable.help("go back to the primary, or make this database take writes"),
+            StoreError::Refused(refusal) => refusal.into(),
             StoreError::Empty(_) => unusable.help("check the URL; to move a domain between databases, use pg_dump"),
             StoreError::OtherKey(_) => unusable.help("each domain needs a database of its own").help(COPY_THE_KEY),
             _ => Self::new(Exit::Other, error),
+        }
+    }
+}
+
+impl From<RequestRefusal> for Failure {
+    fn from(refusal: RequestRefusal) -> Self {
+        match refusal {
+            RequestRefusal::NotOperator => Self::new(Exit::Denied, refusal)
+                .help("run this in the authority's home (see --home), or ask there for: sealbus member set NAME --operator yes"),
+            RequestRefusal::Recovering => Self::new(Exit::Unreachable, refusal).help(END_THE_RECOVERY),
+            RequestRefusal::Busy => Self::new(Exit::Unreachable, refusal).help("nothing was done; run this again"),
         }
     }
 }

@@ -16,7 +16,7 @@ pub const MAX_SEALED_BYTES: usize = MAX_BATCH_BYTES - (192 << 10);
 pub const MAX_CHUNKS: usize = 1024;
 const MAX_PROOFS: u8 = 32;
 /// The longest batch header with its count of proofs. Knowing it lets a batch be encoded in one allocation.
-const MAX_HEAD_BYTES: usize = 148;
+const MAX_HEAD_BYTES: usize = 156;
 /// The longest slot, without its body or its body's hash.
 const MAX_SLOT_HEAD_BYTES: usize = 97;
 

@@ -1,15 +1,16 @@
 //! The clear headers of a batch and of its chunks, and their encoding. Signatures and ciphers cover these same bytes.
 
 use bytes::{Buf, BufMut, Bytes};
-use sealbus_model::{FixedBytes, NodeId, Rate, RunId, StreamId, Time, ViewId};
+use sealbus_model::{FixedBytes, NodeId, Rate, RunId, SignerId, StreamId, Time, ViewId};
 
 use super::input::{Malformed, get_array, require};
 use super::ticks::Ticks;
 use crate::Digest;
 
-/// The version of a batch whose run has no number, and of one whose run has.
+/// The version of a batch whose run has no number, of one whose run has, and of one that also names an instance.
 const UNNUMBERED: u8 = 1;
 const NUMBERED: u8 = 2;
+const OF_INSTANCE: u8 = 3;
 /// The highest number of a run. It leaves room to add to any number without overflow.
 pub const MAX_SERIAL: u64 = 1 << 62;
 
@@ -38,7 +39,9 @@ pub struct BatchHeader {
 /// A run's number, and the run before it. Together they let a subscriber notice a run of which nothing arrived.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RunLink {
-    /// The run's number among those of its publisher on its stream, from 1.
+    /// Which of a reusable invite's nodes made the run. Zero for a home.
+    pub instance: u64,
+    /// The run's number among those of its node on its stream, from 1.
     pub serial: u64,
     /// The latest earlier run that was acknowledged, if any was. The numbers between the two are void.
     pub previous: Option<PreviousRun>,
@@ -60,6 +63,16 @@ impl BatchHeader {
     /// The run's number, or zero if it has none.
     pub fn serial(&self) -> u64 {
         self.link.map_or(0, |link| link.serial)
+    }
+
+    /// The same, but zero in a run of an instance. Relays know runs by `signer`, and instances share that.
+    pub fn home_serial(&self) -> u64 {
+        self.link.filter(|link| link.instance == 0).map_or(0, |link| link.serial)
+    }
+
+    /// The node that signed the batch, and numbered its run.
+    pub fn signer_id(&self) -> SignerId {
+        SignerId { node: self.signer, instance: self.link.map_or(0, |link| link.instance) }
     }
 }
 
@@ -113,7 +126,7 @@ impl ChunkHeader {
 }
 
 pub(super) fn put_batch_header(out: &mut Vec<u8>, header: &BatchHeader) {
-    out.put_u8(if header.link.is_some() { NUMBERED } else { UNNUMBERED });
+    out.put_u8(header.link.map_or(UNNUMBERED, |link| if link.instance == 0 { NUMBERED } else { OF_INSTANCE }));
     match header.kind {
         BatchKind::Events => out.put_u8(0),
         BatchKind::Heartbeat => out.put_u8(1),
@@ -131,7 +144,8 @@ pub(super) fn put_batch_header(out: &mut Vec<u8>, header: &BatchHeader) {
     out.put_u64(header.policy);
     out.put_i64(header.began_at.unix_nanos());
     out.put_u64(header.began_policy);
-    let Some(RunLink { serial, previous }) = header.link else { return };
+    let Some(RunLink { instance, serial, previous }) = header.link else { return };
+    (instance > 0).then(|| out.put_u64(instance));
     out.put_u64(serial);
     out.put_u64(previous.map_or(0, |previous| previous.serial));
     if let Some(previous) = previous {
@@ -160,9 +174,8 @@ pub(super) fn put_chunk_header(out: &mut Vec<u8>, header: &ChunkHeader) {
 }
 
 pub(super) fn get_batch_header(input: &mut Bytes) -> Result<BatchHeader, Malformed> {
-    let is_numbered = match input.try_get_u8()? {
-        UNNUMBERED => false,
-        NUMBERED => true,
+    let version = match input.try_get_u8()? {
+        known @ UNNUMBERED..=OF_INSTANCE => known,
         other => return Err(Malformed::Version(other)),
     };
     Ok(BatchHeader {
@@ -181,21 +194,23 @@ pub(super) fn get_batch_header(input: &mut Bytes) -> Result<BatchHeader, Malform
         policy: input.try_get_u64()?,
         began_at: Time::from_unix_nanos(input.try_get_i64()?),
         began_policy: input.try_get_u64()?,
-        link: is_numbered.then(|| get_run_link(input)).transpose()?,
+        link: (version != UNNUMBERED).then(|| get_run_link(input, version == OF_INSTANCE)).transpose()?,
     })
 }
 
-fn get_run_link(input: &mut Bytes) -> Result<RunLink, Malformed> {
+fn get_run_link(input: &mut Bytes, has_instance: bool) -> Result<RunLink, Malformed> {
+    let instance = if has_instance { input.try_get_u64()? } else { 0 };
+    require(has_instance == (instance > 0))?;
     let (serial, previous_serial) = (input.try_get_u64()?, input.try_get_u64()?);
     require(previous_serial < serial && serial <= MAX_SERIAL)?;
     if previous_serial == 0 {
-        return Ok(RunLink { serial, previous: None });
+        return Ok(RunLink { instance, serial, previous: None });
     }
     let (run, is_finished) = (RunId::from_bytes(get_array(input)?), input.try_get_u8()?);
     require(is_finished <= 1)?;
     let (at, policy) = (Time::from_unix_nanos(input.try_get_i64()?), input.try_get_u64()?);
     let previous = PreviousRun { serial: previous_serial, run, is_finished: is_finished == 1, at, policy };
-    Ok(RunLink { serial, previous: Some(previous) })
+    Ok(RunLink { instance, serial, previous: Some(previous) })
 }
 
 pub(super) fn get_chunk_header(input: &mut Bytes) -> Result<ChunkHeader, Malformed> {

@@ -116,7 +116,9 @@ impl Batch {
         authenticators: &Authenticators,
     ) -> Result<VerifiedBatch<'_>, Failure> {
         let statement = statement(&self.header, &self.slots).ok_or(Failure::NotAuthentic)?;
-        authenticators.verify(keys, pair_key, &statement, &self.proofs).map(|()| VerifiedBatch(self))
+        authenticators
+            .verify((self.header.signer_id(), keys), pair_key, &statement, &self.proofs)
+            .map(|()| VerifiedBatch(self))
     }
 
     /// Like [`Self::verify`], but the result owns the batch.

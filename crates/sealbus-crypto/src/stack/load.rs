@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sealbus_model::{Event, StreamId};
+use sealbus_model::{Event, SignerId, StreamId};
 
 use super::{Layer, Stack, Transforms};
 use crate::builtin::pairwise::{self, PairKey};
 use crate::builtin::{self, Signature};
+use crate::instance::{InstanceCertificates, certified_key};
 use crate::module::{
     Authenticator, Failure, Filter, Library, LoadError, Module, ModuleId, RunningFilter, Signer, Stage, Transform,
 };
@@ -16,6 +17,8 @@ use crate::{Digest, PublicKeys, SigningKeys, digest};
 
 /// The proof type of an added authenticator is this plus its place among the stack's authenticators.
 const FIRST_ADDED_CODE: u16 = 0x8000;
+/// The proof type of an instance's certificate is this plus that of the signature which it is for.
+const FIRST_CERTIFICATE_CODE: u16 = 0x4000;
 
 /// The modules that a node can use. The default has the built-in ones, and no bans.
 #[derive(Clone, Default)]
@@ -117,7 +120,27 @@ struct LoadedAuthenticator {
 impl Authenticators {
     /// Derives a publisher's private keys. This may take seconds, if an added module has a key generator.
     pub fn signers(&self, keys: &SigningKeys, stream: StreamId) -> Result<Signers, Unusable> {
+        self.signers_from([keys, keys], stream)
+    }
+
+    /// The same for a node of a reusable invite. Its keys for added modules are `shared` with the invite's other nodes.
+    pub fn instance_signers(
+        &self,
+        [own, shared]: [&SigningKeys; 2],
+        certificates: &InstanceCertificates,
+        stream: StreamId,
+    ) -> Result<Signers, Unusable> {
+        let certificate = |loaded: &LoadedAuthenticator| {
+            let certificate = certificates.get(&loaded.layer.name).filter(|_| loaded.code < FIRST_ADDED_CODE)?;
+            Some((FIRST_CERTIFICATE_CODE + loaded.code, certificate.clone()))
+        };
+        let Signers(signers, _) = self.signers_from([own, shared], stream)?;
+        Ok(Signers(signers, self.0.iter().filter_map(certificate).collect()))
+    }
+
+    fn signers_from(&self, [built_in, added]: [&SigningKeys; 2], stream: StreamId) -> Result<Signers, Unusable> {
         let signer = |loaded: &LoadedAuthenticator| {
+            let keys = if loaded.code < FIRST_ADDED_CODE { built_in } else { added };
             let signer = loaded.module.with_seed(&keys.seed_for(&loaded.layer, stream));
             Ok((
                 loaded.code,
@@ -125,7 +148,7 @@ impl Authenticators {
                 signer.map_err(|_| unusable(&loaded.layer, LoadError::Unsupported))?,
             ))
         };
-        self.0.iter().map(signer).collect::<Result<_, _>>().map(Signers)
+        self.0.iter().map(signer).collect::<Result<_, _>>().map(|signers| Signers(signers, Vec::new()))
     }
 
     /// Whether `keys` has a key for each authenticator that needs a public one.
@@ -135,7 +158,7 @@ impl Authenticators {
 
     pub(crate) fn verify(
         &self,
-        keys: &PublicKeys,
+        (signer, keys): (SignerId, &PublicKeys),
         pair_key: Option<&PairKey>,
         statement: &[u8],
         proofs: &[(u16, Bytes)],
@@ -147,17 +170,22 @@ impl Authenticators {
                 _ => keys.get(&loaded.layer).map(|key| &key[..]),
             };
             let key = key.ok_or(Failure::NotAuthentic)?;
-            match proofs.iter().find(|(code, _)| *code == loaded.code).ok_or(Failure::NotAuthentic)? {
+            let proof_of = |wanted| proofs.iter().find(|(code, _)| *code == wanted).ok_or(Failure::NotAuthentic);
+            match proof_of(loaded.code)? {
                 (FIRST_ADDED_CODE.., proof) if proof.is_empty() => Err(Failure::Module),
                 (FIRST_ADDED_CODE.., proof) => loaded.module.verify(key, statement, proof),
+                (code, proof) if signer.instance > 0 && *code != pairwise::CODE => {
+                    let (_, certificate) = proof_of(FIRST_CERTIFICATE_CODE + code)?;
+                    loaded.module.verify(certified_key(&*loaded.module, key, signer, certificate)?, &outer, proof)
+                }
                 (_, proof) => loaded.module.verify(key, &outer, proof),
             }
         })
     }
 }
 
-/// A stack's authenticators, with one publisher's private keys.
-pub struct Signers(Vec<(u16, Layer, Box<dyn Signer>)>);
+/// A stack's authenticators, with one publisher's private keys, and the certificates that an instance adds to its proofs.
+pub struct Signers(Vec<(u16, Layer, Box<dyn Signer>)>, Vec<(u16, Bytes)>);
 
 impl Signers {
     /// Sets the keys under which `pairwise-mac` makes its tags. Does nothing if the stack lacks that module.
@@ -180,7 +208,7 @@ impl Signers {
             signers.map(|(code, _, signer)| (*code, signer.sign(statement).unwrap_or_default().into())).collect()
         };
         let added = sign_all(true, statement);
-        [sign_all(false, &statement_with_added_proofs(statement, &added)), added].concat()
+        [sign_all(false, &statement_with_added_proofs(statement, &added)), self.1.clone(), added].concat()
     }
 }
 

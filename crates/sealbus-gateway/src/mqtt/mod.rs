@@ -93,14 +93,13 @@ impl Gateway {
                 outcome => Some(outcome?),
             };
             hub.may_publish = publisher.is_some();
-            let lease = home.lease()?;
-            let facts =
-                lease.as_ref().and_then(|lease| lease.snapshot.stream_named(&stream)).map(|access| &access.stream);
+            let snapshot = client.internal_agent().snapshot();
+            let facts = snapshot.stream_named(&stream).map(|access| &access.stream);
             hub.publish_grant = publish_grant(&client, &stream);
             let mut options = paths.into_iter().fold(SubscribeOptions::default(), SubscribeOptions::paths);
             if facts.is_some_and(|facts| facts.mesh.is_none() && !facts.retention.time.is_zero()) {
                 // On the first start, the stream's log supplies the retained messages.
-                options = options.durable(format!("mqtt-{name}")).start_at(StartAt::Beginning);
+                options = options.internal_resumable(format!("mqtt-{name}")).start_at(StartAt::Beginning);
             }
 
             let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -131,7 +130,7 @@ impl Gateway {
 
     /// Whether a gateway of this name has run in the home before.
     pub fn is_known(home: &Home, stream: &StreamName, name: &str) -> bool {
-        home.path().join(state_file(stream, name)).exists()
+        !home.is_in_memory() && home.path().join(state_file(stream, name)).exists()
     }
 
     /// Whether clients may publish, and whether they may subscribe.

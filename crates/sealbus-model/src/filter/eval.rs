@@ -175,6 +175,7 @@ impl Test {
             Self::Like { pattern, .. } => text().map(|text| like(text, pattern)),
             Self::Null { .. } => Ok(!matches!(value, Value::Null)),
             Self::Topic(pattern) => text().map(|topic| pattern.matches(topic)),
+            Self::TopicTemplate(_) => Err(UnknownCause::Absent),
         }
     }
 }

@@ -40,6 +40,8 @@ pub(crate) enum Test {
     },
     /// `TOPIC('a/+')`, whose subject is always the topic.
     Topic(TopicFilter),
+    /// `TOPIC('a', $member, '#')`: a topic filter whose parts, with slashes between them, are filled in for each holder.
+    TopicTemplate(Vec<Operand>),
 }
 
 /// One element of a `LIKE` pattern: a character, `_` or `%`.
@@ -56,6 +58,8 @@ pub(crate) enum Operand {
     Field(Path),
     Topic,
     Time,
+    /// `$member`, or with a key `$member.KEY`. It has no value until it is filled in.
+    Member(Option<String>),
     Null,
     Bool(bool),
     /// A number as it was written, which keeps 64-bit integers exact.
@@ -68,14 +72,21 @@ pub(crate) enum Operand {
 }
 
 impl Operand {
+    /// Reads `$member` or `$member.KEY`. `None` for any other text.
+    pub(super) fn member(text: &str) -> Option<Self> {
+        let rest = text.strip_prefix("$member")?;
+        let key = rest.strip_prefix('.').filter(|key| crate::is_attribute_key(key));
+        (rest.is_empty() || key.is_some()).then(|| Self::Member(key.map(String::from)))
+    }
+
     pub(crate) fn is_literal(&self) -> bool {
-        !matches!(self, Self::Field(_) | Self::Topic | Self::Time)
+        !matches!(self, Self::Field(_) | Self::Topic | Self::Time | Self::Member(_))
     }
 
     /// The operand's value if it is a literal, and otherwise `None`.
     pub(crate) fn literal(&self) -> Option<Value<'_>> {
         Some(match self {
-            Self::Field(_) | Self::Topic | Self::Time => return None,
+            Self::Field(_) | Self::Topic | Self::Time | Self::Member(_) => return None,
             Self::Null => Value::Null,
             Self::Bool(value) => Value::Bool(*value),
             Self::Number(text) => Value::number(text),
@@ -96,7 +107,7 @@ impl Test {
         match self {
             Self::Compare(_, other) => vec![other],
             Self::Between { low, high, .. } => vec![low, high],
-            Self::In { list, .. } => list.iter().collect(),
+            Self::In { list, .. } | Self::TopicTemplate(list) => list.iter().collect(),
             Self::Like { .. } | Self::Null { .. } | Self::Topic(_) => Vec::new(),
         }
     }
@@ -108,7 +119,7 @@ impl Test {
             Self::Compare(comparison, _) => *comparison == Comparison::Ne,
             Self::Between { negated, .. } | Self::In { negated, .. } | Self::Like { negated, .. } => *negated,
             Self::Null { negated } => !negated,
-            Self::Topic(_) => false,
+            Self::Topic(_) | Self::TopicTemplate(_) => false,
         }
     }
 }

@@ -6,6 +6,19 @@ use super::expr::{Expr, Operand, Test};
 use crate::{Fields, Path};
 
 impl Expr {
+    /// Each test, with its subject.
+    pub(super) fn tests(&self) -> Vec<(&Operand, &Test)> {
+        match self {
+            Self::And(terms) | Self::Or(terms) => terms.iter().flat_map(Self::tests).collect(),
+            Self::Not(inner) | Self::Any(_, inner) => inner.tests(),
+            Self::Test(subject, test) => vec![(subject, test)],
+        }
+    }
+
+    pub(super) fn operands(&self) -> Vec<&Operand> {
+        self.tests().into_iter().flat_map(|(subject, test)| [subject].into_iter().chain(test.operands())).collect()
+    }
+
     pub(super) fn has_negation(&self) -> bool {
         match self {
             Self::And(terms) | Self::Or(terms) => terms.iter().any(Self::has_negation),

@@ -12,6 +12,8 @@ mod parse;
 mod print;
 mod relate;
 mod sql;
+#[cfg(feature = "full")]
+mod template;
 mod time;
 pub(crate) mod truth;
 pub(crate) mod value;
@@ -59,6 +61,12 @@ impl Filter {
     /// Whether the expression is true of the event. Unknown, as with an absent field, counts as not true.
     pub fn matches(&self, event: &Event) -> bool {
         self.passes(&ParsedEvent::new(event), Purpose::Selecting)
+    }
+
+    /// Whether it has `$member` in it, which only a grant's filter can.
+    #[doc(hidden)]
+    pub fn is_template(&self) -> bool {
+        self.expr.operands().iter().any(|operand| matches!(operand, Operand::Member(_)))
     }
 
     pub(crate) fn of(expr: Expr) -> Self {
@@ -148,7 +156,13 @@ impl FromStr for Filter {
 
     fn from_str(text: &str) -> Result<Self, FilterError> {
         let expr = parse::parse(text, None).map_err(|error| hint::with_quoted_form(text, error))?;
-        Ok(Self { written: Some(text.into()), ..Self::reparse(expr)? })
+        let filter = Self { written: Some(text.into()), ..Self::reparse(expr)? };
+        let column = || text.split("$member").next().unwrap_or_default().chars().count() + 1;
+        if filter.is_template() {
+            Err(FilterError::new(column(), "$member can stand only in a grant"))
+        } else {
+            Ok(filter)
+        }
     }
 }
 

@@ -109,8 +109,26 @@ impl Translator<'_> {
                 let parsed = parsed.map_err(|error| self.text.error(start_of(pattern), error.to_string()))?;
                 Ok(Expr::Test(Operand::Topic, Test::Topic(parsed)))
             }
+            ("TOPIC", _) if let Some(parts) = self.topic_parts(arguments) => {
+                Ok(Expr::Test(Operand::Topic, Test::TopicTemplate(parts)))
+            }
             _ => Err(self.text.error(at, "the only functions are ANY(field, condition) and TOPIC('a/+/#')")),
         }
+    }
+
+    /// The arguments of `TOPIC('a', $member, '#')`. `None` unless they make a topic filter once they are filled in.
+    fn topic_parts(&self, arguments: &[FunctionArg]) -> Option<Vec<Operand>> {
+        let part = |argument: &FunctionArg| match argument {
+            FunctionArg::Unnamed(FunctionArgExpr::Expr(tree)) => self.operand(tree, LiteralContext::Plain).ok(),
+            _ => None,
+        };
+        let parts: Vec<Operand> = arguments.iter().map(part).collect::<Option<_>>()?;
+        let levels = parts.iter().map(|part| match part {
+            Operand::Text(text) => Some(text.as_str()),
+            other => matches!(other, Operand::Member(_)).then_some("member"),
+        });
+        levels.collect::<Option<Vec<_>>>()?.join("/").parse::<TopicFilter>().ok()?;
+        (!parts.iter().all(Operand::is_literal)).then_some(parts)
     }
 
     fn test(&self, tree: &ast::Expr) -> Result<Expr, FilterError> {
@@ -185,6 +203,12 @@ impl Translator<'_> {
             ast::Expr::Nested(inner) => self.operand(inner, context),
             _ if is_time(tree) => Ok(Operand::Time),
             ast::Expr::Identifier(name) if name.quote_style.is_none() && name.value == "$topic" => Ok(Operand::Topic),
+            ast::Expr::Identifier(name) if name.quote_style.is_none() && name.value.starts_with("$member") => {
+                let member = Operand::member(&name.value).ok_or_else(|| fail("expected $member, or $member.KEY"))?;
+                (context != LiteralContext::Instant)
+                    .then_some(member)
+                    .ok_or_else(|| fail("$member is text, and no time"))
+            }
             ast::Expr::Identifier(name) => field(std::slice::from_ref(name)),
             ast::Expr::CompoundIdentifier(names) => field(names),
             ast::Expr::Value(literal) => match &literal.value {

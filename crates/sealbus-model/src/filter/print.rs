@@ -16,7 +16,7 @@ impl Display for Expr {
             Self::Or(terms) => f.write_str(&terms.iter().map(grouped).collect::<Vec<_>>().join(" OR ")),
             Self::Not(inner) => write!(f, "NOT {}", grouped(inner)),
             Self::Any(path, inner) => write!(f, "ANY({path}, {inner})"),
-            Self::Test(_, test @ Test::Topic(_)) => test.fmt(f),
+            Self::Test(_, test @ (Test::Topic(_) | Test::TopicTemplate(_))) => test.fmt(f),
             Self::Test(subject, test) => write!(f, "{subject} {test}"),
         }
     }
@@ -44,6 +44,9 @@ impl Display for Test {
             Self::Like { negated, pattern } => write!(f, "{}LIKE {}", not(negated), print_pattern(pattern)),
             Self::Null { negated } => write!(f, "IS {}NULL", not(negated)),
             Self::Topic(pattern) => write!(f, "TOPIC({})", Operand::Text(pattern.to_string())),
+            Self::TopicTemplate(parts) => {
+                write!(f, "TOPIC({})", parts.iter().map(Operand::to_string).collect::<Vec<_>>().join(", "))
+            }
         }
     }
 }
@@ -68,6 +71,8 @@ impl Display for Operand {
             Self::Field(path) => path.fmt(f),
             Self::Topic => f.write_str("$topic"),
             Self::Time => f.write_str("$time"),
+            Self::Member(None) => f.write_str("$member"),
+            Self::Member(Some(key)) => write!(f, "$member.{key}"),
             Self::Null => f.write_str("NULL"),
             Self::Bool(value) => f.write_str(if *value { "TRUE" } else { "FALSE" }),
             Self::Number(text) => f.write_str(text),

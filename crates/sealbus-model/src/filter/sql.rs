@@ -53,6 +53,13 @@ impl SqlText<'_> {
                 Token::Word(word) if word.quote_style.is_none() && is_reserved(&word.value) => Token::Word(word),
                 Token::Word(word) => plain_word(word.value, word.quote_style),
                 Token::Placeholder(name) if name == "$topic" || name == "$time" => plain_word(name, None),
+                Token::Placeholder(name) if name == "$member" => {
+                    let key = rest.next_if(|next| next.token == Token::Period).map(|_| rest.next());
+                    plain_word(
+                        key.map_or(name, |key| format!("$member.{}", key.map_or(Token::EOF, |key| key.token))),
+                        None,
+                    )
+                }
                 Token::Minus => match rest.next().map(|next| next.token) {
                     Some(Token::Number(digits, false)) => Token::Number(format!("-{digits}"), false),
                     _ => return Err(self.error(span.start, "filters have no arithmetic")),

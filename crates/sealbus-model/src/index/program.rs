@@ -137,7 +137,7 @@ fn exact_check(test: &Test) -> Option<Check> {
             let prefix = literal_start(pattern);
             (pattern[prefix.chars().count()..] == [LikeToken::AnyString]).then(|| Check::StartsWith(prefix.into()))
         }
-        Test::Null { .. } | Test::Topic(_) => None,
+        Test::Null { .. } | Test::Topic(_) | Test::TopicTemplate(_) => None,
     }
 }
 

@@ -97,7 +97,7 @@ impl Converter<'_> {
                 (wider, false) if !negated && self.rounding == Rounding::Outward => self.expression(&wider, false),
                 _ => Some(self.undecided()),
             },
-            Test::Like { .. } | Test::Null { .. } => Some(self.undecided()),
+            Test::Like { .. } | Test::Null { .. } | Test::TopicTemplate(_) => Some(self.undecided()),
         }
     }
 

@@ -50,7 +50,7 @@ pub(super) async fn run(state: Arc<AgentState>) {
             error,
             DialError::Rejected(HandshakeError::Unsettled | HandshakeError::Unknown) | DialError::Module(_)
         );
-        if may_be_the_pad {
+        if may_be_the_pad && state.identity.instance.is_none() {
             pad_exchanges += 1;
             match pad::synchronise(&state).await {
                 Ok(()) if pad_exchanges <= MAX_PAD_EXCHANGES => continue,
@@ -89,11 +89,11 @@ async fn run_connection(state: &Arc<AgentState>) -> (DialError, bool) {
     (error, connection.newest.is_some())
 }
 
-async fn dial(state: &Arc<AgentState>) -> Result<(Reader, Writer), DialError> {
+pub(super) async fn dial(state: &Arc<AgentState>) -> Result<(Reader, Writer), DialError> {
     let (pad, loading) = (state.home.pad().map_err(io::Error::other)?, state.clone());
     let layer = pad.module.clone();
     let module = blocking(move || loading.modules.link_module(&layer)).await?;
-    noise::dial(&state.addresses(), Purpose::Link, state.identity.id, &pad, &*module).await
+    noise::dial(&state.addresses(), Purpose::Link, state.identity.signer_id().id(), &pad, &*module).await
 }
 
 /// One connection to the authority.

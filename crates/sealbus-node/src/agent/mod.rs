@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use sealbus_crypto::SystemEntropy;
 use sealbus_crypto::module::Library;
 use sealbus_model::StreamId;
-use sealbus_net::{Backoff, Clock, OwnedTask, blocking, steady_time};
+use sealbus_net::{Backoff, Clock, OwnedTask, blocking, noise, steady_time};
 use sealbus_proto::broker::Enclave;
 use sealbus_proto::link::ReprieveStep;
 use sealbus_proto::wire::attest::{AttestationClaim, Platform, Provisioning};
@@ -209,6 +209,11 @@ impl Agent {
     /// Every address at which the authority may be found.
     pub fn authority_addresses(&self) -> Vec<String> {
         self.state.addresses()
+    }
+
+    /// Opens another link to the authority.
+    pub(crate) async fn dial_authority(&self) -> Result<(noise::Reader, noise::Writer), noise::DialError> {
+        link::dial(&self.state).await
     }
 
     /// Fails if the link is known to be down.

@@ -149,7 +149,8 @@ impl AgentState {
         drop(status);
         let (clock_offset, booted_at) = (self.clock.system_offset(), Some(self.clock.booted_at()));
         let stored = Lease { clock_offset, booted_at, ..lease.clone() };
-        let saved = if self.enclave.is_some() { Ok(()) } else { self.save_lease(&stored, earlier) };
+        let saved =
+            if self.enclave.is_some() || self.home.is_in_memory() { Ok(()) } else { self.save_lease(&stored, earlier) };
         let is_saved = saved.is_ok();
         if let Err(error) = self.modules.approver(&lease.snapshot.config.successions).and(saved) {
             tracing::warn!("{error}; after a restart this node will need its authority");

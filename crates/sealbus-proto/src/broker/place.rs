@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sealbus_crypto::exchange::Envelope;
-use sealbus_model::{NodeId, RunId, Time};
+use sealbus_model::{RunId, SignerId, Time};
 
 use crate::wire;
 use crate::wire::broker::{Beginning, BrokerPosition, DeliveredEvent, Progress, SealedRun};
@@ -116,7 +116,7 @@ impl BrokerPosition {
         self.position.reported_absent =
             self.position.reported_absent.into_iter().take(2 * MAX_REPORTED_ABSENT).collect();
         let open = |(run, (_, sealed)): (&RunId, &SealedRun)| {
-            let (signer, at): (NodeId, RunPosition) =
+            let (signer, at): (SignerId, RunPosition) =
                 wire::decode(&envelope.open(sealed, run.as_bytes()).ok()?).ok()?;
             Some((signer, *run, at))
         };
@@ -141,10 +141,11 @@ impl Progress {
             .runs()
             .filter(|(signer, run, at)| before.run(*signer, *run).is_none_or(|old| stage(&old) != stage(at)))
             .collect();
-        let seal = |(signer, run, at): (NodeId, RunId, RunPosition)| {
+        let seal = |(signer, run, at): (SignerId, RunId, RunPosition)| {
             (run, (at.sealed_at, envelope.seal(wire::encode(&(signer, at)), run.as_bytes())))
         };
-        let changed = after.histories().filter(|(signer, history)| before.history(*signer) != Some(*history));
+        let changed =
+            after.histories().filter(|(signer, history)| before.history(*signer).as_deref() != Some(*history));
         let progress = Self {
             bookmarks: after.bookmarks.clone(),
             access: after.access.filter(|_| is_own),

@@ -83,7 +83,7 @@ impl BrokerSubscriber {
     pub fn review(&mut self, rights: &ReadRights, home: &Domain, due: Time, has_all: bool) {
         let notice = |listed: &ListedRun| {
             let is_owed = listed.ended_at.is_some_and(|at| at < due) && self.place.lacks(listed);
-            let signer = rights.signers.iter().find(|signer| is_owed && signer.id == listed.publisher)?;
+            let signer = rights.signers.iter().find(|signer| is_owed && signer.id == listed.publisher.node)?;
             let (publisher, run) = (signer.name.seen_from(home).into(), listed.run);
             self.place.note_absent(listed, has_all).then_some(match has_all {
                 true => Notice::Gap { publisher: Some(publisher), run: Some(run), missing: None },

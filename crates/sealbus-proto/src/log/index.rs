@@ -67,7 +67,7 @@ impl Index {
                 self.spans.push(Span {
                     signer: header.signer,
                     run: header.run,
-                    serial: header.serial(),
+                    serial: header.home_serial(),
                     numbers: header.number..next,
                     offsets: record.offset..record.end(),
                     stored_at: record.stored_at,

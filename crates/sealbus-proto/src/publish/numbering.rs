@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, MAX_SERIAL, PreviousRun, RunLink};
 use sealbus_crypto::stack::Modules;
-use sealbus_model::Time;
+use sealbus_model::{SignerId, Time};
 
 use super::evidence::verify_own;
 use super::ledger::RunLedger;
@@ -45,7 +45,7 @@ impl PublisherRun {
                 .or(previous);
         }
         ledger.highest = previous.map_or(0, |previous| previous.serial).max(ledger.highest) + 1;
-        self.next.link = Some(RunLink { serial: ledger.highest, previous });
+        self.next.link = Some(RunLink { instance: self.instance(), serial: ledger.highest, previous });
         (self.next.began_at, self.next.began_policy) = (now, self.next.policy);
         self.polled_at = now;
         self.sign_marks(BatchKind::Heartbeat, Vec::new(), now);
@@ -53,20 +53,24 @@ impl PublisherRun {
 
     /// Records the run in the ledger, unless nothing of it has been acknowledged.
     pub fn record(&self, ledger: &mut RunLedger) {
-        let BatchHeader { signer, run, began_at, policy, .. } = self.next;
+        let BatchHeader { run, began_at, policy, .. } = self.next;
         let end_sealed_at = match self.stage() {
             RunStage::Starting => return,
             RunStage::Live => None,
             RunStage::Finished { end_sealed_at } => Some(end_sealed_at),
         };
-        let serial = self.next.serial();
-        ledger.record(ListedRun { publisher: signer, run, serial, began_at, policy, ended_at: None, end_sealed_at });
+        let (publisher, serial) = (self.next.signer_id(), self.next.serial());
+        ledger.record(ListedRun { publisher, run, serial, began_at, policy, ended_at: None, end_sealed_at });
+    }
+
+    fn instance(&self) -> u64 {
+        self.signing_context.keys().instance().map_or(0, |instance| instance.number)
     }
 
     /// The run that a relay's batch proves. `None` if this publisher did not sign it for this stream, or it is void.
     fn proved_run(&self, batch: &Batch, ledger: &RunLedger) -> Option<PreviousRun> {
-        let header = batch.header();
-        let is_own = (header.stream, header.signer) == (self.next.stream, self.next.signer);
+        let (header, own) = (batch.header(), SignerId { node: self.next.signer, instance: self.instance() });
+        let is_own = (header.stream, header.signer_id()) == (self.next.stream, own);
         let is_void = header.serial() <= ledger.highest && batch.chunks().all(|chunk| chunk.header().end() == 0);
         (is_own && !is_void).then_some(())?;
         verify_own(batch, &self.signing_context.keys(), &Modules::default())?;

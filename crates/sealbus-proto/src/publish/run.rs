@@ -192,6 +192,7 @@ impl PublisherRun {
         RunReport {
             stream,
             run,
+            instance: self.next.signer_id().instance,
             serial: self.next.serial(),
             began_at,
             policy,

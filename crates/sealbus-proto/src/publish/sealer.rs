@@ -132,7 +132,14 @@ impl SigningContext {
     fn load(&self, modules: &Modules, stream: StreamId, rights: &PublishRights) -> Result<Sealer, Unusable> {
         let stack = &rights.stack;
         let (_, transforms) = (modules.filters(stack)?, modules.transforms(stack)?);
-        let signers = modules.authenticators(stack)?.signers(&self.named_keys(rights)?, stream)?;
+        let (authenticators, keys) = (modules.authenticators(stack)?, self.named_keys(rights)?);
+        let instance = self.keys().instance().cloned();
+        let signers = match instance {
+            Some(one) => {
+                authenticators.instance_signers([&keys, &one.shared.module_keys], &one.certificates, stream)?
+            }
+            None => authenticators.signers(&keys, stream)?,
+        };
         Ok(Sealer { stack: stack.clone(), transforms, signers })
     }
 }

@@ -79,7 +79,7 @@ impl RunTable {
         let runs = self.publishers.entry(header.signer).or_default();
         let run = runs.by_id.entry(header.run).or_insert_with(|| RunSummary {
             end: RunEnd::before(header.run),
-            serial: header.serial(),
+            serial: header.home_serial(),
             last_offset: 0,
             end_offset: None,
             stored_bytes: 0,

@@ -85,7 +85,7 @@ impl BatchChecker<'_> {
             return Err(Declined::Rejected(Fault::NotAuthentic));
         }
         let unless_ahead = |declined| if is_ahead { Declined::NeedsAuthority } else { declined };
-        let known = self.position.run(header.signer, header.run);
+        let known = self.position.run(header.signer_id(), header.run);
         if self.position.is_past(&header, self.rate) {
             return Err(Declined::Irrelevant);
         }
@@ -179,14 +179,15 @@ impl BatchChecker<'_> {
         if position.is_backdated(&header) {
             admitted.notices.push(Notice::Backdated { publisher: publisher.clone(), run: header.run });
         }
-        let Some(RunLink { serial, previous }) = header.link else { return };
-        let history = position.history(header.signer);
+        let Some(RunLink { serial, previous, .. }) = header.link else { return };
+        let history = position.history(header.signer_id());
+        let history = history.as_deref();
         // Two runs with one number show that the publisher lost count, so others may be hidden behind them.
         let is_later = |history: &RunHistory| {
             history.evicted.is_some_and(|(highest, latest)| serial <= highest && header.began_at > latest)
         };
         let is_second = history.is_some_and(|history| !history.is_unseen(serial) && is_later(history))
-            || position.has_other_run(header.signer, serial, header.run);
+            || position.has_other_run(header.signer_id(), serial, header.run);
         admitted.run_notices.extend(is_second.then(|| Notice::Gap {
             publisher: Some(publisher.clone()),
             run: None,
@@ -195,12 +196,12 @@ impl BatchChecker<'_> {
         let Some(previous) = previous else { return };
         let first_policy = position.access.map_or(0, |access| access.first_policy);
         let is_owed = history.is_some_and(|history| history.follows_read_run(serial))
-            || (previous.at >= position.runs_owed_since(header.signer)
+            || (previous.at >= position.runs_owed_since(header.signer_id())
                 && self.rights.is_owed(previous.policy, first_policy, previous.at));
         if is_owed {
             admitted.absence = Absence::Owed { found_at: self.arrived_at, run: Some(previous.run) };
         }
-        if is_owed && position.has_other_run(header.signer, previous.serial, previous.run) {
+        if is_owed && position.has_other_run(header.signer_id(), previous.serial, previous.run) {
             admitted.run_notices.push(Notice::Gap { publisher: Some(publisher), run: None, missing: None });
         }
     }
@@ -219,7 +220,7 @@ impl BatchChecker<'_> {
         else {
             // With neither an interval nor a position, the grant begins at this switch. That is a loss only if the run
             // had events after the grant was made.
-            let BatchHeader { kind, signer, .. } = admitted.header;
+            let (kind, signer) = (admitted.header.kind, admitted.header.signer_id());
             let last_events_at =
                 batch.chunk(admitted.after.interval.view).map_or(Time::MIN, |mark| mark.header().prior_at);
             let was_stale =
@@ -232,7 +233,7 @@ impl BatchChecker<'_> {
             }
             return;
         };
-        let since = self.position.owed_since(admitted.header.signer);
+        let since = self.position.owed_since(admitted.header.signer_id());
         match known {
             Some(run) if !run.interval.is(&interval) => admitted.gap(None),
             Some(run) if chunk.first > run.next_seq && run.wants_none_before(chunk.ticks, self.rate) => {}
@@ -259,7 +260,8 @@ impl BatchChecker<'_> {
     /// Whether the run began after one that was read from its beginning, and in this interval.
     fn is_owed_whole(&self, header: &BatchHeader, interval: AccessInterval) -> bool {
         let is_later = |history: &RunHistory| history.followed_from.is_some() && header.serial() > history.highest;
-        interval.covers(header.began_policy) && self.position.history(header.signer).is_some_and(is_later)
+        interval.covers(header.began_policy)
+            && self.position.history(header.signer_id()).as_deref().is_some_and(is_later)
     }
 
     /// The range to put in a gap notice. `None` at a lower rate, where it is not known how many of the missing events

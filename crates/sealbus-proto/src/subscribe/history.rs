@@ -60,7 +60,7 @@ impl RunHistory {
     }
 
     /// Records the first sight of a run. `absence` is what it means if runs before it are missing.
-    pub(super) fn see(&mut self, RunLink { serial, previous }: RunLink, absence: Absence) {
+    pub(super) fn see(&mut self, RunLink { serial, previous, .. }: RunLink, absence: Absence) {
         let void_from = previous.map_or(0, |previous| previous.serial) + 1;
         self.skip_to(void_from, absence);
         self.highest = self.highest.max(serial);
@@ -137,6 +137,7 @@ impl RunHistory {
             common.filter(|(serials, _)| !serials.is_empty() && serials.start <= highest).take(MAX_UNSEEN).collect();
         self.highest = highest;
         self.follow_from(other.followed_from);
+        (!other.instances.is_empty()).then(|| self.instances.merge(&other.instances));
         other.evicted.into_iter().for_each(|evicted| self.evict(evicted));
         for run in other.finished.iter().take(MAX_FINISHED) {
             if !self.has_read(run.serial, run.run, run.sealed_at) {

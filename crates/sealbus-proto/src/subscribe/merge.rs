@@ -246,9 +246,9 @@ impl SubscriberState {
         let Some(link) = header.link.filter(|_| !self.position.knows(&header)) else { return };
         self.notices.extend(admitted.run_notices.drain(..));
         // Those that were missing already may be on their way, from a log that has just taken them in.
-        let was_whole = self.position.history(header.signer).is_none_or(|history| !history.has_owed());
+        let was_whole = self.position.history(header.signer_id()).is_none_or(|history| !history.has_owed());
         self.position.see_run(&header, link, admitted.absence);
-        let Some(known) = self.position.publishers.get_mut(&header.signer) else { return };
+        let Some(known) = self.position.publishers.get_mut(&header.signer_id()) else { return };
         let lacks_end = |run: &RunPosition| run.has_finished && run.state != RunState::CutShort;
         if self.readers.all.len() == 1 && was_whole {
             self.notices.extend(silence::missing_runs(&mut known.history, &admitted.publisher, Time::MAX));
@@ -260,7 +260,7 @@ impl SubscriberState {
 
     /// Moves the position past a batch.
     pub(super) fn pass(&mut self, done: &AdmittedBatch, route: RouteId, resume: u64) {
-        self.position.set_run(done.header.signer, done.header.run, done.after);
+        self.position.set_run(done.header.signer_id(), done.header.run, done.after);
         self.move_bookmark(route, resume);
         if self.rights.broker_access.is_some() && !self.position.knows(&done.header) {
             self.ended_runs.push(done.header.run);

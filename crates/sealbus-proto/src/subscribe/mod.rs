@@ -20,6 +20,7 @@ mod cipher_cache;
 mod delivery;
 mod handover;
 mod history;
+mod instances;
 mod keyring;
 mod merge;
 mod output;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use sealbus_crypto::batch::{BatchHeader, MAX_SERIAL, RunLink, Ticks};
-use sealbus_model::{NodeId, Rate, RunId, Time, ViewId};
+use sealbus_model::{NodeId, Rate, RunId, SignerId, Time, ViewId};
 
 use crate::relay::MAX_RUNS_PER_PUBLISHER;
 use crate::wire::broker::BrokerReader;
@@ -69,9 +69,9 @@ impl Position {
 
     /// The request to make on a route, so as to be sent all that comes after this position.
     pub(super) fn start_on(&self, route: &Route, rate: Option<Rate>) -> SubscribeRequest {
-        let open = self.runs().map(|(signer, run, at)| (at.sealed_at, (signer, run, at.next_batch)));
+        let open = self.runs().map(|(signer, run, at)| (at.sealed_at, (signer.node, run, at.next_batch)));
         let finished = self.publishers.iter().flat_map(|(signer, known)| {
-            known.history.finished.iter().map(|one| (one.sealed_at, (*signer, one.run, u64::MAX)))
+            known.history.finished.iter().map(|one| (one.sealed_at, (signer.node, one.run, u64::MAX)))
         });
         let mut runs: Vec<_> = open.chain(finished).collect();
         runs.sort_by_key(|(sealed_at, _)| std::cmp::Reverse(*sealed_at));
@@ -90,40 +90,37 @@ impl Position {
             finished: self
                 .publishers
                 .iter()
-                .filter_map(|(id, known)| known.finished_runs(*id))
+                .filter(|(id, _)| id.instance == 0)
+                .filter_map(|(id, known)| known.finished_runs(id.node))
                 .take(MAX_FINISHED)
                 .collect(),
             ..SubscribeRequest::since(if rate.is_some() { since - LEAD_IN } else { since })
         }
     }
 
-    pub(crate) fn run(&self, publisher: NodeId, run: RunId) -> Option<RunPosition> {
+    pub(crate) fn run(&self, publisher: SignerId, run: RunId) -> Option<RunPosition> {
         self.publishers.get(&publisher)?.runs.get(&run).copied()
     }
 
-    pub(crate) fn history(&self, publisher: NodeId) -> Option<&RunHistory> {
-        self.publishers.get(&publisher).map(|known| &known.history)
-    }
-
     /// The time from which the events of an unknown run of this publisher are owed.
-    pub(super) fn owed_since(&self, publisher: NodeId) -> Time {
+    pub(super) fn owed_since(&self, publisher: SignerId) -> Time {
         self.forgotten(publisher).map_or(self.since, |time| self.since.max(time + Duration::from_nanos(1)))
     }
 
     /// The time from which a run that ended then is owed, even if nothing of it arrives.
-    pub(crate) fn runs_owed_since(&self, publisher: NodeId) -> Time {
+    pub(crate) fn runs_owed_since(&self, publisher: SignerId) -> Time {
         self.owed_since(publisher).max(self.retained_from.unwrap_or(Time::MIN))
     }
 
     /// Whether the batch has been read, or lies before the start. A run's number decides, so a wrong clock drops
     /// nothing that is new.
     pub(super) fn is_past(&self, header: &BatchHeader, rate: Option<Rate>) -> bool {
-        if let Some(run) = self.run(header.signer, header.run) {
+        if let Some(run) = self.run(header.signer_id(), header.run) {
             return header.number < run.next_batch || run.state == RunState::Ended;
         }
         let lead_in = if rate.is_some() { LEAD_IN } else { Duration::ZERO };
-        let is_forgotten = Some(header.sealed_at) <= self.forgotten(header.signer);
-        let is_read = match (header.link, self.history(header.signer)) {
+        let is_forgotten = Some(header.sealed_at) <= self.forgotten(header.signer_id());
+        let is_read = match (header.link, self.history(header.signer_id())) {
             (None, _) => is_forgotten,
             (Some(_), None) => false,
             (Some(RunLink { serial, .. }), Some(history)) => {
@@ -135,13 +132,14 @@ impl Position {
         is_read || header.sealed_at < self.accept_from - lead_in
     }
 
-    /// Whether a batch that came after a start from "now" is dated well before it.
+    /// Whether a batch is dated well before a start from "now" that it came after, or too early to be told from a replay.
     pub(super) fn is_backdated(&self, header: &BatchHeader) -> bool {
-        matches!(self.start, Start::Placed { .. }) && header.sealed_at + CLOCK_SLACK < self.since
+        (matches!(self.start, Start::Placed { .. }) && header.sealed_at + CLOCK_SLACK < self.since)
+            || self.may_have_forgotten(header.signer_id(), header.sealed_at)
     }
 
     /// Whether the publisher has a run with this number, other than `run`.
-    pub(super) fn has_other_run(&self, publisher: NodeId, serial: u64, run: RunId) -> bool {
+    pub(super) fn has_other_run(&self, publisher: SignerId, serial: u64, run: RunId) -> bool {
         self.publishers.get(&publisher).is_some_and(|known| {
             let open = known.runs.iter().map(|(id, at)| (at.serial, *id));
             let finished = known.history.finished.iter().map(|one| (one.serial, one.run));
@@ -153,12 +151,13 @@ impl Position {
 
     /// Records the first sight of a numbered run. `absence` is what it means if runs before it are missing.
     pub(super) fn see_run(&mut self, header: &BatchHeader, link: RunLink, absence: Absence) {
-        let known = self.publishers.entry(header.signer).or_default();
+        let since = self.since;
+        let known = self.publisher_mut(header.signer_id());
         known.history.see(link, absence);
         known.history.follow_from((header.number == 0).then_some(link.serial));
         let void = link.previous.map_or(0, |previous| previous.serial) + 1..link.serial;
         known.runs.retain(|_, run| !void.contains(&run.serial) || run.next_seq > 0);
-        let finished = link.previous.filter(|previous| previous.is_finished && previous.at >= self.since);
+        let finished = link.previous.filter(|previous| previous.is_finished && previous.at >= since);
         finished
             .and_then(|previous| known.runs.get_mut(&previous.run))
             .into_iter()
@@ -171,14 +170,16 @@ impl Position {
         let is_unseen = |history: &RunHistory| {
             (history.is_unseen(serial) && !history.is_reported(serial)) || self.has_other_run(publisher, serial, run)
         };
-        self.run(publisher, run).is_none() && (serial == 0 || self.history(publisher).is_none_or(is_unseen))
+        self.run(publisher, run).is_none()
+            && (serial == 0 || self.history(publisher).as_deref().is_none_or(is_unseen))
+            && !self.may_have_forgotten(publisher, listed.end_sealed_at.unwrap_or(listed.began_at))
     }
 
     /// Records that a notice names a listed run, as a gap if `is_lost`. Returns whether none has done so before. The
     /// unseen runs between the number `excused_through` and it count as missing too.
     pub(crate) fn note_absent(&mut self, listed: &ListedRun, is_lost: bool, excused_through: u64) -> bool {
         if is_lost && (1..=MAX_SERIAL).contains(&listed.serial) {
-            self.publishers.entry(listed.publisher).or_default().history.report(listed.serial, excused_through);
+            self.publisher_mut(listed.publisher).history.report(listed.serial, excused_through);
         }
         self.reported_absent.insert((listed.run, is_lost))
     }
@@ -194,6 +195,7 @@ impl Position {
             let fresh = || PublisherPosition { history: RunHistory::before_now(own), ..PublisherPosition::default() };
             self.publishers.entry(own[0].publisher).or_insert_with(fresh);
         }
+        (!numbered.is_empty()).then(|| self.fold_all_ended());
     }
 
     /// Ends the skipping of what was stored before the start. From here on, whatever is new is delivered.
@@ -222,16 +224,17 @@ impl Position {
         }
     }
 
-    fn forgotten(&self, publisher: NodeId) -> Option<Time> {
+    fn forgotten(&self, publisher: SignerId) -> Option<Time> {
         self.publishers.get(&publisher).and_then(|known| known.forgotten_through).max(self.forgotten_through)
     }
 
     /// Sets the place in a run. A numbered run that has ended goes into its publisher's history.
-    pub(super) fn set_run(&mut self, publisher: NodeId, run: RunId, position: RunPosition) {
-        let known = self.publishers.entry(publisher).or_default();
+    pub(super) fn set_run(&mut self, publisher: SignerId, run: RunId, position: RunPosition) {
+        let known = self.publisher_mut(publisher);
         if position.state == RunState::Ended && position.serial > 0 {
             known.runs.remove(&run);
-            return known.history.finish(FinishedRun { serial: position.serial, run, sealed_at: position.sealed_at });
+            known.history.finish(FinishedRun { serial: position.serial, run, sealed_at: position.sealed_at });
+            return self.fold_ended(publisher..=publisher);
         }
         known.runs.insert(run, position);
         if known.runs.len() > MAX_RUNS_PER_PUBLISHER {
@@ -243,6 +246,7 @@ impl Position {
     /// Forgets the runs whose last batch was sealed at or before `time`.
     pub(super) fn forget_through(&mut self, time: Time) {
         self.publishers.values_mut().for_each(|known| known.forget_through(time));
+        self.fold_all_ended();
     }
 
     /// Records the access with which a broker's new subscriber begins, so that what it is owed is on record before the
@@ -270,7 +274,7 @@ impl Position {
 
     /// Whether the position has the run of this batch.
     pub(crate) fn knows(&self, header: &BatchHeader) -> bool {
-        self.run(header.signer, header.run).is_some()
+        self.run(header.signer_id(), header.run).is_some()
     }
 
     /// Whether this position has anything to say about the batch that a machine which never saw its run has not.
@@ -279,27 +283,33 @@ impl Position {
         self.knows(header)
             || self.is_past(header, None)
             || self.is_backdated(header)
-            || self.history(header.signer).is_some_and(is_seen)
+            || self.history(header.signer_id()).as_deref().is_some_and(is_seen)
     }
 
     /// Adds what another machine has seen of each publisher's runs.
-    pub(crate) fn merge_histories<'a>(&mut self, histories: impl Iterator<Item = (NodeId, &'a RunHistory)>) {
-        histories.for_each(|(signer, history)| self.publishers.entry(signer).or_default().history.merge(history));
+    pub(crate) fn merge_histories<'a>(&mut self, histories: impl Iterator<Item = (SignerId, &'a RunHistory)>) {
+        for (signer, history) in histories {
+            self.publisher_mut(signer).history.merge(history);
+            (!history.instances.is_empty()).then(|| self.follow_ranges(signer.node));
+        }
     }
 
-    pub(crate) fn histories(&self) -> impl Iterator<Item = (NodeId, &RunHistory)> {
+    pub(crate) fn histories(&self) -> impl Iterator<Item = (SignerId, &RunHistory)> {
         self.publishers.iter().map(|(signer, known)| (*signer, &known.history))
     }
 
-    pub(crate) fn runs(&self) -> impl Iterator<Item = (NodeId, RunId, RunPosition)> {
+    pub(crate) fn runs(&self) -> impl Iterator<Item = (SignerId, RunId, RunPosition)> {
         self.publishers.iter().flat_map(|(signer, known)| known.runs.iter().map(|(run, at)| (*signer, *run, *at)))
     }
 
     /// Takes over another machine's runs, where they are no further back. A run that has yet to reach this reader's
     /// first policy version is left out, since for this reader it has not begun.
-    pub(crate) fn adopt(&mut self, runs: impl Iterator<Item = (NodeId, RunId, RunPosition)>, access: InitialAccess) {
+    pub(crate) fn adopt(&mut self, runs: impl Iterator<Item = (SignerId, RunId, RunPosition)>, access: InitialAccess) {
         for (signer, run, at) in runs.filter(|(.., at)| at.policy >= access.first_policy) {
-            let is_over = self.history(signer).is_some_and(|history| history.has_finished(run));
+            let is_over = self.history(signer).is_some_and(|history| match self.publishers.contains_key(&signer) {
+                true => history.has_finished(run),
+                false => history.has_read(at.serial, run, at.sealed_at),
+            });
             if !is_over && self.run(signer, run).is_none_or(|own| own.next_batch <= at.next_batch) {
                 self.set_run(signer, run, RunPosition { interval: access.full_interval(), ..at });
             }

@@ -33,7 +33,7 @@ pub(super) fn overdue(
         .map(|run| run.run)
         .collect();
     for (publisher, known) in &mut position.publishers {
-        let Some(signer) = rights.signers.get(publisher) else { continue };
+        let Some(signer) = rights.signers.get(&publisher.node) else { continue };
         notices.extend(missing_runs(&mut known.history, &signer.label, if has_all { found_by } else { Time::MIN }));
         let unended = known.runs.iter_mut().filter(|(_, at)| matches!(at.state, RunState::Open | RunState::Silent));
         for (&run, at) in unended {
@@ -97,7 +97,7 @@ fn absent_runs(position: &mut Position, rights: &SubscriberRights, due: Time, ha
     // The list lacks old runs, and those that never reached the authority. Any after the last excused one may be owed.
     let (mut notices, mut last_excused) = (Vec::new(), BTreeMap::new());
     for listed in &rights.runs {
-        let Some(signer) = rights.signers.get(&listed.publisher) else { continue };
+        let Some(signer) = rights.signers.get(&listed.publisher.node) else { continue };
         let (since, history) = (position.runs_owed_since(listed.publisher), position.history(listed.publisher));
         let alive_until = listed.ended_at.unwrap_or(rights.issued_at).min(due);
         let last_at = listed.end_sealed_at.unwrap_or(listed.began_at);

@@ -187,7 +187,7 @@ impl SubscriberState {
         let mut position = self.position.clone();
         position.unreported = self.notices.iter().cloned().map(StoredNotice).collect();
         if let Some((admitted, ..)) = &self.draining {
-            position.set_run(admitted.header.signer, admitted.header.run, admitted.before);
+            position.set_run(admitted.header.signer_id(), admitted.header.run, admitted.before);
         }
         position
     }

@@ -170,9 +170,20 @@ pub struct SharedMember {
     pub name: NodeName,
     /// Those of its roles that the other domain's grants name.
     pub roles: BTreeSet<RoleName>,
-    pub keys: NodeKeys,
+    /// `None` for a node that has yet to join. It keeps the past of a member that has no other.
+    pub keys: Option<NodeKeys>,
     /// The relays at which it is attached.
     pub at: BTreeSet<NodeId>,
+    /// The id of its member's first node. `None` if it is that one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_node: Option<NodeId>,
+}
+
+impl SharedMember {
+    /// The id that all of a member's nodes have in common.
+    pub fn member_id(&self) -> NodeId {
+        self.first_node.unwrap_or(self.id)
+    }
 }
 
 /// A foreign member's access to a stream. Its own authority passes it on, and cannot open the rights.

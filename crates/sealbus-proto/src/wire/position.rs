@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use sealbus_crypto::Digest;
-use sealbus_model::{NodeId, RunId, Time};
+use sealbus_model::{NodeId, RunId, SignerId, Time};
 use serde::{Deserialize, Serialize};
 
 use super::data::Bookmark;
@@ -32,7 +32,7 @@ pub struct Position {
     pub(crate) bookmarks: BTreeMap<NodeId, Bookmark>,
     /// The member's access when the subscription began. `None` until one has begun from this position.
     pub(crate) access: Option<InitialAccess>,
-    pub(crate) publishers: BTreeMap<NodeId, PublisherPosition>,
+    pub(crate) publishers: BTreeMap<SignerId, PublisherPosition>,
     /// Runs that the authority lists, of which nothing arrived, and that a notice has named (`true`: as a gap).
     pub(crate) reported_absent: BTreeSet<(RunId, bool)>,
     /// Notices about events before this position, which the application has yet to be given.
@@ -90,6 +90,32 @@ pub(crate) struct RunHistory {
     pub(crate) finished: Vec<FinishedRun>,
     /// The highest number, and the latest sealing time, of the runs that have left `finished`.
     pub(crate) evicted: Option<(u64, Time)>,
+    /// If the publisher is a reusable invite: its nodes that have no open run.
+    #[serde(default, skip_serializing_if = "EndedInstances::is_empty")]
+    pub(crate) instances: EndedInstances,
+}
+
+/// The nodes of one reusable invite whose runs so far have all been read.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct EndedInstances {
+    /// In order.
+    pub(crate) ranges: Vec<InstanceRange>,
+    /// Ranges that were last sealed up to here may have been forgotten.
+    pub(crate) forgotten_through: Option<Time>,
+}
+
+impl EndedInstances {
+    pub(crate) fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// Nodes in a row, each of which has been read through its run `highest`. None of that was sealed after `latest`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct InstanceRange {
+    pub(crate) instances: Range<u64>,
+    pub(crate) highest: u64,
+    pub(crate) latest: Time,
 }
 
 /// What the absence of some runs means. Where two are combined, the later variant wins.

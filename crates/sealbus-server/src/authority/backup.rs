@@ -60,6 +60,7 @@ impl Authority {
         let (pads, commit) = {
             let mut entropy = SystemEntropy;
             let mut draft = Draft::new(&before, now, &mut entropy);
+            before.admin().into_iter().for_each(|admin| draft.set_operator(admin.id.into()));
             for Row { key, value } in &rows {
                 if let Some((id, value)) =
                     key.strip_prefix(Row::PADS).and_then(|id| id.parse().ok()).zip(value.as_ref())

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use sealbus_authority::{Dispatch, KeyOrder, Observation, SessionId, State};
+use parking_lot::Mutex;
+use sealbus_authority::{Admissions, Dispatch, KeyOrder, Observation, SessionId, State};
 use sealbus_crypto::SystemEntropy;
 use sealbus_model::{NodeId, Time};
 use sealbus_net::{blocking, steady_time, system_time};
@@ -46,6 +47,9 @@ type Inbox = mpsc::Receiver<(SessionId, LinkEvent)>;
 pub(super) struct EventLoop {
     authority: Arc<Authority>,
     dispatch: Dispatch,
+    admissions: Arc<Mutex<Admissions>>,
+    /// When joins were last counted.
+    counted_at: Instant,
     uplinks: Uplinks,
     cutoff_scans: CutoffScans,
     policy_posts: PolicyPosts,
@@ -74,7 +78,11 @@ pub(super) struct EventLoop {
 }
 
 impl EventLoop {
-    pub(super) fn new(authority: Arc<Authority>, traffic: Option<Arc<TrafficLog>>) -> Self {
+    pub(super) fn new(
+        authority: Arc<Authority>,
+        admissions: Arc<Mutex<Admissions>>,
+        traffic: Option<Arc<TrafficLog>>,
+    ) -> Self {
         let (dispatch, links, observations, presence) = Default::default();
         Self {
             uplinks: Uplinks::new(authority.clone()),
@@ -86,6 +94,8 @@ impl EventLoop {
             orders: JoinSet::new(),
             authority,
             dispatch,
+            admissions,
+            counted_at: Instant::now(),
             links,
             traffic,
             traffic_requested_at: Time::MIN,
@@ -142,9 +152,9 @@ impl EventLoop {
 
     fn handle(&mut self, session: SessionId, event: LinkEvent) {
         match event {
-            LinkEvent::Opened(greeting, sender) => {
+            LinkEvent::Opened(signer, generation, sender) => {
                 self.links.insert(session, sender);
-                self.dispatch.open(session, greeting.node, greeting.generation, system_time());
+                self.dispatch.open(session, signer, generation, system_time());
             }
             LinkEvent::Message(message) => match *message {
                 ToAuthority::Traffic(reports) => {
@@ -260,6 +270,11 @@ impl EventLoop {
                     all.into_iter().map(|one| evidence::verify_observation(one, &state, system_time())).collect()
                 })
                 .await;
+            }
+            // Counts go with another commit if they can, so that no join waits for the disk.
+            if !all.is_empty() || self.counted_at.elapsed() >= POLL_INTERVAL {
+                self.counted_at = Instant::now();
+                all.extend(self.admissions.lock().take_observations());
             }
             self.observations = all;
         }

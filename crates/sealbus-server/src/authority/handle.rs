@@ -18,6 +18,7 @@ use sealbus_proto::wire::snapshot::{HeadRank, PolicyHead};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use tokio::sync::{Mutex, watch};
 
+use super::operator;
 use super::own_presence::OwnPresence;
 use super::requests::nudge;
 use super::rollback;
@@ -78,7 +79,9 @@ impl Authority {
         let (local_nodes, commit) = {
             let mut entropy = SystemEntropy;
             let mut draft = Draft::create_domain(new_domain, approver, system_time(), &mut entropy);
-            (draft.enrol_built_in_nodes(), draft.finish().expect("a new domain has rows"))
+            let local_nodes = draft.enrol_built_in_nodes();
+            draft.set_operator(local_nodes[0].0.id.into());
+            (local_nodes, draft.finish().expect("a new domain has rows"))
         };
         home.with_file(DATABASE, |path| files::private().create_new(true).open(path))?;
         let store = SqliteStore::open(&home.path().join(DATABASE))?;
@@ -212,9 +215,11 @@ impl Authority {
                 self.catch_up(&mut state).await?;
                 let before = state.clone();
                 let pads = self.pads(&before, with_pads).await?;
+                let operator = operator::current(&before, self.own_presence.get().is_some())?;
                 let commit = {
                     let mut entropy = SystemEntropy;
                     let mut draft = Draft::new(&before, system_time(), &mut entropy);
+                    operator.into_iter().for_each(|node| draft.set_operator(node));
                     pads.into_iter().for_each(|(id, pads)| draft.load_pads(id, pads));
                     if decide(&mut draft) { draft.finish() } else { None }
                 };

@@ -14,6 +14,7 @@ mod link_modules;
 mod link_queue;
 mod logging;
 mod migration;
+mod operator;
 mod own_presence;
 mod pad_switch;
 mod policy_posts;
@@ -29,6 +30,6 @@ mod uplink;
 
 pub use audit_log::AuditLog;
 pub use handle::{APPROVAL_KEY, Authority, Committed};
-pub use requests::{Answers, Replies, RequestHandler, Requester, send_request};
+pub use requests::{Answers, Replies, RequestHandler, Requester, send_request, send_request_on};
 pub use serve::{ServeOptions, Server};
 pub use traffic::TrafficLog;

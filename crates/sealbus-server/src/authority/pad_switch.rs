@@ -26,7 +26,7 @@ pub(super) async fn serve(
     permit: HandshakePermit,
 ) -> io::Result<()> {
     let state = authority.state().await.map_err(io::Error::other)?;
-    let joined = Vec::from_iter(state.node(id).filter(|node| node.has_joined()).map(|node| node.id));
+    let joined = Vec::from_iter(state.node(id).filter(|node| node.is_home()).map(|node| node.id));
     let Some((_, pads)) = authority.pads(&state, &joined).await.map_err(io::Error::other)?.pop() else {
         return stream.write_u8(HandshakeError::Unknown as u8).await;
     };

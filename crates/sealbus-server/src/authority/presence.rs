@@ -89,6 +89,6 @@ fn may_be_cut_off(gone: &Presence, newest_leases: &BTreeMap<RunId, Time>, state:
         let is_leased =
             state.stream(run.stream).is_some_and(|stream| stream.leases_end(gone.leased_at) > system_time());
         let is_back = newest_leases.get(&run.run).is_some_and(|newest| *newest > gone.leased_at);
-        !run.stage.is_finished() && is_leased && !is_back && !state.is_finished(run.stream, gone.node, run.run)
+        !run.stage.is_finished() && is_leased && !is_back && !state.is_finished(run.stream, gone.signer_id(), run.run)
     })
 }

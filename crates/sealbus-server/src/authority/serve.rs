@@ -19,7 +19,7 @@ use super::handle::{Authority, take_lock};
 use super::joins::JoinQueue;
 use super::link::{self, LinkContext};
 use super::link_modules::LinkModules;
-use super::requests::{RequestHandler, RequestListener};
+use super::requests::{RequestHandler, RequestListener, Requests};
 use super::traffic::TrafficLog;
 use crate::ServerError;
 use crate::store::{HEARTBEAT_TIMEOUT, LiveServer, PostgresStore};
@@ -44,8 +44,9 @@ pub struct Server {
     /// The streams that depend on the first server, because they are on its relay. Empty in the first server itself.
     pub streams_on_first_server: Vec<String>,
     relay: Option<Relay>,
+    requests: Arc<Requests>,
     /// `None` in a further server that shares its home with another, or if the home cannot hold a socket.
-    requests: Option<RequestListener>,
+    _socket: Option<RequestListener>,
     _tasks: Vec<OwnedTask>,
     _lock: Option<Lock>,
 }
@@ -92,15 +93,24 @@ impl Server {
                 if is_first { Vec::new() } else { authority.streams_on_built_in_relay().await? };
 
             // This comes before the event loop first reads the store, so that no commit falls between the two.
-            let requests = lock.as_ref().and_then(|_| listen_for_requests(&authority));
+            let (requests, admissions) = (Arc::new(Requests::new(authority.clone())), Arc::default());
+            let _socket = lock.as_ref().and_then(|_| listen_for_requests(home, &requests));
             let ((events, inbox), service) = (mpsc::channel(EVENT_QUEUE), Arc::new(OnceLock::new()));
             let (joins, modules) = (JoinQueue::start(authority.clone()), LinkModules::new());
             let port = SharedPort {
-                context: LinkContext { authority: authority.clone(), modules, joins, events }.into(),
+                context: LinkContext {
+                    authority: authority.clone(),
+                    modules,
+                    joins,
+                    admissions: Arc::clone(&admissions),
+                    requests: requests.clone(),
+                    events,
+                }
+                .into(),
                 relay: service.clone(),
             };
             tasks.push(OwnedTask::spawn(listener.run(move |stream, permit| port.clone().serve(stream, permit))));
-            tasks.push(OwnedTask::spawn(EventLoop::new(authority.clone(), options.traffic).run(inbox)));
+            tasks.push(OwnedTask::spawn(EventLoop::new(authority.clone(), admissions, options.traffic).run(inbox)));
             let relay = if has_relay { Some(Relay::built_in(Authority::relay_home(home)).await?) } else { None };
             relay.iter().for_each(|relay| _ = service.set(relay.service()));
             Ok(Self {
@@ -110,22 +120,21 @@ impl Server {
                 streams_on_first_server,
                 relay,
                 requests,
+                _socket,
                 _tasks: tasks,
                 _lock: lock,
             })
         })
     }
 
-    /// Runs the requests that come through the socket in the home with `handler`, from now on.
+    /// Runs the requests that come from operators, and through the socket in the home, with `handler`, from now on.
     pub fn take_requests(&self, handler: RequestHandler) {
-        self.requests.iter().for_each(|requests| requests.open(handler));
+        self.requests.open(handler);
     }
 
     /// Takes no more requests, and gives those that are running a few seconds to finish.
     pub async fn finish_requests(&self) {
-        if let Some(requests) = &self.requests {
-            requests.close().await;
-        }
+        self.requests.close().await;
     }
 
     /// The built-in relay, or `None` if this server runs none.
@@ -190,10 +199,10 @@ impl Authority {
 }
 
 /// Listens in the home. Some file systems hold no sockets, and commands there can still open the database.
-fn listen_for_requests(authority: &Arc<Authority>) -> Option<RequestListener> {
-    let home = authority.home.path().display();
+fn listen_for_requests(home: &Home, requests: &Arc<Requests>) -> Option<RequestListener> {
+    let home = home.path().display();
     let warn = |error: &_| tracing::warn!("cannot make a socket in {home}: {error}; commands there will be slower");
-    RequestListener::bind(authority.clone()).inspect_err(warn).ok()
+    RequestListener::bind(requests.clone()).inspect_err(warn).ok()
 }
 
 /// Listens, and returns the address to remember. A port that the system chose is part of it, since nodes must find the

@@ -147,6 +147,7 @@ async fn postgres_notifies_a_listener_of_each_commit_but_its_own() {
 async fn presence_is_replaced_and_deleted(fixture: Fixture) {
     let store = fixture.open().await.store;
     let at = |nanos| Presence {
+        instance: 0,
         node: NodeId::from_bytes([1; 16]),
         is_connected: false,
         leased_at: Time::from_unix_nanos(nanos),

@@ -1,5 +1,6 @@
 //! Why the store could not be read or written.
 
+use sealbus_proto::wire::management::RequestRefusal;
 use sealbus_proto::wire::stored::StoredError;
 
 /// Why the store could not be read or written.
@@ -13,6 +14,8 @@ pub enum StoreError {
     RolledBack(Box<StoreError>),
     #[error("the authority's database is changing too fast to make this change; try again")]
     Contended,
+    #[error(transparent)]
+    Refused(#[from] RequestRefusal),
     #[error("cannot use the database at {store}: {cause}")]
     Unreachable { store: String, cause: String },
     #[error("it is not known whether the change was made, since the database at {store} did not confirm it: {cause}")]

@@ -151,7 +151,14 @@ impl BrokerWorld {
         let (id, full_name) = (NodeId::from_bytes(self.env.id()), name.parse().expect("a name with its domain"));
         if name.ends_with("@clinic") {
             let keys = Identity::generate(&self.peer.0, &mut self.env).public_keys();
-            self.peer.1.members.push(SharedMember { id, name: full_name, roles, keys, at: [].into() });
+            self.peer.1.members.push(SharedMember {
+                id,
+                name: full_name,
+                roles,
+                keys: Some(keys),
+                at: [].into(),
+                first_node: None,
+            });
             let (link, update) = (self.peer.0.id, self.peer.1.clone());
             self.change(|draft| draft.import_update(link, Some(&update)));
             self.members.insert(name.into(), id);

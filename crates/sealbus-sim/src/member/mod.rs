@@ -14,6 +14,7 @@ use sealbus_crypto::{KeyId, PublicKeys, SigningKeys};
 use sealbus_model::{Event, StreamId, ViewId};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Position, Selection};
+use sealbus_proto::wire::enrol::Invite;
 use sealbus_proto::wire::management::{Report, SubscriptionReport, ToAuthority};
 use sealbus_proto::wire::routing::RouteRequirements;
 use sealbus_proto::wire::snapshot::{Expiry, HeldKey};
@@ -36,6 +37,11 @@ pub(crate) struct Member {
     pub(crate) is_stopped: bool,
     /// Whether it has no process.
     pub(crate) is_idle: bool,
+    /// The reusable invite with which each of its processes joins, and whether the present one has yet to.
+    pub(crate) invite: Option<Invite>,
+    is_joining: bool,
+    /// The key with which each of its earlier nodes in memory checked its own batches under `pairwise-mac`.
+    ended_nodes: Vec<PairKey>,
     /// Whether to kill it between a commit and the next notice. Random crashes hardly ever hit that moment.
     pub(crate) dies_before_notice: bool,
     /// Every view key that it has ever been given, by view and version.
@@ -70,6 +76,9 @@ impl Member {
             deliveries,
             is_stopped,
             is_idle,
+            invite: None,
+            is_joining: false,
+            ended_nodes: Vec::new(),
             dies_before_notice,
             keys,
             public_keys,
@@ -85,7 +94,9 @@ impl Member {
 
     /// Offers an event, and begins a run if there is none. Returns false if the run is not ready for it.
     pub(crate) fn publish(&mut self, event: &Event, env: &mut Environment) -> Result<bool, PublishError> {
-        let (false, Some(snapshot)) = (self.is_stopped || self.is_idle, self.agent.usable_snapshot(env)) else {
+        let (false, Some(snapshot)) =
+            (self.is_stopped || self.is_idle || self.is_joining, self.agent.usable_snapshot(env))
+        else {
             return Ok(false);
         };
         if self.publisher.as_ref().is_none_or(Publisher::is_finished) {
@@ -105,6 +116,13 @@ impl Member {
         let (identity, mut known) = (&self.agent.identity, self.public_keys.borrow_mut());
         let check =
             |public: &PublicKeys, pair_key: &_| batch.verify_as_reader(public, Some(pair_key), authenticators).ok();
+        if let Some(instance) = &identity.instance {
+            let present = identity.signing_keys.own_pair_key();
+            return [&present]
+                .into_iter()
+                .chain(&self.ended_nodes)
+                .find_map(|key| check(&instance.shared.authority, key));
+        }
         let with_held = |keys: &SigningKeys| {
             let pair_key = keys.own_pair_key();
             if known.iter().all(|(other, _)| *other != pair_key) {
@@ -177,6 +195,7 @@ impl Member {
     /// Kills the process and starts it again. The run is abandoned, and the subscription resumes from its last commit.
     pub(crate) fn restart(&mut self, authority: &mut Authority, env: &Environment) {
         self.agent.restart(authority, env);
+        self.is_joining = self.invite.is_some();
         (self.publisher, self.spooled, self.subscriber, self.messages, self.is_idle) = Default::default();
         self.durable.iter().for_each(|durable| self.deliveries.truncate(durable.covered));
     }
@@ -184,6 +203,12 @@ impl Member {
     pub(crate) fn step(&mut self, authority: &mut Authority, env: &mut Environment) {
         if self.is_stopped || self.is_idle {
             return;
+        }
+        if let Some(invite) = self.invite.as_ref().filter(|_| self.is_joining) {
+            let ended = self.agent.identity.signing_keys.own_pair_key();
+            let Some(()) = self.agent.join_again(invite, authority, env) else { return };
+            self.ended_nodes.push(ended);
+            self.is_joining = false;
         }
         let (report, messages) = (self.report(), std::mem::take(&mut self.messages));
         if let Some((snapshot, is_answer)) = self.agent.step(report, messages, authority, env) {

@@ -43,7 +43,7 @@ impl Mesh {
         let (process, now) = (self.processes.len(), self.env.now);
         self.by_peer.insert(role.machine().base().id(), process);
         if let Some(dispatch) = &mut self.dispatch {
-            dispatch.open(process as u64, member, 0, now);
+            dispatch.open(process as u64, member.into(), 0, now);
             dispatch.handle(process as u64, ToAuthority::Head(None));
         }
         let (deliveries, issues, reported, ready_at, links, is_cut_off, revision) = Default::default();

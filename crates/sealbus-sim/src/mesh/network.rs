@@ -159,7 +159,7 @@ impl Mesh {
         let dispatch = self.dispatch.insert(Dispatch::default());
         for (process, own) in self.processes.iter_mut().enumerate().filter(|(_, own)| own.behaviour != Behaviour::Dead)
         {
-            dispatch.open(process as u64, own.member, 0, self.env.now);
+            dispatch.open(process as u64, own.member.into(), 0, self.env.now);
             dispatch.handle(process as u64, ToAuthority::Head(None));
             dispatch.handle(process as u64, ToAuthority::Report(own.reported.clone()));
         }

@@ -128,6 +128,12 @@ impl ModelGrant {
         Self { filter: ModelFilter::default(), shown: ALL }
     }
 
+    /// A grant of all that is at one site.
+    pub(super) fn of_site(site: &str) -> Self {
+        let site = SITES.iter().flat_map(|sites| *sites).find(|known| **known == site).expect("a site");
+        Self { filter: ModelFilter { site: Some((site, true)), ..ModelFilter::default() }, shown: ALL }
+    }
+
     /// A random grant. It always shows `id`, by which deliveries are identified.
     pub(super) fn random(rng: &mut Rng) -> Self {
         let shown = if rng.bool() { ALL } else { [true, rng.bool(), rng.bool(), rng.bool(), rng.bool(), false] };
@@ -234,6 +240,13 @@ impl Model {
         history.split_off(&policy);
         if history.values().next_back().map_or(&[][..], Vec::as_slice) != grants {
             history.insert(policy, grants);
+        }
+    }
+
+    /// Gives a new node the past of its member.
+    pub(super) fn inherit(&mut self, node: &str, member: &str) {
+        for history in self.falls.iter_mut().map(|fall| &mut fall.grants_before).chain([&mut self.grants]) {
+            history.insert(node.into(), history.get(member).cloned().unwrap_or_default());
         }
     }
 

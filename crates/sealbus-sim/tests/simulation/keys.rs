@@ -370,7 +370,7 @@ fn a_recovery_ends_an_offer_to_admit_a_copy_of_a_home() {
         world.rekey("meter");
         world.run_for(seconds(5));
         world.set_cut_off("meter", true);
-        world.change(|draft, _| draft.rekey_node(&"meter@sim".parse().unwrap(), NewKeys::FromAnyCopy).map(drop));
+        world.change(|draft, _| draft.rekey_node(copy.id, NewKeys::FromAnyCopy).map(drop));
         if is_restored {
             let backup = world.back_up_authority();
             world.restore_authority(backup);
@@ -402,10 +402,10 @@ fn an_order_to_all_skips_a_publisher_whose_earlier_keys_fill_a_stream() {
         let change = identity.key_change(known).unwrap().into();
         world.observe(&Observation::KeyChange { node: identity.id, change });
     }
-    let names: [NodeName; 2] = ["meter@sim", "gauge@sim"].map(|name| name.parse().unwrap());
-    let gauge = world.record_of("gauge").unwrap().id;
+    let name: NodeName = "meter@sim".parse().unwrap();
+    let ids = ["meter", "gauge"].map(|node| world.record_of(node).unwrap().id);
     world.change(|draft, _| {
-        assert_eq!(draft.rekey_nodes(&names), (vec![gauge], vec![PolicyError::TooManyKeys(names[0].clone(), 256)]));
+        assert_eq!(draft.rekey_nodes(&ids), (vec![ids[1]], vec![PolicyError::TooManyKeys(name, 256)]));
         Ok(())
     });
 }

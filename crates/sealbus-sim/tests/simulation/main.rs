@@ -14,6 +14,7 @@ mod grants;
 mod hostile;
 mod keys;
 mod leases;
+mod members;
 mod mesh;
 mod narrowing;
 mod outages;

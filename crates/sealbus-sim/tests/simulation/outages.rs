@@ -156,7 +156,7 @@ fn a_revoked_publisher_tells_once_of_a_run_that_its_relay_hides() {
     let (stream, listed) = runs(&world);
     let invented = ListedRun { run: RunId::from_bytes([7; 16]), serial: 9, ..listed[0] };
     let content = ReportContent::Runs(vec![invented]);
-    world.observe(&Observation::StreamReport(StreamReport { reporter: listed[0].publisher, stream, content }));
+    world.observe(&Observation::StreamReport(StreamReport { reporter: listed[0].publisher.node, stream, content }));
     assert_eq!(runs(&world).1, listed);
 }
 

@@ -1,7 +1,7 @@
 //! A peer's authority that says more than it is entitled to.
 
 use sealbus_authority::{GrantRequest, InviteRequest, stream_id};
-use sealbus_crypto::{Pad, SystemEntropy};
+use sealbus_crypto::SystemEntropy;
 use sealbus_model::{Grant, NodeId, Principal, StreamId};
 use sealbus_proto::wire;
 use sealbus_proto::wire::enrol::{Identity, Invite, NodeKind};
@@ -24,14 +24,7 @@ impl FakePeer {
     fn new() -> Self {
         let (mut world, mut invite) = (populated(1, &StreamOptions::default()), None);
         let (name, lifetime) = ("clinic@sim".parse().unwrap(), seconds(60));
-        let request = InviteRequest {
-            name,
-            kind: NodeKind::Peer,
-            roles: [].into(),
-            at: Vec::new(),
-            lifetime,
-            pad_bytes: Pad::DEFAULT_BYTES,
-        };
+        let request = InviteRequest::new(name, NodeKind::Peer, lifetime);
         world.change(|draft, _| draft.invite(request).map(|made| invite = Some(made)));
         Self { world, invite: invite.unwrap() }
     }
@@ -41,7 +34,8 @@ impl FakePeer {
             id: NodeId::from_bytes([id; 16]),
             name: name.parse().unwrap(),
             roles: roles.iter().map(|role| role.parse().unwrap()).collect(),
-            keys: Identity::generate(&self.invite, &mut SystemEntropy).public_keys(),
+            keys: Some(Identity::generate(&self.invite, &mut SystemEntropy).public_keys()),
+            first_node: None,
             at: [].into(),
         }
     }
@@ -154,7 +148,7 @@ fn a_peer_speaks_only_for_its_own_names_and_ids() {
 fn a_peer_cannot_put_its_own_keys_behind_a_pinned_members_id() {
     let mut peer = FakePeer::new();
     let (alice, impostor) = (peer.member(1, "alice@clinic", &[]), peer.member(1, "alice@clinic", &[]));
-    peer.grant("alice@clinic", "", |request| request.pin = Some(alice.keys.fingerprint()));
+    peer.grant("alice@clinic", "", |request| request.pin = alice.keys.as_ref().map(|keys| keys.fingerprint()));
     peer.grant("alice@clinic", "id", |_| {});
     assert_eq!(peer.lists(std::slice::from_ref(&alice)), [alice.id]);
     assert_eq!(peer.lists(&[impostor]), []);
@@ -173,7 +167,7 @@ fn a_pin_follows_only_keys_that_the_pinned_ones_have_signed() {
     let first = alice.successions[0].from.clone();
     peer.grant("alice@clinic", "", |request| request.pin = Some(first.fingerprint()));
     let mut offers = |keys: &NodeKeys, successions: &[KeySuccession]| {
-        let members = vec![SharedMember { keys: keys.clone(), ..listed.clone() }];
+        let members = vec![SharedMember { keys: Some(keys.clone()), ..listed.clone() }];
         let key_successions = [(listed.id, successions.to_vec())].into();
         peer.sends(FederationUpdate { members, key_successions, ..FederationUpdate::default() }) == [listed.id]
     };

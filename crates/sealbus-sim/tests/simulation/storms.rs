@@ -61,6 +61,10 @@ fn the_promises_hold_in_every_storm() {
         "refilled pad",
         "pad ran low",
         "lost delta",
+        "reusable invite",
+        "changed member",
+        "new node",
+        "revoked node",
     ];
     assert!(all.delivered > all.missing && all.missing > 0 && kinds.iter().all(|kind| all.kinds.contains(kind)));
 }

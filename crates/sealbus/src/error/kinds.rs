@@ -202,6 +202,7 @@ impl Error {
         let detail = Detail::from(error.to_string());
         match error {
             HomeError::NotJoined(path) => Self::NotJoined(detail.with_path(path)),
+            HomeError::InMemory => Self::invalid(detail),
             HomeError::Io { path, source } => Self::Storage(detail.with_path(path).with_cause(source)),
             HomeError::Unreadable { path, source } => Self::Storage(detail.with_path(path).with_cause(source)),
         }
@@ -217,16 +218,25 @@ impl Error {
         }
     }
 
+    /// The refusal of something that would not outlast a node in memory.
+    pub(crate) fn needs_home(what: &str) -> Self {
+        Self::invalid(format!("{what} needs a home on a disk, and a node that joins with a reusable invite has none"))
+    }
+
     pub(crate) fn from_join(error: JoinError) -> Self {
         let detail = Detail::from(error.to_string());
         match error {
             JoinError::Home(error) => Self::from_home(error),
-            JoinError::Occupied(_) => Self::invalid(detail),
+            JoinError::Occupied(_) | JoinError::Reusable | JoinError::NotReusable | JoinError::Unreadable { .. } => {
+                Self::invalid(detail)
+            }
             JoinError::Busy => Self::InUse(detail),
             JoinError::Unreachable { address, source } => {
                 Self::unreachable(detail.with_address(address).with_cause(source))
             }
-            JoinError::Rejected(HandshakeError::Version) => Self::unreachable(detail),
+            JoinError::Rejected(HandshakeError::Version | HandshakeError::TooFast) | JoinError::Impostor(_) => {
+                Self::unreachable(detail)
+            }
             JoinError::AlreadyJoined | JoinError::NotRecognised | JoinError::Rejected(_) => Self::InviteRefused(detail),
         }
     }

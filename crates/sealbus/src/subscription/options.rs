@@ -28,6 +28,8 @@ pub struct SubscribeOptions {
     pub(super) filter: Option<Filter>,
     pub(super) start: StartAt,
     pub(super) durable: Option<String>,
+    /// Whether the position may be kept in a home that is in memory.
+    pub(super) may_be_in_memory: bool,
     pub(super) stop_at_end: bool,
     pub(super) need: RouteRequirements,
 }
@@ -47,6 +49,13 @@ impl SubscribeOptions {
     /// Resumes from the last [`commit`](crate::Subscription::commit) under this name in this home.
     pub fn durable(self, name: impl Into<String>) -> Self {
         Self { durable: Some(name.into()), ..self }
+    }
+
+    /// Like [`durable`](Self::durable), but a node in memory may use it too, to subscribe again while it runs. It is no
+    /// part of the stable API.
+    #[doc(hidden)]
+    pub fn internal_resumable(self, name: String) -> Self {
+        Self { may_be_in_memory: true, ..self.durable(name) }
     }
 
     /// Delivers only the ticks that this lower rate selects, of a stream that declares its own. Relays drop the rest.

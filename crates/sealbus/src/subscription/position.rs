@@ -30,6 +30,9 @@ impl PositionStore {
         let home = handle.agent.home().clone();
         let claim = |name: &str| {
             check_label("durable", name).map_err(Error::from_name)?;
+            if home.is_in_memory() && !options.may_be_in_memory {
+                return Err(Error::needs_home("a durable subscription"));
+            }
             let file =
                 format!("positions/{}-{name}.{}", facts.id, if facts.broker.is_some() { "place" } else { "position" });
             let in_use = || {

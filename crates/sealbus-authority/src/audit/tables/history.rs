@@ -43,6 +43,12 @@ impl Stored for HeadContent {
 pub(crate) struct Narrowings {
     /// The nodes that are revoked, and the links of partnerships that have ended.
     pub(crate) revoked: BTreeSet<NodeId>,
+    /// The nodes that are revoked, of members that stayed.
+    #[serde(default)]
+    pub(crate) revoked_alone: BTreeSet<NodeId>,
+    /// For each member that has lost a role or an attribute, or stopped being an operator: the hashes of what it still has.
+    #[serde(default)]
+    pub(crate) narrowed_members: BTreeMap<NodeId, BTreeSet<u64>>,
     /// The numbers of the grants that have ended.
     pub(crate) ended_grants: Vec<Range<u64>>,
     /// Each partner's present link, with its members that are excluded.

@@ -1,5 +1,6 @@
 //! The records that `identity/` owns: nodes, their pads, and a root that is being retired.
 
+mod member;
 mod pads;
 mod unsplit;
 
@@ -16,6 +17,8 @@ use sealbus_proto::wire::partner::RelayHealth;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::member::JoinCount;
+pub use self::member::{Profile, Reusable};
 pub use self::pads::{LinkSummary, Pads};
 pub(crate) use self::unsplit::NodeWithPads;
 use crate::state::{Record, Table};
@@ -33,10 +36,26 @@ pub const BUILT_IN_RELAY: &str = "built-in";
 /// The domain's nodes, including revoked ones.
 pub(crate) type NodeTable = Table<NodeId, Node, IdentityOwner>;
 
+/// The count of joins with each reusable invite.
+pub(crate) type JoinTable = Table<NodeId, JoinCount, IdentityOwner>;
+
 impl NodeTable {
     /// Marks a node as revoked. The caller ends its grants and links.
     pub(crate) fn revoke(&mut self, id: NodeId, now: Time) {
         self.edit(OWNER).update(&id, |node| (node.revoked_at, node.switch_due) = (Some(now), None));
+    }
+
+    /// Marks one node as revoked, of a member that stays.
+    pub(crate) fn revoke_alone(&mut self, id: NodeId, now: Time) {
+        self.revoke(id, now);
+        self.edit(OWNER).update(&id, |node| node.is_revoked_alone = true);
+    }
+
+    /// Sets the roles and the profile of each node of a member.
+    pub(crate) fn set_member(&mut self, name: &NodeName, roles: Arc<BTreeSet<RoleName>>, profile: Profile) {
+        for id in Vec::from_iter(self.tagged(NodeTag::Named(name.clone())).map(|(id, _)| *id)) {
+            self.edit(OWNER).update(&id, |node| (node.roles, node.profile) = (roles.clone(), profile.clone()));
+        }
     }
 
     /// Sets the relays at which a member attaches.
@@ -45,7 +64,9 @@ impl NodeTable {
     }
 }
 
-/// A member, relay, broker or other authority that has been invited into the domain.
+/// A member's node, or a relay, broker or other authority that has been invited into the domain.
+///
+/// A member is all the nodes with its name, and has at least one. Each has rights of its own, from the same grants.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Node {
     pub id: NodeId,
@@ -68,6 +89,17 @@ pub struct Node {
     pub switch_due: Option<Time>,
     #[serde(default)]
     pub key_history: KeyHistory,
+    #[serde(default)]
+    pub profile: Profile,
+    /// The id of its member's first node. `None` until the member has had a second.
+    #[serde(default)]
+    pub(crate) first_node: Option<NodeId>,
+    /// Whether it was revoked while its member stayed.
+    #[serde(default)]
+    pub is_revoked_alone: bool,
+    /// Set if this is a reusable invite, which stands for all the nodes that join with it.
+    #[serde(default)]
+    pub reusable: Option<Arc<Reusable>>,
 }
 
 /// The replacements of a node's keys: those that are past, and any that is wanted. Each list has the oldest first.
@@ -131,6 +163,8 @@ pub(crate) enum NodeTag {
     Issued(Time),
     Expires(Time),
     SwitchDue(Time),
+    /// When its member last lost a role or an attribute, or stopped being an operator.
+    Narrowed(Time),
     Revoked(Time),
     /// Certificates for keys that it has replaced are refused.
     HasRefusedKeys,
@@ -150,6 +184,7 @@ impl Record for Node {
         tags.extend(
             self.switch_due.map(NodeTag::SwitchDue).into_iter().chain(self.kind.is_server().then_some(NodeTag::Server)),
         );
+        tags.extend(self.profile.narrowed_at.map(NodeTag::Narrowed));
         if let Enrolment::Joined { certificate, .. } = &self.enrolment {
             tags.extend([NodeTag::Issued(certificate.issued_at), NodeTag::Expires(certificate.expires_at)]);
         }
@@ -172,6 +207,52 @@ pub enum Enrolment {
 }
 
 impl Node {
+    /// A node with no roles and no past, which is the only one of its name.
+    pub(in crate::identity) fn new(
+        id: NodeId,
+        name: NodeName,
+        kind: NodeKind,
+        enrolment: Enrolment,
+        pads: &Pads,
+    ) -> Self {
+        let (roles, revoked_at, address, health, at, switch_due, key_history) = Default::default();
+        let ((profile, first_node, is_revoked_alone, reusable), link) =
+            (Default::default(), LinkSummary::of(&pads.link));
+        Self {
+            id,
+            name,
+            kind,
+            roles,
+            enrolment,
+            revoked_at,
+            address,
+            health,
+            at,
+            link,
+            switch_due,
+            key_history,
+            profile,
+            first_node,
+            is_revoked_alone,
+            reusable,
+        }
+    }
+
+    /// The id that all of a member's nodes have in common.
+    pub fn member_id(&self) -> NodeId {
+        self.first_node.unwrap_or(self.id)
+    }
+
+    /// Whether its member has, or has had, another node.
+    pub fn has_had_siblings(&self) -> bool {
+        self.first_node.is_some()
+    }
+
+    /// Whether it only stands in for a member that has no node left.
+    pub fn is_vacant(&self) -> bool {
+        matches!(self.enrolment, Enrolment::Invited { expires_at: Time::MIN, .. }) && self.first_node.is_some()
+    }
+
     pub fn is_admin(&self) -> bool {
         self.name.local() == ADMIN
     }
@@ -197,6 +278,11 @@ impl Node {
 
     pub fn has_joined(&self) -> bool {
         self.keys().is_some()
+    }
+
+    /// Whether it has joined, and keeps its keys and its pad in a home.
+    pub fn is_home(&self) -> bool {
+        self.has_joined() && self.reusable.is_none()
     }
 
     /// The node's public keys. `None` until it has joined.

@@ -11,7 +11,7 @@ use sealbus_proto::wire::partner::RelayHealth;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
-use super::pads::{LinkSummary, Pads};
+use super::pads::Pads;
 use super::{Enrolment, KeyHistory, Node};
 
 /// A [`Node`] together with its [`Pads`].
@@ -60,10 +60,8 @@ impl NodeWithPads {
                 )
             }
         };
-        let (pads, link) = (Pads { link: link.clone(), candidate }, LinkSummary::of(&link));
-        (
-            Node { id, name, kind, roles, enrolment, revoked_at, address, health, at, link, switch_due, key_history },
-            pads,
-        )
+        let pads = Pads { link, candidate };
+        let node = Node::new(id, name, kind, enrolment, &pads);
+        (Node { roles, revoked_at, address, health, at, switch_due, key_history, ..node }, pads)
     }
 }

@@ -15,7 +15,8 @@ impl Reconciler {
     /// Takes back the closed intervals that the reader's grants do not cover, and gives those that they do.
     pub(super) fn reconcile_past(&mut self, reader: &mut ReaderRecord, present: ViewId, access: &EffectiveAccess<'_>) {
         let (current_grants, earlier) = (self.note_grants(reader, access), reader.readable());
-        let with_history: Vec<&Grant> = access.grants.iter().copied().filter(|grant| grant.history).collect();
+        let with_history: Vec<&Grant> =
+            access.grants.iter().map(|grant| &**grant).filter(|grant| grant.history).collect();
         let reach = View::new(with_history.iter().map(|grant| grant.scope.clone()));
         let limits = HistoryLimits { granted: &access.view, reach };
         let withdrawn = reader.withdraw_beyond(&limits, &self.stream, self.stamp);

@@ -3,7 +3,7 @@
 //! Two rules keep views apart. A view's key changes whenever a reader joins it or leaves it. And a reader is given
 //! exactly the key versions that overlap the access intervals that its grants still cover.
 //!
-//! One member's record never depends on another's, unless the stream is at a limit. So it is enough to visit the
+//! One member's record never depends on another member's, unless the stream is at a limit. So it is enough to visit the
 //! members that a change has touched.
 
 mod history;
@@ -77,7 +77,8 @@ fn reconcile(
     }
     let subscribe = StreamGrants::new(state, &subgrants, &before.name, Action::Subscribe, now);
     work.reconcile_readers(state, &visit, &subscribe);
-    subscribe.subgrants().for_each(|grant| _ = work.want_for(grant.who.domain(), &own_view(grant)));
+    let plain = subscribe.subgrants().filter(|grant| !grant.scope.is_template());
+    plain.for_each(|grant| _ = work.want_for(grant.who.domain(), &own_view(grant)));
     if work.wanted.len() >= HARD_MAX_VIEWS && matches!(extent, Extent::Members(_)) {
         return reconcile(state, before, &Extent::Holders, rotate_all, now, entropy);
     }

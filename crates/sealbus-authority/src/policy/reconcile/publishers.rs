@@ -55,7 +55,7 @@ impl Reconciler {
             self.stream.settings.broker.is_some() || state.relay_name(*relay).map(NodeName::domain) == home
         };
         let relays = publisher.origins.iter().chain(self.stream.former_relays.keys()).chain(&self.stream.copy_relays);
-        let finished = state.runs_of(self.stream.id, id).filter(|run| run.end_sealed_at.is_some());
+        let finished = state.all_runs_of(self.stream.id, id).filter(|run| run.end_sealed_at.is_some());
         publisher.former.push(LostRight {
             allowed: lost,
             rules: self.stream.rules,

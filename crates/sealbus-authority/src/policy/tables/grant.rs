@@ -19,7 +19,7 @@ pub(crate) enum GrantTag {
     On(StreamName),
     To(Principal),
     Between(Arc<(Principal, StreamName)>),
-    /// For a grant to subscribe: the stream, and the hash of the view of this grant alone.
+    /// For a grant to subscribe that is no template: the stream, and the hash of the view of this grant alone.
     Shows(Arc<(StreamName, Digest)>),
     Until(Time),
     /// Its holder and its stream are of different domains.
@@ -36,7 +36,7 @@ impl Record for Grant {
         if who.domain() != stream.domain() {
             tags.extend([GrantTag::Across, GrantTag::AcrossOn(stream.clone())]);
         }
-        if self.action == Action::Subscribe {
+        if self.action == Action::Subscribe && !self.scope.is_template() {
             tags.insert(GrantTag::Shows((stream.clone(), digest(&[own_view(self).to_string().as_bytes()])).into()));
         }
         tags.extend([GrantTag::On(stream.clone()), GrantTag::To(who.clone()), GrantTag::Between((who, stream).into())]);

@@ -31,6 +31,12 @@ pub(crate) struct ReaderRecord {
     /// For each of its grants, the policy version since which it has had it.
     #[serde(default)]
     pub(in crate::policy) grants_since: BTreeMap<u64, u64>,
+    /// The view of each template that it holds, which is sealed for as long as it does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(in crate::policy) filled_views: Vec<ViewId>,
+    /// Whether it has ever held a pinned grant. Its past then goes to no other node of its member.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(in crate::policy) was_pinned: bool,
 }
 
 /// One access interval of a reader, with how it came about and how it ended.
@@ -52,7 +58,7 @@ pub(crate) struct IntervalRecord {
 /// What a reader can be found by.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum ReaderTag {
-    /// The view of its present interval.
+    /// The view of its present interval, or of one of its templates.
     Reads(ViewId),
     Due(Time),
     HasWithdrawal,
@@ -68,7 +74,11 @@ impl Record for ReaderRecord {
     fn tags(&self) -> BTreeSet<ReaderTag> {
         let reads = self.current_interval().map(|held| ReaderTag::Reads(held.interval.view));
         let withdrawal = self.intervals.iter().find_map(|held| held.withdrawal).map(|_| ReaderTag::HasWithdrawal);
-        [reads, self.next_deadline().map(ReaderTag::Due), withdrawal].into_iter().flatten().collect()
+        [reads, self.next_deadline().map(ReaderTag::Due), withdrawal]
+            .into_iter()
+            .flatten()
+            .chain(self.filled_views.iter().copied().map(ReaderTag::Reads))
+            .collect()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sealbus_model::{NodeId, RunId, Time, ViewId};
+use sealbus_model::{RunId, SignerId, Time, ViewId};
 use sealbus_proto::wire::snapshot::ListedRun;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
@@ -11,9 +11,9 @@ use crate::state::{Record, Records};
 
 /// One stream's runs, by their publishers.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(crate) struct StreamRuns(pub(crate) Records<NodeId, RecentRuns>);
+pub(crate) struct StreamRuns(pub(crate) Records<SignerId, RecentRuns>);
 
-/// One publisher's runs that are still going, and its last few. The highest is its *mark*, and stays however old it is.
+/// One publisher's runs that are still going, and its last few. The highest is its *mark*, and a home's stays however old it is.
 ///
 /// A row of an earlier format has all of a stream's publishers in one such record.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -33,6 +33,8 @@ pub(crate) enum RunTag {
     BelowMark(Time, RunId),
     /// The end of the range of `BelowMark`.
     Last,
+    /// When the last run of a node in memory ended. One that is live comes last.
+    Instance(Time),
 }
 
 impl Stored for RecentRuns {
@@ -47,16 +49,26 @@ impl Record for RecentRuns {
     type Tag = RunTag;
 
     fn tags(&self) -> BTreeSet<RunTag> {
-        let mark = self.mark();
+        let (mark, of_instance) = (self.mark(), self.listed.iter().filter(|run| run.publisher.instance > 0));
         let others = self.listed.iter().filter(|run| Some(run.run) != mark);
         (self.listed.iter().map(|run| RunTag::Policy(run.policy)))
             .chain(others.map(|run| RunTag::BelowMark(run.ended_at.unwrap_or(Time::MAX), run.run)))
+            .chain(of_instance.map(|run| run.ended_at.unwrap_or(Time::MAX)).max().map(RunTag::Instance))
             .chain((!self.withheld.is_empty()).then_some(RunTag::Withholds))
             .collect()
     }
 }
 
 impl RecentRuns {
+    /// Several nodes' runs in one record, as they are stored.
+    pub(crate) fn joined<'a>(each: impl Iterator<Item = &'a Self>) -> Self {
+        each.fold(Self::default(), |mut all, own| {
+            all.listed.extend_from_slice(&own.listed);
+            all.withheld.extend(own.withheld.clone());
+            all
+        })
+    }
+
     /// The run with the highest number.
     pub(in crate::policy) fn mark(&self) -> Option<RunId> {
         self.listed.iter().filter(|run| run.serial > 0).max_by_key(|run| run.serial).map(|run| run.run)

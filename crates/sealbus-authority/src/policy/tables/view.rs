@@ -76,7 +76,7 @@ impl ViewRecord {
     }
 
     /// The version of the last key for `pairwise-mac`, if there is one.
-    pub(super) fn last_pairwise_version(&self) -> Option<u32> {
+    pub(in crate::policy) fn last_pairwise_version(&self) -> Option<u32> {
         self.keys.tagged_between(KeyTag::Pairwise, KeyTag::Last).next_back().map(|(_, version, _)| *version)
     }
 

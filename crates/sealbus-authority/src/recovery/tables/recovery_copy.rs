@@ -6,13 +6,14 @@ use std::sync::Arc;
 use sealbus_crypto::certificate::Algorithm;
 use sealbus_crypto::module::{ModuleId, Succession};
 use sealbus_crypto::{Digest, PublicKeys};
-use sealbus_model::{Domain, Grant, NodeId, NodeName, StreamId, Time};
+use sealbus_model::{Domain, Grant, NodeId, NodeName, RoleName, StreamId, Time};
 use sealbus_proto::wire::routing::Link;
 use sealbus_proto::wire::snapshot::PolicyHead;
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
 use crate::federation::tables::{ForeignMember, LastContact, Partner};
+use crate::identity::tables::Profile;
 use crate::modes::tables::Allowance;
 use crate::policy::tables::{RecentRuns, RemovedStream, Stream};
 
@@ -45,6 +46,9 @@ pub(crate) struct RecoveryCopy {
     pub(in crate::recovery) revoked: BTreeSet<NodeId>,
     pub(in crate::recovery) joined: BTreeMap<NodeId, NodeName>,
     pub(in crate::recovery) invited: BTreeMap<NodeId, NodeName>,
+    /// The roles and the profile of each member that has been changed since its invite, or has had a second node, by its id.
+    #[serde(default)]
+    pub(in crate::recovery) members: BTreeMap<NodeId, (BTreeSet<RoleName>, Profile)>,
     /// The root's algorithm and fingerprint.
     pub(in crate::recovery) root: (Algorithm, Digest),
     pub(in crate::recovery) successions: Vec<Succession>,

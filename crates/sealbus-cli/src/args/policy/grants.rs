@@ -22,10 +22,10 @@ pub(crate) struct Grant {
     pub(crate) stream: String,
     #[command(flatten)]
     pub(crate) limits: GrantLimits,
-    /// Only events whose topic matches, as in plant/+/boiler/#
-    #[arg(long, value_name = "FILTER", value_parser = values::topic_filter)]
+    /// Only events whose topic matches, as in plant/+/boiler/#. A level may be $member or $member.KEY
+    #[arg(long, value_name = "FILTER", value_parser = values::topic_template)]
     pub(crate) topic: Option<Filter>,
-    /// Only for the member with these keys, as `sealbus status` shows in its home. Its own authority then cannot read
+    /// Only for the node with these keys, as `sealbus status` shows in its home. Its own authority then cannot read
     #[arg(long, value_name = "FINGERPRINT", value_parser = values::fingerprint)]
     pub(crate) pin: Option<Digest>,
     #[command(flatten)]
@@ -42,7 +42,7 @@ pub(crate) enum Action {
 /// The flags that limit a grant, in `grant` and `preview`.
 #[derive(Args)]
 pub(crate) struct GrantLimits {
-    /// Only events that match this SQL expression
+    /// Only events that match this SQL expression. $member is the holder's name, and $member.KEY an attribute
     #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
     pub(crate) filter: Option<String>,
     /// Only these fields, or * for all. $topic and $time are hidden too, unless named
@@ -74,6 +74,9 @@ pub(crate) struct Revoke {
     pub(crate) who: Option<String>,
     /// End only their grants on this stream
     pub(crate) stream: Option<String>,
+    /// End only this node of the member, by the id that `sealbus member show` lists. It keeps its grants and history
+    #[arg(long, value_name = "ID", requires = "who", conflicts_with_all = ["stream", "grant"])]
+    pub(crate) node: Option<String>,
     /// End one grant, by the id that `sealbus grants` shows
     #[arg(long, value_name = "ID", conflicts_with = "who")]
     pub(crate) grant: Option<u64>,
@@ -95,7 +98,7 @@ pub(crate) struct Preview {
     #[command(flatten, next_help_heading = "A grant to try, on top of those they have")]
     pub(crate) limits: GrantLimits,
     /// What `grant` calls --topic: only events whose topic matches, as in plant/+/boiler/#
-    #[arg(long, value_name = "FILTER", value_parser = values::topic_filter)]
+    #[arg(long, value_name = "FILTER", value_parser = values::topic_template)]
     pub(crate) grant_topic: Option<Filter>,
     #[command(flatten, next_help_heading = "Reading the file")]
     pub(crate) input: Input,

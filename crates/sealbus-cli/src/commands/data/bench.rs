@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::FusedFuture;
-use sealbus::{Client, Delivery, Event, Publisher, RunId, SubscribeOptions, Subscription};
+use sealbus::{Client, ClientOptions, Delivery, Event, Publisher, RunId, SubscribeOptions, Subscription};
 use sealbus_model::describe_duration;
 use sealbus_model::limits::MAX_EVENT_BYTES;
 use sealbus_net::blocking;
@@ -45,7 +45,8 @@ pub(crate) async fn run(home: &Home, flags: Bench) -> Result<(), Failure> {
     } else if flags.time > LONGEST_TIME {
         return Err(Failure::new(Exit::BadInput, "--time is from 1s to 1m"));
     }
-    let (client, mut stop) = (Client::open(home.path()).await?, StopSignal::listen()?);
+    let (client, mut stop) =
+        (Client::internal_open(home.clone(), ClientOptions::default()).await?, StopSignal::listen()?);
     let Measurement { mut delays, elapsed, .. } = measure(&client, &flags, Some(flags.rate), &mut stop).await?;
     let reached = (delays.len() as f64 / elapsed.as_secs_f64()).round();
     if reached < f64::from(flags.rate) * KEEPING_UP {

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, Read, Write};
 use std::net::SocketAddr;
 
-use sealbus::{Client, Error, Event, Publisher, SubscribeOptions};
+use sealbus::{Client, ClientOptions, Error, Event, Publisher, SubscribeOptions};
 use sealbus_gateway::GatewayError;
 use sealbus_gateway::c37118::{Collector, CollectorStats, Devices, Server, ServerOptions};
 use sealbus_gateway::mqtt::{AccessFiles, Gateway, MqttSettings, NewUser, save_user};
@@ -24,12 +24,15 @@ const DEFAULT_SPOOL_BYTES: u64 = 1 << 30;
 const MAX_NAME_BYTES: usize = 48;
 const MAX_PASSWORD_BYTES: u64 = 1024;
 
-pub(crate) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: GatewayCommand) -> Result<(), Failure> {
+pub(crate) async fn run(
+    home: impl AsyncFnOnce() -> Result<Home, Failure>,
+    command: GatewayCommand,
+) -> Result<(), Failure> {
     match command {
-        GatewayCommand::Mqtt(flags) => mqtt(home()?, flags).await,
+        GatewayCommand::Mqtt(flags) => mqtt(home().await?, flags).await,
         GatewayCommand::C37118(mut flags) => match flags.listen.take() {
-            Some(address) => serve_phasors(&home()?, &address, flags).await,
-            None => collect_phasors(&home()?, flags).await,
+            Some(address) => serve_phasors(&home().await?, &address, flags).await,
+            None => collect_phasors(&home().await?, flags).await,
         },
         GatewayCommand::User(flags) => user(&flags),
     }
@@ -42,7 +45,10 @@ async fn open(
     monitoring: &args::Monitoring,
 ) -> Result<(Client, Option<OwnedTask>), Failure> {
     let metrics = MetricsPort::bind(monitoring).await?;
-    let client = port.mesh_listen.iter().fold(Client::open(home.path()).await?, Client::listen);
+    let client = port
+        .mesh_listen
+        .iter()
+        .fold(Client::internal_open(home.clone(), ClientOptions::default()).await?, Client::listen);
     let task = metrics.serve(vec![MetricsSource::Member(client.internal_agent().clone())]);
     Ok((port.mesh_advertise.iter().fold(client, Client::advertise), task))
 }
@@ -91,6 +97,9 @@ async fn mqtt(home: Home, flags: args::Mqtt) -> Result<(), Failure> {
     let (mut stop, (may_publish, may_subscribe)) = (StopSignal::listen()?, gateway.abilities());
     for (action, _) in [("publish", may_publish), ("subscribe", may_subscribe)].iter().filter(|(_, may)| !may) {
         say!("note: {} has no grant to {action}; until it gets one, clients that try to are refused", client.name());
+    }
+    if home.is_in_memory() {
+        say!("note: this node is in memory, so its clients' sessions end with it");
     }
     let protocol = if files.tls.is_some() { "MQTT over TLS" } else { "MQTT" };
     say!("ready: {protocol} gateway for {}, listening on {}", flags.stream, listener.address);

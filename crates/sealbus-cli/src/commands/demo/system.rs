@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use sealbus::{Client, Event};
 use sealbus_authority::{Draft, GrantRequest, InviteRequest, NewDomain, PolicyError, StreamOptions};
-use sealbus_crypto::Pad;
 use sealbus_model::{Action, Domain, NodeName, Principal, Scope, StreamId, StreamName};
 use sealbus_node::Home;
 use sealbus_proto::wire::enrol::{Invite, NodeKind};
@@ -53,7 +52,8 @@ impl DemoSystem {
     pub(super) async fn start(folder: &Path) -> Result<Self, Failure> {
         let utility = Organisation::start(folder, "utility", [FAILING_RELAY, STEADY_RELAY]).await?;
         let neighbour = Organisation::start(folder, "neighbour", ["gate-a", "gate-b"]).await?;
-        partners::join(&neighbour.home("authority"), &utility.invite("neighbour", NodeKind::Peer).await?).await?;
+        let invite = utility.invite("neighbour", NodeKind::Peer).await?;
+        partners::join(&neighbour.home("authority"), Some(&neighbour.authority), &invite).await?;
         for (own, other) in utility.relays.values().zip(neighbour.relays.values()) {
             utility.change(|draft| draft.add_link([own.name(), other.name()], None, None).map(drop)).await?;
         }
@@ -144,14 +144,8 @@ impl Organisation {
     /// Invites a node. A member attaches at both relays.
     async fn invite(&self, name: &str, kind: NodeKind) -> Result<Invite, Failure> {
         let relays: Vec<String> = self.relays.keys().filter(|_| kind == NodeKind::Member).cloned().collect();
-        let request = InviteRequest {
-            name: NodeName::parse_in(name, &self.domain)?,
-            kind,
-            roles: [].into(),
-            at: relay_names(&relays, &self.domain)?,
-            lifetime: Duration::from_secs(60),
-            pad_bytes: Pad::DEFAULT_BYTES,
-        };
+        let plain = InviteRequest::new(NodeName::parse_in(name, &self.domain)?, kind, Duration::from_secs(60));
+        let request = InviteRequest { at: relay_names(&relays, &self.domain)?, ..plain };
         Ok(self.authority.change(|draft| draft.invite(request.clone())).await??.outcome)
     }
 

@@ -7,11 +7,11 @@ use std::path::Path;
 
 use sealbus_authority::{Draft, InviteRequest};
 use sealbus_crypto::SystemEntropy;
-use sealbus_formats::{bom, split_csv_line};
 use sealbus_model::Domain;
 use sealbus_net::system_time;
 use sealbus_server::authority::Authority;
 
+use super::list::{Row, rows};
 use super::request::invite_request;
 use crate::args::{Invite, InviteKind};
 use crate::caller::{self, invites::InviteStep, messages::Question};
@@ -24,7 +24,6 @@ const MAX_PAD_BYTES: u64 = 1 << 30;
 const MAX_LIST_BYTES: u64 = 64 << 20;
 /// The limit on the pads of one transaction.
 const PAD_BYTES_AT_ONCE: u64 = 2 << 20;
-const ROLE_HEADINGS: [&str; 2] = ["role", "roles"];
 
 /// Checks the whole list, and only then invites those on it.
 pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path, text: &str) -> Result<(), Failure> {
@@ -105,18 +104,10 @@ fn parse(
 ) -> Result<(Vec<usize>, Vec<InviteRequest>), Failure> {
     let bad = |problem: String| Failure::new(Exit::BadInput, problem);
     let (mut seen, mut found) = (BTreeMap::new(), (Vec::new(), Vec::new()));
-    for (number, line) in (1..).zip(bom::trim(text).replace("\r\n", "\n").split(['\r', '\n'])) {
-        let words = words_of(&without_comment(line))
-            .map_err(|cause| bad(cause.into()).at(place(list, number)).help("close the quote, or remove it"))?;
-        let Some((name, roles)) = words.split_first() else { continue };
-        if seen.is_empty() && is_header(name, roles) {
-            if is_among(name, ROLE_HEADINGS) {
-                let misplaced = bad("the first column has roles, and not names".into()).at(place(list, number));
-                return Err(misplaced.help("put the column of names first"));
-            }
-            continue;
-        }
-        let request = invite_request(flags, name, roles, domain).map_err(|failure| failure.at(place(list, number)))?;
+    for row in rows(text) {
+        let (number, Row { name, roles, attributes }) = row.map_err(|(line, failure)| failure.at(place(list, line)))?;
+        let request = invite_request(flags, &name, (&roles, attributes), domain)
+            .map_err(|failure| failure.at(place(list, number)))?;
         if let Some(first) = seen.insert(request.name.clone(), number) {
             return Err(bad(format!("{name} is also on line {first}")).at(place(list, number)));
         }
@@ -130,35 +121,6 @@ fn parse(
         }
         _ => Ok(found),
     }
-}
-
-/// The line up to its first `#`. A spreadsheet may have put that inside quotes, which are then closed.
-fn without_comment(line: &str) -> String {
-    match line.split_once('#') {
-        Some((before, _)) if before.matches('"').count() % 2 == 1 => format!("{before}\""),
-        Some((before, _)) => before.into(),
-        None => line.into(),
-    }
-}
-
-/// The name and the roles on one line, which is a row of CSV. One cell may list several roles.
-///
-/// Spaces part words only where nothing else does, so that a name with a space in it is refused and not split.
-fn words_of(line: &str) -> Result<Vec<String>, &'static str> {
-    let delimiters: &[char] = if line.contains([',', ';', '\t']) { &[',', ';', '\t'] } else { &[' '] };
-    let cells = split_csv_line(&line.replace(delimiters, ","))?;
-    let words = cells.iter().flat_map(|cell| cell.split(',')).map(|word| word.trim_matches([' ', '"']));
-    Ok(words.filter(|word| !word.is_empty()).map(String::from).collect())
-}
-
-/// Whether a line names the columns, or is Excel's `sep=` line, which names the delimiter.
-fn is_header(first: &str, rest: &[String]) -> bool {
-    let has_roles = is_among(first, ROLE_HEADINGS) || rest.iter().any(|word| is_among(word, ROLE_HEADINGS));
-    is_among(first, ["name", "sep="]) || (has_roles && !rest.is_empty())
-}
-
-fn is_among(word: &str, headings: [&str; 2]) -> bool {
-    headings.iter().any(|heading| word.eq_ignore_ascii_case(heading))
 }
 
 fn place(list: &Path, line: usize) -> String {

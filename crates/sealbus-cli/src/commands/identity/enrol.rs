@@ -17,8 +17,6 @@ use super::partners;
 use crate::args::{Addresses, DEFAULT_LISTEN};
 use crate::failure::{Exit, Failure};
 
-const MAX_INVITE_BYTES: u64 = 4 << 20;
-
 pub(crate) async fn init(
     home: &Home,
     domain: Domain,
@@ -32,21 +30,23 @@ pub(crate) async fn init(
     Ok(())
 }
 
-pub(crate) async fn join(home: &Home, file: &Path) -> Result<(), Failure> {
+/// The text of an invite, from its file or from standard input.
+pub(crate) fn read_invite(file: &Path) -> Result<String, Failure> {
     let read = || {
         let input: Box<dyn Read> =
             if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(file)?) };
         let mut bytes = Vec::new();
-        input.take(MAX_INVITE_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+        input.take(enrol::Invite::MAX_TEXT_BYTES).read_to_end(&mut bytes).map(|_| bytes)
     };
     let bytes =
         read().map_err(|error| Failure::new(Exit::BadInput, format!("cannot read {}: {error}", file.display())))?;
-    let text = String::from_utf8_lossy(&bytes);
-    if let Some(invite) = enrol::Invite::from_text(&text).ok().filter(|invite| invite.kind.is_partner()) {
-        return join_as_authority(home, &invite).await;
-    }
-    Client::join(home.path(), &text).await.map_err(|error| match Failure::from(error) {
-        failure if failure.exit == Exit::BadInput => {
+    Ok(String::from_utf8_lossy(&bytes).into())
+}
+
+pub(crate) async fn join(home: &Home, text: &str) -> Result<(), Failure> {
+    let is_reusable = enrol::Invite::from_text(text).is_ok_and(|invite| invite.reusable.is_some());
+    Client::join(home.path(), text).await.map_err(|error| match Failure::from(error) {
+        failure if failure.exit == Exit::BadInput && !is_reusable => {
             failure.help("give the whole file that `sealbus invite` wrote, and an empty folder with --home")
         }
         failure => failure,
@@ -70,8 +70,13 @@ pub(crate) async fn join(home: &Home, file: &Path) -> Result<(), Failure> {
     Ok(())
 }
 
-async fn join_as_authority(home: &Home, invite: &enrol::Invite) -> Result<(), Failure> {
-    let (fingerprint, other) = (partners::join(home, invite).await?, invite.name.domain());
+/// Joins as a peer or a child. `existing` is the authority in `home`, if it has one.
+pub(crate) async fn join_as_authority(
+    home: &Home,
+    existing: Option<&Authority>,
+    invite: &enrol::Invite,
+) -> Result<(), Failure> {
+    let (fingerprint, other) = (partners::join(home, existing, invite).await?, invite.name.domain());
     let own = domain_of_invited(&invite.name, invite.kind)?;
     let relation = if invite.kind == NodeKind::Peer { "a peer" } else { "a child" };
     say!("{own} is now {relation} of {other}; the invite is spent and can be deleted");

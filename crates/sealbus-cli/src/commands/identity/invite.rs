@@ -1,6 +1,6 @@
 //! `invite`: writes the file with which one node joins.
 
-use sealbus_authority::{Draft, PolicyError};
+use sealbus_authority::{Draft, JOINS_PER_SECOND, PolicyError};
 use sealbus_net::socket;
 use sealbus_proto::wire::enrol::{NodeKind, pad_fingerprint};
 use sealbus_proto::wire::partner::Limits;
@@ -30,7 +30,8 @@ pub(crate) async fn run(authority: &Authority, invite: Invite, list: Option<Stri
     if let Some((path, list)) = invite.from.as_ref().zip(list) {
         return bulk::invite(authority, &invite, path, &list).await.map(|()| warn_if_local(address));
     }
-    let request = invite_request(&invite, invite.name.as_deref().unwrap_or_default(), &[], state.domain())?;
+    let request =
+        invite_request(&invite, invite.name.as_deref().unwrap_or_default(), Default::default(), state.domain())?;
     let decide = |draft: &mut Draft<'_>| {
         let made = draft.invite(request.clone())?;
         if limits != Limits::default() {
@@ -46,17 +47,28 @@ pub(crate) async fn run(authority: &Authority, invite: Invite, list: Option<Stri
 
     let (name, out, expiry) = (request.name.local(), invite.out.display(), when(committed.outcome.expires_at));
     let kind = if request.kind == NodeKind::Authority { "child authority".into() } else { request.kind.to_string() };
-    say!("invited {name} as a {kind}. {out} is secret, works once, and expires at {expiry}");
+    let what = if invite.node { format!("one more node of {name}") } else { format!("{name} as a {kind}") };
+    match (invite.reusable, invite.expires) {
+        (false, _) => say!("invited {what}. {out} is secret, works once, and expires at {expiry}"),
+        (true, None) => say!("invited {what}. {out} is secret, and works until it is revoked"),
+        (true, Some(_)) => say!("invited {what}. {out} is secret, and admits new nodes until {expiry}"),
+    }
+    if invite.reusable {
+        let (id, most) = (committed.outcome.id, invite.max_nodes);
+        say!("its id is {id:.8}. It allows {most} nodes at once, and {JOINS_PER_SECOND} joins a second");
+    }
     if request.kind.is_partner() {
         say!("fingerprint of the invite: {:.32}", pad_fingerprint(&request.name, &committed.outcome.pad));
     }
-    if committed.before.node_named(&request.name).is_some() {
+    if !invite.node && committed.before.node_named(&request.name).is_some() {
         say!("the earlier invite for {name} no longer works");
     }
     warn_if_local(address);
     await_effect(authority, &committed).await?;
     match request.kind {
         NodeKind::Peer => say!("next, in the home of {name}'s authority, which will dial this one: sealbus join {out}"),
+        _ if invite.reusable => say!("next, where {name} runs: SEALBUS_INVITE={out} sealbus status"),
+        _ if invite.node => say!("next, in an empty home: sealbus join {out}"),
         _ => say!("next, in {name}'s home: sealbus join {out}"),
     }
     Ok(())

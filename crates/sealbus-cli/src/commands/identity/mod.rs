@@ -4,6 +4,7 @@ pub(super) mod attest;
 pub(super) mod bulk;
 pub(super) mod enrol;
 pub(super) mod invite;
+mod list;
 pub(super) mod locate;
 pub(super) mod members;
 pub(super) mod pad;

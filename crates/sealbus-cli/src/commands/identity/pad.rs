@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sealbus_authority::{Node, PolicyError, State};
-use sealbus_model::{NodeId, NodeName, Time};
+use sealbus_model::{NodeId, Time};
 use sealbus_net::system_time;
 use sealbus_node::Agent;
 use sealbus_server::authority::Authority;
@@ -32,17 +32,13 @@ pub(crate) async fn run(authority: &Authority, command: PadCommand) -> Result<()
         modules::check_parameters(&state, &layers).await?;
         modules::warn_of_legacy(&state, &layers);
     }
-    let names: Vec<NodeName> = match switch.name.as_str() {
-        "*" => names::running_nodes(&state).map(|node| node.name.clone()).collect(),
-        name => vec![NodeName::parse_in(name, state.domain())?],
-    };
-    let named: Vec<NodeId> = names.iter().filter_map(|name| state.node_named(name)).map(|node| node.id).collect();
+    let named = Vec::from_iter(names::homes(&state, &switch.name, switch.node.as_deref())?.iter().map(|node| node.id));
     let (connected, asked_at) = (connected_since(authority, &named, Time::MIN).await?, system_time());
     let committed = authority
         .change_with_pads(&named, |draft| {
-            let switched = names.iter().map(|name| match is_refill {
-                true => draft.refill_pad(name, switch.deadline),
-                false => draft.switch_link(name, request.as_ref(), switch.deadline),
+            let switched = named.iter().map(|id| match is_refill {
+                true => draft.refill_pad(*id, switch.deadline),
+                false => draft.switch_link(*id, request.as_ref(), switch.deadline),
             });
             switched.collect::<Result<Vec<NodeId>, PolicyError>>()
         })
@@ -62,7 +58,7 @@ pub(crate) async fn run(authority: &Authority, command: PadCommand) -> Result<()
     }
     report::print(switch.json.json, &nodes.iter().map(|node| pads::to_json(node)).collect(), "")?;
     let refusals = nodes.iter().filter(|node| node.link.is_settled).filter_map(|node| {
-        let (name, module) = (node.name.local(), &node.link.keys.module);
+        let (name, module) = (names::label(node), &node.link.keys.module);
         match node.link.receipt?.refusal {
             Some(refusal) => Some(format!("{name} refused the module: {refusal}")),
             None if committed.after.node(node.id)?.link.intended_module == *module || request.is_none() => None,
@@ -97,7 +93,7 @@ async fn connected_since(authority: &Authority, nodes: &[NodeId], since: Time) -
 }
 
 fn describe_outcome(node: &Node, was_connected: bool, has_new_pad: bool) {
-    let (name, link) = (node.name.local(), &node.link);
+    let (name, link) = (names::label(node), &node.link);
     if link.is_settled {
         let (generation, module, left) = (link.generation, &link.keys.module, link.switches_left);
         let done = if has_new_pad { "refilled the pad" } else { "switched the link" };

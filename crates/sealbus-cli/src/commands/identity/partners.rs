@@ -1,9 +1,10 @@
 //! `peers` and `limit`, and joining another domain as its peer or its child.
 
+use std::collections::BTreeSet;
+
 use sealbus::{Client, Error};
 use sealbus_authority::{NewDomain, domain_of_invited};
 use sealbus_crypto::Digest;
-use sealbus_model::{NameError, RoleName};
 use sealbus_node::{Home, HomeError};
 use sealbus_proto::wire::enrol::{Invite, NodeKind, pad_fingerprint};
 use sealbus_proto::wire::partner::Limits;
@@ -12,15 +13,15 @@ use sealbus_server::authority::Authority;
 
 use crate::args::{ChildLimits, DEFAULT_LISTEN, Limit};
 use crate::commands::shared::describe::partners::{describe_limits, describe_partners};
-use crate::commands::shared::names::local_name;
+use crate::commands::shared::names::{local_name, role_names};
 use crate::failure::{Exit, Failure};
 use crate::report;
 
 /// Joins as a peer or a child, and returns the partnership's fingerprint. Everything is checked before the invite is
 /// spent, and it can be run again if it is interrupted.
-pub(crate) async fn join(home: &Home, invite: &Invite) -> Result<Digest, Failure> {
-    let existing = match (Authority::is_in(home), invite.kind) {
-        (true, _) => Some(Authority::open(home).await?),
+pub(crate) async fn join(home: &Home, existing: Option<&Authority>, invite: &Invite) -> Result<Digest, Failure> {
+    match (existing.is_some(), invite.kind) {
+        (true, _) => {}
         (false, NodeKind::Peer) => {
             return Err(Failure::new(Exit::BadInput, "this invite is for a peer, and this is not an authority's home")
                 .help(format!(
@@ -28,10 +29,10 @@ pub(crate) async fn join(home: &Home, invite: &Invite) -> Result<Digest, Failure
                     invite.name.local()
                 )));
         }
-        (false, _) if matches!(home.identity(), Err(HomeError::NotJoined(_))) => None,
+        (false, _) if matches!(home.identity(), Err(HomeError::NotJoined(_))) => {}
         (false, _) => return Err(ServerError::Occupied(home.path().to_owned()).into()),
-    };
-    if let Some(authority) = &existing {
+    }
+    if let Some(authority) = existing {
         if authority.state().await?.partner_on(invite.id).is_some() {
             return Err(Error::InviteRefused("this invite has already been used, by this home".into()).into());
         }
@@ -41,15 +42,17 @@ pub(crate) async fn join(home: &Home, invite: &Invite) -> Result<Digest, Failure
     if uplink.lease()?.is_none() {
         Client::join(uplink.path(), &invite.to_text()).await?;
     }
+    let created;
     let authority = match existing {
         Some(authority) => authority,
         None => {
-            Authority::create(
+            created = Authority::create(
                 home,
                 NewDomain { domain, listen: DEFAULT_LISTEN.into(), advertise: None },
                 Some(invite.approver),
             )
-            .await?
+            .await?;
+            &created
         }
     };
     let fingerprint = pad_fingerprint(&invite.name, &uplink.pad()?.pad);
@@ -71,10 +74,8 @@ pub(crate) async fn list(authority: &Authority, as_json: bool) -> Result<(), Fai
 pub(crate) async fn limit(authority: &Authority, limit: Limit) -> Result<(), Failure> {
     let state = authority.state().await?;
     let name = local_name(&state, &limit.child)?;
-    let role = |role: &String| {
-        Ok(RoleName::parse_in(role.strip_prefix("role:").unwrap_or(role), state.domain())?.local().to_owned())
-    };
-    let roles = limit.roles.iter().map(role).collect::<Result<std::collections::BTreeSet<_>, NameError>>()?;
+    let roles: BTreeSet<String> =
+        role_names(&limit.roles, state.domain())?.iter().map(|role| role.local().into()).collect();
     let adjust = |limits: &mut Limits| {
         apply_limits(&limit.limits, limits);
         if limit.any_role || !roles.is_empty() {

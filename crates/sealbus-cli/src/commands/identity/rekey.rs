@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sealbus_authority::{NewKeys, Node, PolicyError, State};
-use sealbus_model::{NodeId, NodeName};
+use sealbus_authority::{Draft, NewKeys, Node, PolicyError, State};
+use sealbus_model::NodeId;
 use sealbus_node::Agent;
 use sealbus_server::authority::Authority;
 use serde_json::json;
@@ -19,16 +19,26 @@ use crate::report;
 const CONFIRMATION_LIMIT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
-pub(crate) async fn run(authority: &Authority, name: &str, admits_copy: bool, as_json: bool) -> Result<(), Failure> {
+pub(crate) async fn run(
+    authority: &Authority,
+    name: &str,
+    node: Option<&str>,
+    admits_copy: bool,
+    as_json: bool,
+) -> Result<(), Failure> {
     let (state, presence) = (authority.state().await?, authority.presence().await?);
     let connected: BTreeSet<NodeId> = presence.iter().filter(|one| one.is_connected).map(|one| one.node).collect();
+    let homes = names::homes(&state, name, node)?;
     let ids = match name {
-        "*" if admits_copy => {
-            let refusal = Failure::new(Exit::BadInput, "--admit-copy is for one node, and not for '*'");
-            return Err(refusal.help("name the node for which `sealbus status` shows the alarm"));
+        _ if admits_copy && (name == "*" || homes.len() > 1) => {
+            let refusal =
+                Failure::new(Exit::BadInput, format!("--admit-copy is for one node, and not for all of '{name}'"));
+            return Err(
+                refusal.help("name the one for which `sealbus status` shows the alarm, with --node if it has others")
+            );
         }
-        "*" => order_all(authority, &state).await?,
-        name => vec![order_one(authority, &names::local_name(&state, name)?, admits_copy).await?],
+        "*" => order_all(authority, &homes).await?,
+        _ => order_each(authority, &homes, admits_copy).await?,
     };
     // The admin member has no process of its own, so this one connects as it.
     let is_admin = |id: &NodeId| state.node(*id).is_some_and(Node::is_admin);
@@ -40,31 +50,31 @@ pub(crate) async fn run(authority: &Authority, name: &str, admits_copy: bool, as
     nodes.iter().for_each(|node| describe_outcome(node, is_connected(&node.id)));
     let json = |node: &&Node| {
         let (name, fingerprint) = (node.name.local(), keys::fingerprint(node));
-        json!({ "name": name, "fingerprint": fingerprint, "keys": keys::to_json(node) })
+        json!({ "name": name, "id": node.id.to_string(), "fingerprint": fingerprint, "keys": keys::to_json(node) })
     };
     report::print(as_json, &nodes.iter().map(json).collect(), "")
 }
 
-async fn order_all(authority: &Authority, state: &State) -> Result<Vec<NodeId>, Failure> {
-    let nodes = names::running_nodes(state).filter(|node| node.has_lasting_keys());
-    let names: Vec<NodeName> = nodes.map(|node| node.name.clone()).collect();
-    let (ids, skipped) = authority.change(|draft| Ok::<_, PolicyError>(draft.rekey_nodes(&names))).await??.outcome;
+async fn order_all(authority: &Authority, homes: &[&Node]) -> Result<Vec<NodeId>, Failure> {
+    let all: Vec<NodeId> = homes.iter().filter(|node| node.has_lasting_keys()).map(|node| node.id).collect();
+    let (ids, skipped) = authority.change(|draft| Ok::<_, PolicyError>(draft.rekey_nodes(&all))).await??.outcome;
     skipped.iter().for_each(|refusal| say!("warning: {refusal}, so it is skipped"));
     Ok(ids)
 }
 
-async fn order_one(authority: &Authority, name: &NodeName, admits_copy: bool) -> Result<NodeId, Failure> {
+async fn order_each(authority: &Authority, homes: &[&Node], admits_copy: bool) -> Result<Vec<NodeId>, Failure> {
     let accepted = if admits_copy { NewKeys::FromAnyCopy } else { NewKeys::Signed };
-    let id = authority.change(|draft| draft.rekey_node(name, accepted)).await??.outcome;
+    let order = |draft: &mut Draft<'_>| homes.iter().map(|node| draft.rekey_node(node.id, accepted)).collect();
+    let ids = authority.change::<_, PolicyError>(order).await??.outcome;
     if admits_copy {
-        let name = name.local();
+        let name = homes[0].name.local();
         say!("warning: the first copy of {name}'s home to answer becomes {name}. If it lacks the present keys, then:");
         say!("  the home that has them is locked out");
         say!("  grants that are pinned to {name} no longer hold, and must be made again");
         say!("  other domains accept {name} only under a new invite");
         say!("until one answers, `sealbus rekey {name}` withdraws this");
     }
-    Ok(id)
+    Ok(ids)
 }
 
 /// Waits for a short time until the nodes use new keys. Returns the state by then.
@@ -81,7 +91,7 @@ async fn await_new_keys(authority: &Authority, nodes: &[NodeId]) -> Result<Arc<S
 }
 
 fn describe_outcome(node: &Node, was_connected: bool) {
-    let name = node.name.local();
+    let name = names::label(node);
     match keys::pending_step(node) {
         None => say!("{name} has new keys; fingerprint {}", keys::fingerprint(node).unwrap_or_default()),
         Some(step) if was_connected => say!("warning: {name} {step}"),

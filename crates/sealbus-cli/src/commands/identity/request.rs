@@ -1,22 +1,27 @@
 //! Turning the flags of `invite` into a request to the authority.
 
-use sealbus_authority::InviteRequest;
-use sealbus_model::{Domain, NameError, NodeName, RoleName};
+use std::time::Duration;
+
+use sealbus_authority::{InviteRequest, Profile};
+use sealbus_model::{Attributes, Domain, NodeName};
 use sealbus_proto::wire::enrol::NodeKind;
 
 use crate::args::{Invite, InviteKind};
-use crate::commands::shared::names::relay_names;
+use crate::commands::shared::names::{attributes, relay_names, role_names};
 use crate::failure::Failure;
 
-/// The request to invite `name`, with `own_roles` on top of the roles in the flags.
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
+
+/// The request to invite `name`, with its own roles and attributes on top of those in the flags.
 pub(super) fn invite_request(
     flags: &Invite,
     name: &str,
-    own_roles: &[String],
+    (own_roles, own_attributes): (&[String], Attributes),
     domain: &Domain,
 ) -> Result<InviteRequest, Failure> {
-    let roles = flags.roles.iter().chain(own_roles).map(String::as_str);
-    let role = |role: &str| RoleName::parse_in(role.strip_prefix("role:").unwrap_or(role), domain);
+    let mut profile = Profile::default();
+    (profile.attributes, profile.is_operator) = (attributes(&flags.attributes)?, flags.operator);
+    profile.attributes.extend(own_attributes);
     Ok(InviteRequest {
         name: NodeName::parse_in(name, domain)?,
         kind: match flags.kind {
@@ -26,9 +31,12 @@ pub(super) fn invite_request(
             InviteKind::Authority => NodeKind::Authority,
             InviteKind::Peer => NodeKind::Peer,
         },
-        roles: roles.map(role).collect::<Result<_, NameError>>()?,
+        roles: role_names(flags.roles.iter().chain(own_roles), domain)?,
         at: relay_names(&flags.at, domain)?,
-        lifetime: flags.expires,
+        lifetime: flags.expires.unwrap_or(if flags.reusable { Duration::MAX } else { DEFAULT_LIFETIME }),
+        profile,
+        is_further_node: flags.node,
+        max_nodes: flags.reusable.then_some(flags.max_nodes),
         pad_bytes: flags.pad.try_into().unwrap_or(usize::MAX),
     })
 }

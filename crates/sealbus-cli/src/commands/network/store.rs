@@ -4,27 +4,19 @@ use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 use sealbus_server::store::{STORE_KEY, StoreUrl};
 
-use crate::args::StoreCommand;
 use crate::failure::{Exit, Failure};
 
-pub(crate) async fn run(home: &Home, command: StoreCommand) -> Result<(), Failure> {
-    match command {
-        StoreCommand::Move { url, danger_plaintext } => {
-            if let Some(url) = move_domain(home, &url, danger_plaintext).await? {
-                say!("the domain is at {url}");
-            }
-        }
-        StoreCommand::Forget { address } => {
-            let authority = Authority::open(home).await?;
-            if authority.running_servers().await?.contains(&address) {
-                return Err(
-                    Failure::new(Exit::BadInput, format!("the server at {address} is running")).help("stop it first")
-                );
-            }
-            authority.change(|draft| draft.forget_server(&address)).await??;
-            say!("nodes are no longer told of {address}");
-        }
+pub(crate) async fn run_move(home: &Home, url: &str, allows_plaintext: bool) -> Result<(), Failure> {
+    move_domain(home, url, allows_plaintext).await?.inspect(|url| say!("the domain is at {url}"));
+    Ok(())
+}
+
+pub(crate) async fn forget(authority: &Authority, address: String) -> Result<(), Failure> {
+    if authority.running_servers().await?.contains(&address) {
+        return Err(Failure::new(Exit::BadInput, format!("the server at {address} is running")).help("stop it first"));
     }
+    authority.change(|draft| draft.forget_server(&address)).await??;
+    say!("nodes are no longer told of {address}");
     Ok(())
 }
 

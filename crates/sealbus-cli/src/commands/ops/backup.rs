@@ -15,6 +15,8 @@ use sealbus_server::authority::{Authority, Committed};
 use serde_json::json;
 
 use crate::args::{Backup, Restore};
+use crate::caller;
+use crate::caller::exchange::Operator;
 use crate::failure::{Exit, Failure};
 use crate::report::{self, counted, or_dash, when};
 
@@ -22,6 +24,9 @@ use crate::report::{self, counted, or_dash, when};
 const MAX_NAMED: usize = 50;
 
 pub(crate) async fn back_up(home: &Home, flags: Backup) -> Result<(), Failure> {
+    if !Authority::is_in(home) {
+        return fetch(Operator::connect(home).await?, flags).await;
+    }
     let authority = Authority::open(home).await?;
     let (mut file, mut made) = (create(&flags.file)?, vec![&*flags.file]);
     let written = async {
@@ -47,20 +52,53 @@ pub(crate) async fn back_up(home: &Home, flags: Backup) -> Result<(), Failure> {
             say!("warning: earlier backups need the earlier key, and no longer recover what changed after them");
         }
     }
-    if state.streams().any(|stream| stream.relay.and_then(|id| state.node(id)).is_some_and(Node::is_built_in_relay)) {
-        say!("note: it holds no events. Those on the built-in relay would be lost with this home");
-    }
+    note_events(&state);
     let is_inside = |path: &&Path| {
         fs::canonicalize(home.path()).is_ok_and(|home| fs::canonicalize(path).is_ok_and(|at| at.starts_with(home)))
     };
     for path in [&*flags.file].into_iter().chain(flags.new_key.as_deref()).filter(is_inside) {
         say!("warning: {} is inside the home, and would be lost with it", path.display());
     }
-    report::print(
-        flags.json.json,
-        &json!({ "file": flags.file.to_string_lossy(), "made_at": made_at.to_string(), "bytes": bytes }),
-        "",
-    )
+    print(&flags, made_at, bytes)
+}
+
+/// `backup` from an operator's home. Whoever has the backup key can read every stream, so no operator makes one.
+async fn fetch(operator: Operator, flags: Backup) -> Result<(), Failure> {
+    if flags.new_key.is_some() {
+        return Err(Failure::new(Exit::Denied, "an operator makes no backup key, since that would open every stream")
+            .help(
+                "run this once in the authority's home; an operator can then make later backups, without --new-key",
+            ));
+    }
+    let mut file = create(&flags.file)?;
+    let written = async {
+        let mut exchange = operator.fetch().await?;
+        let (sealed, made_at): (SealedBackup, Time) = exchange.expect().await?;
+        Ok::<_, Failure>((write(&mut file, &flags.file, &sealed)?, made_at, exchange))
+    };
+    let (bytes, made_at, exchange) = written.await.inspect_err(|_| _ = fs::remove_file(&flags.file))?;
+    exchange.finish().await?;
+    say!("backed up the domain to {}, in {}", flags.file.display(), counted(bytes as u64, "byte"));
+    print(&flags, made_at, bytes)
+}
+
+/// Sends an operator a backup, and records it once the operator has written it.
+pub(crate) async fn send(authority: &Authority) -> Result<(), Failure> {
+    let (sealed, made_at) = authority.back_up(None).await?;
+    caller::send(&(sealed, made_at)).await?;
+    note_events(&authority.change_infallible(|draft| draft.note_backup(made_at, None)).await?.after);
+    Ok(())
+}
+
+fn note_events(state: &State) {
+    if state.streams().any(|stream| stream.relay.and_then(|id| state.node(id)).is_some_and(Node::is_built_in_relay)) {
+        say!("note: it holds no events. Those on the built-in relay would be lost with the authority's home");
+    }
+}
+
+fn print(flags: &Backup, made_at: Time, bytes: usize) -> Result<(), Failure> {
+    let json = json!({ "file": flags.file.to_string_lossy(), "made_at": made_at.to_string(), "bytes": bytes });
+    report::print(flags.json.json, &json, "")
 }
 
 pub(crate) async fn restore(home: &Home, flags: Restore) -> Result<(), Failure> {
@@ -86,6 +124,7 @@ fn was_open(node: &Node, at: Time) -> bool {
 fn names<'a>(nodes: impl Iterator<Item = &'a Node>) -> Vec<&'a str> {
     let mut names: Vec<&str> = nodes.map(|node| node.name.local()).collect();
     names.sort_unstable();
+    names.dedup();
     names
 }
 

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sealbus_authority::{Member, Node, RecoveryStatus, State};
-use sealbus_model::View;
+use sealbus_model::{Grant, View};
 use sealbus_net::{Backoff, system_time};
 use sealbus_server::authority::Authority;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::commands::shared::effect::await_effect;
+use crate::commands::shared::names::label;
 use crate::failure::{Exit, Failure};
 use crate::report;
 use crate::report::{or_dash, table, when};
@@ -120,16 +121,19 @@ fn describe_access(state: &State) -> (Vec<Value>, Vec<[String; 4]>) {
     let mut rows = BTreeSet::new();
     for grant in state.grants(now).cloned().chain(state.subgrants(now)) {
         let stream = grant.stream.seen_from(state.domain());
-        let row = |who: String| {
+        let row = |who: String, grant: &Grant| {
             [who, grant.action.to_string(), stream.clone(), View::new(vec![grant.scope.clone()]).to_string()]
         };
-        let holders = state.members_with(&grant.who).filter(|member| member.holds(&grant));
-        let mut holders: Vec<String> = holders.map(|member| member.name.seen_from(state.domain())).collect();
+        let held =
+            |member: Member<'_>| Some(row(member.name.seen_from(state.domain()), &*state.as_held_by(member, &grant)?));
+        let mut holders: Vec<_> = state.members_with(&grant.who).filter_map(held).collect();
         if holders.is_empty() {
-            holders.push(grant.who.seen_from(state.domain()));
+            holders.push(row(grant.who.seen_from(state.domain()), &grant));
         }
-        rows.extend(holders.into_iter().map(row));
+        rows.extend(holders);
     }
+    let operators = state.members().filter(|node| node.profile.is_operator);
+    rows.extend(operators.map(|node| [node.name.local(), "operate", "-", "any policy command"].map(String::from)));
     // Another domain says only whom its grants are for.
     for (who, stream) in state.grants_from_abroad() {
         let row = |member: Member<'_>| {
@@ -142,6 +146,6 @@ fn describe_access(state: &State) -> (Vec<Value>, Vec<[String; 4]>) {
     (rows.iter().map(json).collect(), rows.into_iter().collect())
 }
 
-fn names<'a>(nodes: &[&'a Node]) -> BTreeSet<&'a str> {
-    nodes.iter().map(|node| node.name.local()).collect()
+fn names(nodes: &[&Node]) -> BTreeSet<String> {
+    nodes.iter().map(|node| label(node)).collect()
 }

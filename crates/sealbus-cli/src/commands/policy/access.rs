@@ -10,15 +10,28 @@ use serde_json::{Value, json};
 use crate::failure::Failure;
 use crate::report::{self, counted, or_dash, table, when};
 
-/// The grants on record here that apply to a member, a role or a partner, on one stream or on all.
+/// The grants on record here that apply to a member, a role or a partner, on one stream or on all. A member's templates are
+/// filled in.
 pub(super) fn grants_of(state: &State, who: &Principal, stream: Option<&StreamName>) -> Vec<Grant> {
-    let member = matches!(who, Principal::Member(_)).then(|| state.members_with(who).next()).flatten();
+    held_and_unfit(state, who, stream).0
+}
+
+/// The same, and then the templates that the member does not hold for want of a fitting attribute.
+fn held_and_unfit(state: &State, who: &Principal, stream: Option<&StreamName>) -> (Vec<Grant>, Vec<Grant>) {
+    let nodes: Vec<Member<'_>> = state.members_with(who).filter(|_| matches!(who, Principal::Member(_))).collect();
     // A grant that names the member is listed even if its pin does not fit.
     let is_own = |grant: &Grant| grant.who == *who && !state.is_excluded_from(grant);
-    let named = member.iter().flat_map(Member::principals).chain([who.clone()]).collect();
-    let mut grants = grants_naming(state, &named, stream);
-    grants.retain(|grant| is_own(grant) || member.is_some_and(|member| member.holds(grant)));
-    grants
+    let named = nodes.iter().flat_map(Member::principals).chain([who.clone()]).collect();
+    let (mut held, mut unfit) = (Vec::new(), Vec::new());
+    for grant in grants_naming(state, &named, stream) {
+        let fill = |node: &Member<'_>| state.filled_scope(&grant.scope, &grant.stream, node.name, node.attributes);
+        match nodes.first().map_or_else(|| Some(grant.scope.clone()), fill) {
+            _ if !is_own(&grant) && !nodes.iter().any(|node| node.holds(&grant)) => {}
+            Some(scope) => held.push(Grant { scope, ..grant }),
+            None => unfit.push(grant),
+        }
+    }
+    (held, unfit)
 }
 
 /// Prints what `who` has after a change. `details` is the rest of the JSON.
@@ -27,10 +40,22 @@ pub(super) fn print(
     who: &Principal,
     stream: Option<&StreamName>,
     as_json: bool,
-    mut details: Value,
+    details: Value,
 ) -> Result<(), Failure> {
+    let (json, text) = describe(state, who, stream, "now has", details);
+    report::print(as_json, &json, &text)
+}
+
+/// What `who` has, as JSON that is added to `details` and as text, in which `has` is the verb.
+pub(super) fn describe(
+    state: &State,
+    who: &Principal,
+    stream: Option<&StreamName>,
+    has: &str,
+    mut details: Value,
+) -> (Value, String) {
     let is_asked = |name: &StreamName| stream.is_none_or(|stream| name == stream);
-    let held = grants_of(state, who, stream);
+    let (held, unfit) = held_and_unfit(state, who, stream);
     // Ending a role's or a partner's grant leaves its members whatever else they hold.
     let mut others = grants_within(state, who, stream);
     others.retain(|grant| !held.contains(grant));
@@ -44,12 +69,15 @@ pub(super) fn print(
     let place = stream.map_or(String::new(), |stream| format!(" on {}", stream.seen_from(home)));
     let tabulate = |grants: &[Grant]| grant_table(state, &Vec::from_iter(grants));
     let mut text = match held.len() {
-        0 if others.is_empty() && abroad.is_empty() => format!("{name} now has no access{place}\n"),
-        0 => format!("{name} now has no grant of its own here{place}\n"),
-        count => format!("{name} now has {}{place}:\n{}", counted(count as u64, "grant"), tabulate(&held)),
+        0 if others.is_empty() && abroad.is_empty() => format!("{name} {has} no access{place}\n"),
+        0 => format!("{name} {has} no grant of its own here{place}\n"),
+        count => format!("{name} {has} {}{place}:\n{}", counted(count as u64, "grant"), tabulate(&held)),
     };
     if !others.is_empty() {
         text += &format!("some of its members also have:\n{}", tabulate(&others));
+    }
+    if !unfit.is_empty() {
+        text += &format!("it lacks an attribute that fits these, and does not hold them:\n{}", tabulate(&unfit));
     }
     for (holder, stream) in &abroad {
         let (owner, holder) = (stream.domain(), holder.seen_from(home));
@@ -58,7 +86,7 @@ pub(super) fn print(
     details["access"] = held.iter().chain(&others).map(|grant| grant_json(state, grant)).collect();
     details["foreign_access"] =
         abroad.iter().map(|(holder, stream)| json!({ "who": holder.seen_from(home), "stream": stream })).collect();
-    report::print(as_json, &details, &text)
+    (details, text)
 }
 
 pub(super) fn describe_exclusion(name: &NodeName, streams: &Exclusions) -> String {

@@ -1,6 +1,8 @@
 //! `grant`, `revoke`, `readmit` and `grants`.
 
 use sealbus::describe_unserved;
+use std::collections::BTreeSet;
+
 use sealbus_authority::{GrantRequest, PolicyError, State};
 use sealbus_model::{
     Action, FieldList, Fields, Filter, Grant, NodeName, Principal, Pseudonyms, Scope, StreamName, View,
@@ -9,13 +11,13 @@ use sealbus_net::system_time;
 use sealbus_server::authority::Authority;
 use serde_json::json;
 
-use super::access;
+use super::{access, member};
 use crate::args::{self, GrantLimits};
 use crate::commands::shared::discards::DiscardGuard;
 use crate::commands::shared::effect::await_effect;
-use crate::commands::shared::names::local_name;
+use crate::commands::shared::names::{local_name, node_by_id};
 use crate::failure::{Exit, Failure};
-use crate::report::{self, when};
+use crate::report::{self, counted, when};
 use crate::values;
 
 pub(crate) async fn grant(authority: &Authority, grant: args::Grant) -> Result<(), Failure> {
@@ -36,6 +38,9 @@ pub(crate) async fn grant(authority: &Authority, grant: args::Grant) -> Result<(
         );
     }
     explain_holder(state, made);
+    if grant.topic.as_ref().is_some_and(|topic| ["//", "/'", "'/"].iter().any(|gap| topic.to_string().contains(gap))) {
+        say!("warning: the topic has an empty level; if the shell has removed a $member, put it in single quotes");
+    }
     let hides_topic = made.scope.fields.as_ref().is_some_and(|fields| !fields.has_topic());
     if grant.topic.is_some() && hides_topic && made.action == Action::Subscribe {
         say!("note: --fields hides the topic, which MQTT clients need; name $topic in the list to show it");
@@ -60,7 +65,16 @@ pub(crate) async fn revoke(authority: &Authority, revoke: args::Revoke) -> Resul
     let domain = state.domain().clone();
     let who = revoke.who.map(|who| principal(&state, &who)).transpose()?;
     let stream = revoke.stream.map(|stream| StreamName::parse_in(&stream, &domain)).transpose()?;
-    let committed = DiscardGuard::new(authority.home(), revoke.discard)?
+    let guard = DiscardGuard::new(authority.home(), revoke.discard)?;
+    match (&who, &revoke.node) {
+        (Some(Principal::Member(name)), Some(id)) => {
+            state.member_named(name)?;
+            return member::revoke_node(authority, node_by_id(&state, name, id)?, guard, revoke.json.json).await;
+        }
+        (_, Some(_)) => return Err(Failure::new(Exit::BadInput, "only a member has nodes, and a role has none")),
+        (_, None) => {}
+    }
+    let committed = guard
         .change(authority, |draft| match (&who, &stream) {
             (Some(Principal::Member(name)), None) if *name.domain() == domain => draft.revoke_node(name),
             (Some(who), stream) => draft.revoke_grants_of(who, stream.as_ref()),
@@ -136,7 +150,7 @@ pub(super) fn request_of(grant: &args::Grant, state: &State) -> Result<GrantRequ
 }
 
 pub(super) fn scope_of(limits: &GrantLimits, topic: Option<&Filter>) -> Result<Scope, Failure> {
-    let filter = values::filter(limits.filter.as_deref(), topic)?;
+    let filter = values::template(limits.filter.as_deref(), topic)?;
     let list: Option<FieldList> = values::expression("--fields", limits.fields.as_deref())?;
     let replaced = Some(limits.pseudonyms.join(",")).filter(|_| !limits.pseudonyms.is_empty());
     let (fields, pseudonyms) = match (list, values::expression::<Fields>("--pseudonym", replaced.as_deref())?) {
@@ -172,7 +186,15 @@ pub(super) fn principal(state: &State, text: &str) -> Result<Principal, Failure>
 /// Says what may be surprising about who holds a new grant.
 fn explain_holder(state: &State, grant: &Grant) {
     let (who, theirs) = (grant.who.seen_from(state.domain()), grant.who.domain());
-    let known = state.members_with(&grant.who).next();
+    let nodes = || state.members_with(&grant.who);
+    let unfit = nodes().filter(|node| node.holds(grant) && state.as_held_by(*node, grant).is_none());
+    match BTreeSet::from_iter(unfit.map(|node| node.member_id)).len() as u64 {
+        0 => {}
+        count => say!(
+            "warning: it gives nothing to {} with no attribute that fits; `sealbus member set NAME --attr` gives one",
+            counted(count, "member")
+        ),
+    }
     if grant.stream.domain() != state.domain() {
         say!("note: it also has every limit of the grant that this domain holds from {}", grant.stream.domain());
     }
@@ -184,14 +206,14 @@ fn explain_holder(state: &State, grant: &Grant) {
                 grant.stream
             );
         }
-        _ if grant.pin.is_some() && known.is_some_and(|member| member.keys.is_some() && !member.holds(grant)) => {
+        _ if grant.pin.is_some() && nodes().any(|one| one.keys.is_some()) && !nodes().any(|one| one.holds(grant)) => {
             say!("warning: the keys of {who} do not have that fingerprint, so this grant gives it nothing");
         }
         _ if theirs != state.domain() && grant.pin.is_none() => {
             say!("note: this trusts the authority of {theirs} to say who {who} is, and the name is not checked here")
         }
-        Principal::Role(_) if known.is_none() => {
-            say!("note: no member has {who} yet; `sealbus invite --role` gives it")
+        Principal::Role(_) if nodes().next().is_none() => {
+            say!("note: no member has {who} yet; `sealbus invite --role` or `sealbus member set` gives it")
         }
         _ => {}
     }

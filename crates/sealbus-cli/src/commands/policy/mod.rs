@@ -4,6 +4,7 @@ mod access;
 pub(super) mod carrier;
 pub(super) mod file;
 pub(super) mod grants;
+pub(super) mod member;
 pub(super) mod module;
 pub(super) mod preview;
 pub(super) mod stream;

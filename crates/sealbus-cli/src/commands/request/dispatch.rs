@@ -5,7 +5,7 @@ use futures_util::future::LocalBoxFuture;
 use sealbus_server::authority::Authority;
 
 use super::inputs::Inputs;
-use crate::args::{AttestCommand, Command, ModuleCommand, StreamCommand};
+use crate::args::{AttestCommand, Command, ModuleCommand, StoreCommand, StreamCommand};
 use crate::commands::{identity, network, ops, policy};
 use crate::failure::{Exit, Failure};
 
@@ -17,10 +17,22 @@ pub(super) fn run(authority: &Authority, command: Command, inputs: Inputs) -> Lo
         }
         (Command::Invite(flags), Inputs::List(list)) => Box::pin(identity::invite::run(authority, flags, Some(list))),
         (Command::Members(json), _) => Box::pin(identity::members::list(authority, json.json)),
+        (Command::Member(command), _) => Box::pin(policy::member::run(authority, command)),
+        (Command::Join { .. }, Inputs::Invite(invite)) if invite.kind.is_partner() => {
+            Box::pin(
+                async move { identity::enrol::join_as_authority(authority.home(), Some(authority), &invite).await },
+            )
+        }
+        (Command::Locate { address, of: Some(partner) }, _) => {
+            Box::pin(async move { identity::locate::partner(authority, &address, &partner).await })
+        }
+        (Command::Store(StoreCommand::Forget { address }), _) => Box::pin(network::store::forget(authority, address)),
         (Command::Limit(limit), _) => Box::pin(identity::partners::limit(authority, limit)),
         (Command::Peers(json), _) => Box::pin(identity::partners::list(authority, json.json)),
-        (Command::Rekey { name, admit_copy, json }, _) => {
-            Box::pin(async move { identity::rekey::run(authority, &name, admit_copy, json.json).await })
+        (Command::Rekey { name, node, admit_copy, json }, _) => {
+            Box::pin(
+                async move { identity::rekey::run(authority, &name, node.as_deref(), admit_copy, json.json).await },
+            )
         }
         (Command::Pad(command), _) => Box::pin(identity::pad::run(authority, command)),
         (Command::Root(command), _) => Box::pin(identity::root::run(authority, command)),
@@ -70,12 +82,27 @@ pub(super) fn run(authority: &Authority, command: Command, inputs: Inputs) -> Lo
             Box::pin(policy::module::set_banned(authority, module, false))
         }
 
-        (Command::Status { clear_alarms, json }, Inputs::Spools(spools)) => {
+        (Command::Status { clear_alarms, json, .. }, Inputs::Spools(spools)) => {
             Box::pin(ops::status::of_domain(authority, spools, clear_alarms, json.json))
         }
         (Command::Recover { confirm, discard, json }, _) => {
             Box::pin(ops::recover::run(authority, confirm, discard.discard, json.json))
         }
-        _ => Box::pin(async { Err(Failure::new(Exit::BadInput, "an authority's server does not run that command")) }),
+        _ => Box::pin(refuse()),
     }
+}
+
+/// Sends an operator what it needs for a command that reads its own files, or verifies what it is sent.
+pub(super) fn supply(authority: &Authority, command: Command) -> LocalBoxFuture<'_, Result<(), Failure>> {
+    match command {
+        Command::Audit(_) => Box::pin(ops::audit::send_log(authority)),
+        Command::Backup(flags) if flags.new_key.is_none() => Box::pin(ops::backup::send(authority)),
+        Command::Doctor(flags) => Box::pin(ops::doctor::send_findings(authority, flags.stream)),
+        Command::Preview(flags) => Box::pin(policy::preview::send_plan(authority, flags)),
+        _ => Box::pin(refuse()),
+    }
+}
+
+async fn refuse() -> Result<(), Failure> {
+    Err(Failure::new(Exit::BadInput, "an authority's server does not run that command"))
 }

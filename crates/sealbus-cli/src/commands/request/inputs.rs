@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use sealbus_node::Home;
+use sealbus_proto::wire::enrol;
 use serde::{Deserialize, Serialize};
 
 use crate::args::{Command, Invite, ModuleCommand, StreamCommand};
@@ -15,12 +16,14 @@ use crate::failure::{Exit, Failure};
 
 /// The content of the files that a command line names, and of standard input.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Inputs {
+pub(crate) enum Inputs {
     None,
     /// The list of `invite --from`.
     List(String),
     Credentials(CredentialFiles),
     Policy(PolicyFile),
+    /// The invite of `join`, which is for a peer or a child.
+    Invite(Box<enrol::Invite>),
     Module(Box<ApprovedModule>),
     /// The spools in the caller's home, for `status`.
     Spools(Vec<WaitingSpool>),

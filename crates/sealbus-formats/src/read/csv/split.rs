@@ -37,10 +37,10 @@ impl Cell {
     }
 }
 
-/// Splits one line at its commas, and returns each cell's text. The error is the cause of a malformed line.
-pub fn split_csv_line(line: &str) -> Result<Vec<String>, &'static str> {
+/// Splits one line, and returns each cell's text. The error is the cause of a malformed line.
+pub fn split_csv_line(line: &str, delimiter: u8) -> Result<Vec<String>, &'static str> {
     let mut cells = Vec::new();
-    split_row(&mut line.into(), b',', &mut cells, |_| Ok(false)).expect("nothing more is read")?;
+    split_row(&mut line.into(), delimiter, &mut cells, |_| Ok(false)).expect("nothing more is read")?;
     Ok(cells.iter().map(|cell| cell.text(line).into()).collect())
 }
 

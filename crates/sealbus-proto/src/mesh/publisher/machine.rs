@@ -174,6 +174,7 @@ impl MeshMachine for MeshRun {
         report.publishing.push(RunReport {
             stream: peer.stream,
             run: self.run(),
+            instance: 0,
             serial: 0,
             began_at: self.rounds.header.began_at,
             policy: self.base.member.policy,

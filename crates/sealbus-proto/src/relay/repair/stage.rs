@@ -38,7 +38,7 @@ impl<D: Disk> Stage<D> {
         }
         let record = Record { offset, stored_at, durable_to: 0, is_copy: true, batch };
         self.runs.note(&record);
-        let (signer, run, serial, number) = (header.signer, header.run, header.serial(), header.number);
+        let (signer, run, serial, number) = (header.signer, header.run, header.home_serial(), header.number);
         self.batches.push(Copied { signer, run, serial, number, stored_at, offsets: offset..record.end() });
         let is_due = record.end() - self.writer.segment.end >= WRITE_BYTES;
         self.unwritten.push(record);

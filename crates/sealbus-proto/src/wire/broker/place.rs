@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use sealbus_model::{NodeId, RunId, Time, ViewId};
+use sealbus_model::{NodeId, RunId, SignerId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::data::Bookmark;
@@ -45,7 +45,7 @@ pub struct Progress {
     /// The numbered runs that have ended, which `histories` now stand for.
     pub(crate) ended: Vec<RunId>,
     /// The publishers whose histories have changed.
-    pub(crate) histories: Vec<(NodeId, RunHistory)>,
+    pub(crate) histories: Vec<(SignerId, RunHistory)>,
     /// Where the subscription starts. `None` in an update that goes to all live subscribers.
     pub(crate) beginning: Option<Beginning>,
     /// When the broker made the update.

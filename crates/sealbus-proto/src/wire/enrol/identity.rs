@@ -7,11 +7,12 @@ use sealbus_crypto::certificate::CertificateKey;
 use sealbus_crypto::exchange::Mailbox;
 use sealbus_crypto::module::Approver;
 use sealbus_crypto::{Entropy, KeyId, PublicKeys, Secret, SigningKeys};
-use sealbus_model::{NodeId, NodeName};
+use sealbus_model::{NodeId, NodeName, SignerId};
 use serde::{Deserialize, Serialize};
 
 use super::invite::{Invite, NodeKind};
 use super::keys::{KeyChange, KeyStatus, KeySuccession, MAX_SUCCESSIONS, NodeKeys, OrderId};
+use super::reusable::Instance;
 use crate::wire::stored::Stored;
 
 /// A node's name and its newest private keys. The keys are made in its home and never leave it.
@@ -30,6 +31,9 @@ pub struct Identity {
     pub approver: Approver,
     #[serde(default)]
     pub past: PastKeys,
+    /// Set in a node that has joined with a reusable invite, whose id `id` then is. It is never on a disk.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<Box<Instance>>,
 }
 
 /// What a node keeps of the keys that it has replaced. Each list has the oldest first.
@@ -67,17 +71,24 @@ impl Stored for Identity {
 
 impl Identity {
     pub fn generate(invite: &Invite, entropy: &mut dyn Entropy) -> Self {
+        let shared = invite.reusable.as_deref();
         Self {
             id: invite.id,
             name: invite.name.clone(),
             kind: invite.kind,
             authority: invite.authority.clone(),
-            certificate_key: CertificateKey::generate(entropy),
+            certificate_key: shared
+                .map_or_else(|| CertificateKey::generate(entropy), |keys| keys.certificate_key.clone()),
             signing_keys: SigningKeys::generate(entropy),
-            mailbox: Mailbox::generate(entropy),
+            mailbox: shared.map_or_else(|| Mailbox::generate(entropy), |keys| keys.mailbox.clone()),
             approver: invite.approver,
             past: PastKeys::default(),
+            instance: None,
         }
+    }
+
+    pub fn signer_id(&self) -> SignerId {
+        SignerId { node: self.id, instance: self.instance.as_ref().map_or(0, |instance| instance.number) }
     }
 
     pub fn public_keys(&self) -> NodeKeys {

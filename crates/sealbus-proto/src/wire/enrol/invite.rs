@@ -10,6 +10,7 @@ use sealbus_model::{NodeId, NodeName, Time};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+use super::reusable::SharedKeys;
 use crate::wire::stored::{Stored, StoredError};
 
 const BEGIN: &str = "-----BEGIN SEALBUS INVITE-----";
@@ -51,7 +52,7 @@ impl fmt::Display for NodeKind {
     }
 }
 
-/// A secret, single-use ticket into a domain.
+/// A secret ticket into a domain.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Invite {
     pub id: NodeId,
@@ -64,13 +65,20 @@ pub struct Invite {
     pub approver: Approver,
     /// The key material that authenticates the join.
     pub pad: Pad,
+    /// Set in a reusable invite. Any other works once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reusable: Option<Box<SharedKeys>>,
 }
 
 impl Stored for Invite {
     const KIND: [u8; 4] = *b"invi";
+    const VERSION: u16 = 2;
 }
 
 impl Invite {
+    /// More than the text of an invite with the largest pad.
+    pub const MAX_TEXT_BYTES: u64 = 4 << 20;
+
     /// Encodes the invite as armoured Base64, which survives being pasted into a terminal or a secret store.
     pub fn to_text(&self) -> Zeroizing<String> {
         let encoded = Zeroizing::new(STANDARD.encode(self.to_stored()));

@@ -1,10 +1,14 @@
 //! The start of a management connection: the greeting, the reasons for refusing it, and the messages of a join.
 
 use sealbus_crypto::exchange::KeyShare;
+#[cfg(feature = "full")]
+use sealbus_crypto::{NotAuthentic, exchange::Initiator};
 use sealbus_model::NodeId;
 use serde::{Deserialize, Serialize};
 
-use crate::wire::enrol::NodeKeys;
+#[cfg(feature = "full")]
+use crate::wire::enrol::{Admission, Identity, Instance, Invite, JoinTranscript, LinkPad};
+use crate::wire::enrol::{NodeKeys, SealedAdmission};
 
 const MAGIC: &[u8; 3] = b"SBM";
 const VERSION: u8 = 2;
@@ -70,14 +74,30 @@ pub enum HandshakeError {
          of a home from before a `pad refill` is shut out, and needs a new invite"
     )]
     Unsettled = 6,
+    #[error("as many nodes as this invite allows are connected; stop one, or make an invite with a higher --max-nodes")]
+    Full = 7,
+    #[error("more nodes are joining with this invite than it allows in a second")]
+    TooFast = 8,
 }
 
 impl HandshakeError {
     /// Decodes the authority's first byte. `None` for zero, which means "go on".
     pub fn from_byte(byte: u8) -> Option<Self> {
-        let known = [Self::Unknown, Self::Spent, Self::Expired, Self::Withdrawn, Self::Unsettled];
+        let known =
+            [Self::Unknown, Self::Spent, Self::Expired, Self::Withdrawn, Self::Unsettled, Self::Full, Self::TooFast];
         (byte != 0).then(|| known.into_iter().find(|error| *error as u8 == byte).unwrap_or(Self::Version))
     }
+}
+
+/// The reason why an authority takes no command from a node that has authenticated.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum RequestRefusal {
+    #[error("this member is not an operator")]
+    NotOperator,
+    #[error("the authority is in recovery, and takes commands only in its own home until that is confirmed")]
+    Recovering,
+    #[error("the authority is starting, is stopping, or has too many commands running")]
+    Busy,
 }
 
 /// The one message that a joining node sends.
@@ -92,4 +112,27 @@ pub struct JoinRequest {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JoinReply {
     pub share: KeyShare,
+    /// Set in the answer to a reusable invite.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub admission: Option<SealedAdmission>,
+}
+
+impl JoinReply {
+    /// The node's side of a join's end. Returns its pad, and makes it an instance if the invite is reusable.
+    #[cfg(feature = "full")]
+    pub fn finish(
+        &self,
+        invite: &Invite,
+        (initiator, request): (Initiator, &JoinRequest),
+        identity: &mut Identity,
+    ) -> Result<LinkPad, NotAuthentic> {
+        let secret = initiator.finish(&self.share)?;
+        let Some(shared) = invite.reusable.clone() else { return Ok(LinkPad::new(invite.pad.mixed_with(&secret))) };
+        let transcript =
+            JoinTranscript { invite: invite.id, keys: &request.keys, shares: [&request.share, &self.share] };
+        let Admission { number, certificates, pad } =
+            self.admission.as_ref().ok_or(NotAuthentic)?.open(transcript, &secret, &shared.authority)?;
+        identity.instance = Some(Instance { number, certificates, shared: *shared }.into());
+        Ok(LinkPad::new(pad))
+    }
 }

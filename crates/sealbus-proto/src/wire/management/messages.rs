@@ -32,6 +32,8 @@ pub const MODULE_PIECE_BYTES: usize = 32 << 10;
 pub enum ToAuthority {
     /// The latest head that the node holds. It is the first message of each connection.
     Head(Option<PolicyHead>),
+    /// From an operator, in place of `Head`: the rest of the connection carries one command, as a stream of bytes.
+    Request,
     /// Asks for a snapshot or a delta, which renews the lease. The answer repeats `request`.
     Refresh {
         request: u64,

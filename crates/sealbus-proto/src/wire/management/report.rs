@@ -120,6 +120,9 @@ pub struct SubscriptionReport {
 pub struct RunReport {
     pub stream: StreamId,
     pub run: RunId,
+    /// Which of a reusable invite's nodes has it. Zero for a home. The authority sets this itself.
+    #[serde(default)]
+    pub instance: u64,
     /// Its number, or zero if it has none.
     #[serde(default)]
     pub serial: u64,

@@ -44,6 +44,9 @@ pub struct Snapshot {
 pub struct NodeConfig {
     pub revoked: bool,
     pub roles: Vec<RoleName>,
+    /// Whether the node's member may give policy commands.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_operator: bool,
     pub certificate: Certificate,
     /// Which of the node's keys the certificate is for. `None` in a lease of an earlier release.
     #[serde(default)]

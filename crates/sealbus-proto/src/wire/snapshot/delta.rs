@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sealbus_model::{Domain, NodeId, RunId, StreamId, Time, ViewId};
+use sealbus_model::{Domain, NodeId, RunId, SignerId, StreamId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::config::{NodeConfig, Snapshot, StreamAccess};
@@ -51,7 +51,7 @@ pub struct AccessChange {
 pub struct ReadEdits {
     pub keys: Edits<(ViewId, u32), HeldKey>,
     pub signers: Edits<NodeId, KnownPublisher>,
-    pub runs: Edits<(NodeId, RunId), ListedRun>,
+    pub runs: Edits<(SignerId, RunId), ListedRun>,
 }
 
 /// A relay's new assignment for one stream.

@@ -2,7 +2,7 @@
 
 use sealbus_crypto::Digest;
 use sealbus_crypto::batch::Ticks;
-use sealbus_model::{NodeId, RunId, Time, ViewId};
+use sealbus_model::{NodeId, RunId, SignerId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 /// How many of a publisher's numbered runs are remembered once they are over, by its home and by the authority.
@@ -51,7 +51,8 @@ pub struct ViewEnd {
 /// A run that its publisher reported to the authority.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ListedRun {
-    pub publisher: NodeId,
+    /// The node that made it.
+    pub publisher: SignerId,
     pub run: RunId,
     /// Its number, or zero if it has none.
     #[serde(default)]

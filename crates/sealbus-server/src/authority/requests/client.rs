@@ -4,37 +4,50 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_net::sys::{LocalStream, connect_local};
+use sealbus_net::sys::connect_local;
 use sealbus_net::{FrameReader, FrameWriter};
 use sealbus_node::Home;
-use tokio::io::{ReadHalf, WriteHalf};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 
-use super::limits::{HEARTBEAT_INTERVAL, MAX_REQUEST_BYTES, MAX_UNSENT_BYTES, SOCKET};
+use super::limits::{HEARTBEAT_INTERVAL, MAX_REQUEST_BYTES, MAX_UNSENT_BYTES, SOCKET, TRANSFER_LIMIT};
 
-/// How long a server has to offer to take a request, and then to read it.
+/// How long a server has to offer to take a request. It then has as long to read it, and more for a large one.
 const OFFER_LIMIT: Duration = Duration::from_secs(2);
 /// How many heartbeats in a row a server may miss. They are counted, and not timed, so that a client which was itself
 /// suspended does not blame the server.
 const MAX_MISSED_HEARTBEATS: u32 = 15;
 
 /// The replies to a request.
-pub struct Replies(FrameReader<ReadHalf<LocalStream>>);
+pub struct Replies(FrameReader<Box<dyn AsyncRead + Send + Unpin>>);
 
 /// The way back to the server, for replies that ask for something.
-pub struct Answers(FrameWriter<WriteHalf<LocalStream>>);
+pub struct Answers(FrameWriter<Box<dyn AsyncWrite + Send + Unpin>>);
 
 /// Sends a request to the server that runs in `home`. After an error, it is certain that the request will never run.
 pub async fn send_request(home: &Home, request: &[u8]) -> io::Result<(Replies, Answers)> {
+    send_request_on(connect_local(home.path(), SOCKET).await?, request).await
+}
+
+/// The same, on a connection to a server.
+pub async fn send_request_on(
+    stream: impl AsyncRead + AsyncWrite + Send + 'static,
+    request: &[u8],
+) -> io::Result<(Replies, Answers)> {
     if request.len() > MAX_REQUEST_BYTES {
         return Err(io::Error::other("the request is too large"));
     }
-    let (reader, writer) = tokio::io::split(connect_local(home.path(), SOCKET).await?);
-    let (mut reader, mut writer) = (FrameReader::new(reader), FrameWriter::new(writer));
-    timeout(OFFER_LIMIT, reader.read(0)).await??;
+    let (reader, writer) = tokio::io::split(stream);
+    let (mut replies, mut answers) =
+        (Replies(FrameReader::new(Box::new(reader))), Answers(FrameWriter::new(Box::new(writer))));
+    timeout(OFFER_LIMIT, replies.0.read(0)).await??;
     // A server runs only a whole frame, and sending succeeds as soon as the last byte is written.
-    timeout(OFFER_LIMIT, writer.send(request)).await??;
-    Ok((Replies(reader), Answers(writer)))
+    timeout(
+        TRANSFER_LIMIT.min(OFFER_LIMIT + Duration::from_micros(request.len() as u64 * 10)),
+        answers.0.send(request),
+    )
+    .await??;
+    Ok((replies, answers))
 }
 
 /// Makes the server in `home` look at its store, if one runs there. This never waits for it.

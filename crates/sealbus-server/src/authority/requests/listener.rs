@@ -7,20 +7,14 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use parking_lot::Mutex;
 use sealbus_net::OwnedTask;
 use sealbus_net::sys::LocalListener;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 
 use super::limits::SOCKET;
-use super::requester::{self, RequestHandler};
-use crate::authority::handle::Authority;
+use super::turns::Requests;
 use crate::store::{STORE_KEY, StoreLocation};
 
-/// How many requests run at once. A further client is turned away before it has sent its own.
-pub(super) const MAX_RUNNING: u32 = 64;
-/// How long a server that is stopping waits for running requests. A command waits for up to two seconds for nodes.
-const FINISH_LIMIT: Duration = Duration::from_secs(3);
 /// The pause after a failure to accept, such as a lack of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -31,35 +25,20 @@ pub(in crate::authority) struct RequestListener {
 }
 
 struct Shared {
-    authority: Arc<Authority>,
+    requests: Arc<Requests>,
     socket: LocalListener,
-    /// `None` while no request is taken, as when the server is starting or stopping.
-    handler: Mutex<Option<RequestHandler>>,
-    room: Semaphore,
     /// Notified at each connection.
     connected: Notify,
 }
 
 impl RequestListener {
-    /// Listens in the authority's home, whose server's lock the caller holds. It takes no request until [`Self::open`].
-    pub(in crate::authority) fn bind(authority: Arc<Authority>) -> io::Result<Self> {
-        let socket = LocalListener::bind(authority.home.path(), SOCKET)?;
-        let (handler, room) = (Mutex::new(None), Semaphore::new(MAX_RUNNING as usize));
-        let shared = Arc::new(Shared { authority, socket, handler, room, connected: Notify::new() });
+    /// Listens in the authority's home, whose server's lock the caller holds.
+    pub(in crate::authority) fn bind(requests: Arc<Requests>) -> io::Result<Self> {
+        let socket = LocalListener::bind(requests.authority.home.path(), SOCKET)?;
+        let shared = Arc::new(Shared { requests, socket, connected: Notify::new() });
         let own = shared.clone();
         let task = OwnedTask::spawn(async move { _ = tokio::join!(own.accept_all(), own.follow_store()) });
         Ok(Self { shared, _task: task })
-    }
-
-    /// Begins to take requests.
-    pub(in crate::authority) fn open(&self, handler: RequestHandler) {
-        *self.shared.handler.lock() = Some(handler);
-    }
-
-    /// Takes no more requests, and waits a short time for those that are running.
-    pub(in crate::authority) async fn close(&self) {
-        *self.shared.handler.lock() = None;
-        let _ = tokio::time::timeout(FINISH_LIMIT, self.shared.room.acquire_many(MAX_RUNNING)).await;
     }
 }
 
@@ -82,22 +61,18 @@ impl Shared {
                 continue;
             };
             self.connected.notify_one();
-            let (Some(handler), Ok(room)) = (*self.handler.lock(), self.room.try_acquire()) else { continue };
-            if self.has_store_moved() {
-                continue;
-            }
+            let Some(turn) = self.requests.take_own_turn().filter(|_| !self.has_store_moved()) else { continue };
             running.push(async move {
                 // An error is the client's to report. One that only nudges ends this way too.
-                let _ = requester::serve(stream, self.authority.clone(), handler).await;
-                drop(room);
+                let _ = turn.serve(stream, None).await;
             });
         }
     }
 
     /// Whether `store move` has given the home another URL or password since this server started. Commands use that.
     fn has_store_moved(&self) -> bool {
-        let named = || self.authority.home.read::<StoreLocation>(STORE_KEY).ok().flatten();
-        self.authority.store_url().is_some_and(|used| named().is_some_and(|named| named.url != *used))
+        let named = || self.requests.authority.home.read::<StoreLocation>(STORE_KEY).ok().flatten();
+        self.requests.authority.store_url().is_some_and(|used| named().is_some_and(|named| named.url != *used))
     }
 
     /// Catches up with the store after each connection. Those that come meanwhile share the next look.
@@ -105,7 +80,7 @@ impl Shared {
         loop {
             self.connected.notified().await;
             // The event loop meets the same error, and logs it.
-            let _ = self.authority.state().await;
+            let _ = self.requests.authority.state().await;
         }
     }
 }

@@ -6,18 +6,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
-use sealbus_net::sys::LocalStream;
+use sealbus_model::SignerId;
 use sealbus_net::{FrameReader, FrameWriter};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 
-use super::limits::{HEARTBEAT_INTERVAL, MAX_REQUEST_BYTES, MAX_UNSENT_BYTES};
+use super::limits::{HEARTBEAT_INTERVAL, MAX_REQUEST_BYTES, MAX_UNSENT_BYTES, TRANSFER_LIMIT};
 use crate::authority::handle::Authority;
+use crate::authority::operator::OPERATOR;
 
-/// How long a client has to send its request, and to read each reply.
-const TRANSFER_LIMIT: Duration = Duration::from_secs(60);
 /// How long a client has to answer. It may have thousands of files to sync first.
 const ANSWER_LIMIT: Duration = Duration::from_secs(600);
 const MAX_ANSWER_BYTES: usize = 64 << 10;
@@ -65,7 +64,12 @@ impl Requester {
 
 /// Takes one request from `stream`, and returns once it has run. It runs to its end even if the client goes, so that no
 /// commit is cut short. Only dropping this future stops it.
-pub(super) async fn serve(stream: LocalStream, authority: Arc<Authority>, handler: RequestHandler) -> io::Result<()> {
+pub(super) async fn serve(
+    stream: impl AsyncRead + AsyncWrite,
+    operator: Option<SignerId>,
+    authority: Arc<Authority>,
+    handler: RequestHandler,
+) -> io::Result<()> {
     let (reader, writer) = tokio::io::split(stream);
     let (mut reader, mut writer) = (FrameReader::new(reader), FrameWriter::new(writer));
     writer.send(&[]).await?;
@@ -79,7 +83,7 @@ pub(super) async fn serve(stream: LocalStream, authority: Arc<Authority>, handle
             tokio::select! {
                 biased;
                 () = running.closed() => {}
-                () = handler(authority, request, requester) => {}
+                () = OPERATOR.scope(operator, handler(authority, request, requester)) => {}
             }
         })
     })?;

@@ -9,8 +9,8 @@ use sealbus_authority::NewDomain;
 use sealbus_node::Home;
 use tempfile::TempDir;
 
-use super::listener::MAX_RUNNING;
-use super::{RequestListener, Requester, nudge, send_request};
+use super::turns::MAX_RUNNING;
+use super::{RequestListener, Requester, Requests, nudge, send_request};
 use crate::authority::Authority;
 
 fn handle(authority: Arc<Authority>, request: Bytes, requester: Requester) -> LocalBoxFuture<'static, ()> {
@@ -28,9 +28,10 @@ async fn listening() -> (TempDir, Home, RequestListener) {
     let folder = tempfile::tempdir().unwrap();
     let home = Home::new(folder.path());
     let domain = NewDomain { domain: "acme".parse().unwrap(), listen: "127.0.0.1:0".into(), advertise: None };
-    let listener = RequestListener::bind(Authority::create(&home, domain, None).await.unwrap().into()).unwrap();
+    let requests = Arc::new(Requests::new(Authority::create(&home, domain, None).await.unwrap().into()));
+    let listener = RequestListener::bind(requests.clone()).unwrap();
     assert!(send_request(&home, b"early").await.is_err());
-    listener.open(handle);
+    requests.open(handle);
     (folder, home, listener)
 }
 

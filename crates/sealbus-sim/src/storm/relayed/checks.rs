@@ -35,6 +35,7 @@ impl RelayStorm<'_> {
         let state = self.world.state();
         let is_back = |revoked: &Revoked| match revoked {
             Revoked::Grant(number) => state.grants(Time::MIN).any(|grant| grant.id == *number),
+            Revoked::Node(node) => self.world.record_of(node).is_some(),
             Revoked::Member(member) => state.node_named(&name(member)).is_some(),
         };
         let back = self.revocations.iter().find(|(revoked, _)| is_back(revoked));

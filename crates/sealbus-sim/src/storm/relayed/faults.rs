@@ -5,6 +5,7 @@ use std::time::Duration;
 use sealbus_model::Bandwidth;
 use sealbus_proto::wire::snapshot::Expiry;
 
+use super::members::SPARE;
 use super::state::{AUDITOR, COLLUDER, LATECOMERS, READERS, RelayStorm};
 use crate::Attack;
 use crate::adversary::Adversary;
@@ -107,7 +108,7 @@ impl RelayStorm<'_> {
     /// Puts back a copy of a home. A publisher may then give a number twice, which is a notice. If a relay also hid the
     /// runs that the home has forgotten, no one would be left who knew of them.
     fn restore_home(&mut self, member: &'static str, copy: HomeCopy) {
-        if self.is_shut_out(member, &copy) {
+        if self.world.members[member].invite.is_some() || self.is_shut_out(member, &copy) {
             return;
         }
         if READERS.contains(&member) || (self.weakest == Guarantee::Complete && self.weaken_to(Guarantee::Complete)) {
@@ -162,7 +163,7 @@ impl RelayStorm<'_> {
         self.wake_all();
         self.lost_state.is_some().then(|| self.end_recovery());
         self.world.run_for(Duration::from_secs(3));
-        for reader in READERS.into_iter().chain(LATECOMERS) {
+        for reader in READERS.into_iter().chain(LATECOMERS).chain([SPARE]) {
             if self.world.expiry(reader) == Some(Expiry::Revoked) {
                 self.world.restart_member(reader);
             }

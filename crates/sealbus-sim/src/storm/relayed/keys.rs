@@ -48,7 +48,7 @@ impl RelayStorm<'_> {
 
     /// Checks that, after the calm, each node and its authority agree on its keys and its pad.
     pub(super) fn check_orders(&self) -> Result<(), String> {
-        let members = self.world.members.iter().filter(|(_, member)| !member.is_idle);
+        let members = self.world.members.iter().filter(|(_, member)| !member.is_idle && member.invite.is_none());
         let members = members.map(|(name, member)| (name, &member.agent));
         for (name, agent) in members.chain(self.world.relays.iter().map(|(name, relay)| (name, &relay.agent))) {
             let Some(record) = self.world.record_of(name).filter(|record| record.id == agent.identity.id) else {

@@ -3,6 +3,7 @@
 mod checks;
 mod faults;
 mod keys;
+mod members;
 mod outages;
 mod state;
 mod upkeep;
@@ -23,6 +24,7 @@ pub(super) fn run(seed: u64, report: &mut StormReport) -> Result<(), String> {
             _ => storm.inject_outage(),
         }
         (storm.world.rng().u8(..5) == 0).then(|| storm.replace_secrets());
+        (storm.world.rng().u8(..5) == 0).then(|| storm.change_a_member());
     }
     storm.quiesce();
     storm.check_orders()?;

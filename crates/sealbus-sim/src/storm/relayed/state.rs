@@ -9,6 +9,7 @@ use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Position, Selection};
 use sealbus_proto::wire::snapshot::PolicyHead;
 
+use super::members::{NEW_NODE, SPARE, STAFF};
 use crate::member::HomeCopy;
 use crate::names::is_foreign;
 use crate::storm::choices::pick;
@@ -75,6 +76,7 @@ pub(super) struct RelayStorm<'a> {
 pub(super) enum Revoked {
     Grant(u64),
     Member(&'static str),
+    Node(&'static str),
 }
 
 /// Earlier copies of a home, the relay's disk and the authority's database, for later faults to restore.
@@ -130,13 +132,15 @@ impl<'a> RelayStorm<'a> {
             storm.grant(reader, grant, true);
             (!is_foreign(reader)).then(|| storm.attach(reader));
         }
+        storm.world.grant_role(STAFF.0, Action::Subscribe, crate::scope(STAFF.1, ""));
+        storm.world.add_node(SPARE);
         let wrong = pick(storm.world.rng(), &[&READERS[..], &PUBLISHERS[..2]].concat());
         let years = storm.world.rng().i64(-60..60);
         storm.world.step_clock(wrong, years * 365 * 86_400);
         storm.world.restart_member(wrong);
         storm.note("wrong clock", (wrong, years));
         storm.world.run_for(Duration::from_secs(4));
-        READERS.into_iter().for_each(|reader| storm.subscribe(reader));
+        READERS.into_iter().chain([SPARE]).for_each(|reader| storm.subscribe(reader));
         storm
     }
 
@@ -214,10 +218,9 @@ impl<'a> RelayStorm<'a> {
     pub(super) fn follow_grants(&mut self) {
         for state in self.world.authority.commits.replace(Vec::new()).into_iter().flatten() {
             let policy = state.stream(self.world.stream.0).expect("the stream").policy;
-            let in_force: Vec<_> = state.grants(Time::MIN).filter_map(|grant| self.grants.get(&grant.id)).collect();
-            for reader in READERS.into_iter().chain(LATECOMERS).chain([AUDITOR, COLLUDER]) {
-                let own = in_force.iter().filter(|(holder, _)| *holder == reader).map(|(_, grant)| grant.clone());
-                self.model.set_grants(reader, policy, own.collect());
+            let new_node = self.world.members.contains_key(NEW_NODE).then_some(NEW_NODE);
+            for reader in READERS.into_iter().chain(LATECOMERS).chain([AUDITOR, COLLUDER, SPARE]).chain(new_node) {
+                self.model.set_grants(reader, policy, self.grants_of(reader, &state));
             }
         }
     }
@@ -272,6 +275,11 @@ impl RelayStorm<'_> {
     pub(super) fn add_publisher(&mut self) {
         self.follow_grants();
         let (publisher, before) = (PUBLISHERS[self.publishers.len()], self.grant_numbers());
+        // A node in memory leaves no word of a run that its authority missed, so it is in no storm whose relays lie.
+        if publisher != LIMITED && !self.may_lose() && !self.world.authority.is_down() && self.world.rng().bool() {
+            self.world.add_container(publisher);
+            self.note("reusable invite", publisher);
+        }
         self.world.grant(
             publisher,
             Action::Publish,

@@ -26,7 +26,7 @@ impl RelayStorm<'_> {
             }
             5 | 6 if reader != AUDITOR && self.model.has_grant(reader) => {
                 let who = Principal::Member(name(reader));
-                self.narrow(|world| world.change(|draft, _| draft.revoke_grants_of(&who, None).map(drop)));
+                self.narrow(|world| world.try_change(|draft, _| draft.revoke_grants_of(&who, None).map(drop)));
                 self.note("revoked reader", (reader, self.policy()));
             }
             7 => {

@@ -41,19 +41,23 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
             format!("--resume needs a regular file, and {} is not one", source.name),
         ));
     }
+    if publish.resume && home.is_in_memory() {
+        return Err(Failure::new(Exit::BadInput, "--resume needs a home on a disk, and a node in memory has no past"));
+    }
     let options = publish.spool.into_iter().fold(ClientOptions::default(), ClientOptions::spool);
-    let client = publish.port.apply_to(Client::open_with(home.path(), options).await?);
+    let client = publish.port.apply_to(Client::internal_open(home.clone(), options).await?);
     let mut tracker = ResumeTracker::new(home, &publish.stream, source.file.as_ref().map(|(path, _)| path.as_path()))?;
     if publish.resume {
         tracker.resume(&client, &publish.stream).await?;
     }
-    let (lease, name) = (home.lease()?, StreamName::parse_in(&publish.stream, home.identity()?.name.domain())?);
+    let name = StreamName::parse_in(&publish.stream, home.identity()?.name.domain())?;
     let mut log_room = None;
-    if let Some(access) = lease.as_ref().and_then(|lease| lease.snapshot.stream_named(&name)) {
+    if let Some(access) = client.internal_agent().snapshot().stream_named(&name) {
         log_room = Some(access.stream.retention).filter(|kept| !kept.time.is_zero()).and_then(|kept| kept.cap());
         input::check_shares(&publish.input.shares, &access.stream)?;
         source.require_cells(&access.stream);
         if publish.spool.is_none()
+            && !home.is_in_memory()
             && let Ok(events @ 1..) =
                 home.spooled_events(access.stream.id).inspect_err(|error| say!("warning: {error}"))
         {

@@ -29,8 +29,12 @@ impl Rejects {
 
     pub(super) fn add(&mut self, source: &str, bad: &BadRecord, heading: &[u8]) -> Result<(), Failure> {
         self.count += 1;
-        if self.count <= MAX_WARNINGS {
+        // A node in memory has nowhere to set them aside, so it names every one.
+        if self.count <= MAX_WARNINGS || self.home.is_in_memory() {
             say!("warning: skipped {}", describe_bad(source, bad));
+        }
+        if self.home.is_in_memory() {
+            return Ok(());
         }
         let heading = if self.count == 1 && !heading.is_empty() { [heading, b"\n"].concat() } else { Vec::new() };
         Ok(self.home.with_file(&self.name, |path| {
@@ -44,7 +48,7 @@ impl Rejects {
 
     /// Says where the bad lines are, and returns how many there were.
     pub(super) fn finish(self) -> u64 {
-        if self.count > 0 {
+        if self.file.is_some() {
             say!("set {} aside in {}", counted(self.count, "bad line"), self.home.path().join(self.name).display());
         }
         self.count

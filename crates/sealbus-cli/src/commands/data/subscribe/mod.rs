@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use committer::Committer;
 use futures_util::FutureExt;
-use sealbus::{Client, Delivery, Notice, StartAt, SubscribeOptions, Subscription};
+use sealbus::{Client, ClientOptions, Delivery, Notice, StartAt, SubscribeOptions, Subscription};
 use sealbus_formats::{EventOrigin, EventWriter, OutputFormat, WriteError};
 use sealbus_net::sys::reader_gone;
 use sealbus_node::Home;
@@ -47,7 +47,11 @@ pub(crate) async fn run(home: &Home, flags: Subscribe) -> Result<(), Failure> {
     if flags.no_follow {
         options = options.stop_at_end();
     }
-    let subscription = flags.port.apply_to(Client::open(home.path()).await?).subscribe(&flags.stream, options).await?;
+    let subscription = flags
+        .port
+        .apply_to(Client::internal_open(home.clone(), ClientOptions::default()).await?)
+        .subscribe(&flags.stream, options)
+        .await?;
     let mut stop = StopSignal::listen()?;
     if subscription.has_earlier_events() && flags.from == StartAt::Now {
         say!("note: {} has earlier events that you may read; --from start shows them", flags.stream);

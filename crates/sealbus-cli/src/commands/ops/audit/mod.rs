@@ -7,22 +7,26 @@ use std::io::{self, BufWriter, Write};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use sealbus_authority::audit::AuditEntry;
+use sealbus_authority::audit::{AuditEntry, Fact};
 use sealbus_model::{Principal, StreamName, Time};
 use sealbus_node::Home;
 use serde_json::json;
 use source::AuditReader;
 
+pub(crate) use self::source::send_log;
 use crate::args::{AuditCommand, Period};
 use crate::failure::{Exit, Failure};
 use crate::report::{self, when};
 use crate::terminal::{escape_controls, print_events};
 
-pub(crate) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: AuditCommand) -> Result<(), Failure> {
+pub(crate) async fn run(
+    home: impl AsyncFnOnce() -> Result<Home, Failure>,
+    command: AuditCommand,
+) -> Result<(), Failure> {
     match command {
-        AuditCommand::Log { stream, who, period, source } => {
+        AuditCommand::Log { stream, who, by, period, source } => {
             let period = span(&period)?.unwrap_or(Time::MIN..=Time::MAX);
-            list(AuditReader::open(home, &source).await?, stream, who, period, source.json.json).await
+            list(AuditReader::open(home, &source).await?, stream, [who, by], period, source.json.json).await
         }
         AuditCommand::Who { stream, field, period, source } => {
             who::answer(
@@ -51,12 +55,12 @@ pub(crate) async fn run(home: impl FnOnce() -> Result<Home, Failure>, command: A
             )
         }
         AuditCommand::Head => {
-            let log = AuditReader::in_home(&home()?).await?;
+            let log = AuditReader::in_home(&home().await?).await?;
             let line = json!(log.head);
             log.read(|_| Ok(())).await?;
             Ok(writeln!(io::stdout(), "{line}")?)
         }
-        AuditCommand::Export => export(&home()?).await,
+        AuditCommand::Export => export(&home().await?).await,
     }
 }
 
@@ -72,25 +76,32 @@ fn span(Period { on, from, to }: &Period) -> Result<Option<RangeInclusive<Time>>
 async fn list(
     log: AuditReader,
     stream: Option<String>,
-    who: Option<String>,
+    [who, by]: [Option<String>; 2],
     period: RangeInclusive<Time>,
     as_json: bool,
 ) -> Result<(), Failure> {
     let domain = log.head.domain.clone();
     let stream = stream.map(|stream| StreamName::parse_in(&stream, &domain)).transpose()?;
     // A name with no domain is a node's of this one, or a whole other domain's.
-    let names =
-        who.map(|who| Principal::parse_in(&who, &domain).map(|principal| [principal.to_string(), who])).transpose()?;
+    let spellings = |name: String| Principal::parse_in(&name, &domain).map(|principal| [principal.to_string(), name]);
+    let (who, by) = (who.map(spellings).transpose()?, by.map(spellings).transpose()?);
+    let is_among = |names: &Option<[String; 2]>, name: &Option<String>| {
+        names.as_ref().is_none_or(|names| name.as_ref().is_some_and(|name| names.contains(name)))
+    };
+    let own_suffix = format!("@{domain}");
     let (mut out, mut has_found) = (BufWriter::new(io::stdout()), false);
     let print = |entry: AuditEntry| {
         let is_wanted = period.contains(&entry.time.0)
             && (stream.is_none() || entry.fact.stream == stream)
-            && names.as_ref().is_none_or(|names| entry.fact.who.as_ref().is_some_and(|who| names.contains(who)));
+            && is_among(&who, &entry.fact.who)
+            && is_among(&by, &entry.fact.by);
         has_found |= is_wanted;
         let line = || match as_json {
             true => json!(entry).to_string(),
             false => {
-                format!("{:>6}  {}  {:<11}  {}", entry.number, when(entry.time.0), entry.fact.kind, entry.fact.text)
+                let Fact { kind, by, text, .. } = &entry.fact;
+                let by = by.as_deref().map_or("-", |by| by.strip_suffix(&own_suffix).unwrap_or(by));
+                format!("{:>6}  {}  {kind:<11}  {by:<10}  {text}", entry.number, when(entry.time.0))
             }
         };
         Ok(is_wanted.then(line).iter().try_for_each(|line| writeln!(out, "{}", escape_controls(line, false)))?)

@@ -1,10 +1,11 @@
-//! Reading a log, from the database or from an export. Every entry is checked as it is read.
+//! Reading a log, from the database, from its server or from an export. Every entry is checked as it is read.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use sealbus_authority::State;
 use sealbus_authority::audit::{AuditEntry, Head, LogVerifier, VerifyError};
 use sealbus_crypto::Digest;
@@ -12,9 +13,12 @@ use sealbus_node::Home;
 use sealbus_server::authority::Authority;
 
 use crate::args::AuditSource;
+use crate::caller;
+use crate::caller::exchange::{Exchange, Operator};
 use crate::failure::{Exit, Failure};
 
 const MAX_LINE_BYTES: u64 = 32 << 20;
+const PAGE_BYTES: usize = 1 << 20;
 
 /// A reader of an audit log, with the signed heads that it must match.
 pub(super) struct AuditReader {
@@ -27,12 +31,14 @@ pub(super) struct AuditReader {
 /// Where an audit log's entries come from.
 enum AuditOrigin {
     Store(Authority, Arc<State>),
+    /// The server, which sends an operator pages of entries.
+    Server(Exchange),
     Export(BufReader<File>),
 }
 
 impl AuditReader {
     pub(super) async fn open(
-        home: impl FnOnce() -> Result<Home, Failure>,
+        home: impl AsyncFnOnce() -> Result<Home, Failure>,
         flags: &AuditSource,
     ) -> Result<Self, Failure> {
         let earlier = flags.heads.iter().map(|path| Ok(open_export(path)?.0)).collect::<Result<_, Failure>>()?;
@@ -40,11 +46,18 @@ impl AuditReader {
             Some(path) => {
                 open_export(path).map(|(head, rest)| Self { head, earlier, origin: AuditOrigin::Export(rest) })
             }
-            None => Ok(Self { earlier, ..Self::in_home(&home()?).await? }),
+            None => Ok(Self { earlier, ..Self::in_home(&home().await?).await? }),
         }
     }
 
     pub(super) async fn in_home(home: &Home) -> Result<Self, Failure> {
+        if !Authority::is_in(home) {
+            let mut exchange = Operator::connect(home).await?.fetch().await?;
+            let head: String = exchange.expect().await?;
+            let head =
+                serde_json::from_str(&head).map_err(|error| Failure::new(Exit::Other, error).at("the log's head"))?;
+            return Ok(Self { head, earlier: Vec::new(), origin: AuditOrigin::Server(exchange) });
+        }
         let authority = Authority::open(home).await?;
         let state = authority.state().await?;
         let head = state.audit_head().expect("a domain is not loaded without one").clone();
@@ -86,6 +99,11 @@ impl AuditReader {
                     visit(&entry.line)?;
                 }
             }
+            AuditOrigin::Server(mut exchange) => {
+                while let Some(page) = exchange.next::<Vec<Bytes>>().await? {
+                    page.iter().try_for_each(|line| visit(line))?;
+                }
+            }
             AuditOrigin::Export(mut file) => {
                 while let Some(line) = next_line(&mut file)? {
                     visit(&line)?;
@@ -94,6 +112,22 @@ impl AuditReader {
         }
         Ok(())
     }
+}
+
+/// Sends an operator the head and then the entries, which it verifies itself.
+pub(crate) async fn send_log(authority: &Authority) -> Result<(), Failure> {
+    let state = authority.state().await?;
+    caller::send(&serde_json::json!(state.audit_head()).to_string()).await?;
+    let (mut log, mut page, mut bytes) = (authority.audit_log(&state), Vec::<Bytes>::new(), 0);
+    while let Some(entry) = log.next().await? {
+        bytes += entry.line.len();
+        page.push(entry.line);
+        if bytes >= PAGE_BYTES {
+            caller::send(&std::mem::take(&mut page)).await?;
+            bytes = 0;
+        }
+    }
+    caller::send(&page).await
 }
 
 fn open_export(path: &Path) -> Result<(Head, BufReader<File>), Failure> {

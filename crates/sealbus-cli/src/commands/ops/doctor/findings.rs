@@ -1,6 +1,7 @@
 //! The results of `doctor`'s checks, and their report.
 
 use sealbus_node::{AgentError, IN_RECOVERY, KEYS_LOST};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::failure::{Exit, Failure};
@@ -15,7 +16,7 @@ pub(super) const FIX_THE_EVENTS: &str =
 
 /// What a finding is about. Where several checks fail, the first in this order is named as the cause, since it explains
 /// the others or needs fixing anyway.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Check {
     Lease,
     Grant,
@@ -29,7 +30,7 @@ pub(super) enum Check {
 }
 
 /// How a check turned out.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Outcome {
     Ok,
     Warning,
@@ -37,6 +38,7 @@ enum Outcome {
 }
 
 /// The result of one check. Its remedy is empty if it needs none.
+#[derive(Serialize, Deserialize)]
 struct Finding {
     check: Check,
     outcome: Outcome,
@@ -45,7 +47,7 @@ struct Finding {
 }
 
 /// The results of all the checks so far, in order.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Findings(Vec<Finding>);
 
 impl Findings {
@@ -72,6 +74,10 @@ impl Findings {
 
     fn add(&mut self, check: Check, outcome: Outcome, detail: impl ToString, remedy: impl ToString) {
         self.0.push(Finding { check, outcome, detail: detail.to_string(), remedy: remedy.to_string() });
+    }
+
+    pub(super) fn extend(&mut self, more: Self) {
+        self.0.extend(more.0);
     }
 
     pub(super) fn has_fault(&self, check: Check) -> bool {

@@ -6,12 +6,15 @@ mod sample;
 mod stream;
 
 use findings::{Check, Findings};
-use sealbus::Client;
+use sealbus::{Client, ClientOptions};
 use sealbus_model::{StreamName, View};
 use sealbus_node::{Agent, AgentError, Home};
 use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_server::authority::Authority;
 
 use crate::args::Doctor;
+use crate::caller;
+use crate::caller::exchange::Operator;
 use crate::failure::Failure;
 use crate::values;
 
@@ -29,11 +32,16 @@ pub(crate) async fn run(home: &Home, flags: Doctor) -> Result<(), Failure> {
                     let record = state.as_ref().and_then(|state| state.stream_named(&name));
                     let views = record.into_iter().flat_map(|record| record.readings().map(|(.., granted)| granted));
                     let grants = View::new(views.filter(|view| !view.is_full()).flat_map(View::scopes).cloned());
-                    let client = Client::open(home.path()).await?;
+                    let client = Client::internal_open(home.clone(), ClientOptions::default()).await?;
                     stream::examine(&client, &name, filter.as_ref(), grants.scopes(), &mut findings).await;
                 }
                 Some(name) => node::examine_assignment(&agent, &name, &mut findings),
                 None => {}
+            }
+            if let Some(operator) = agent.check_link().ok().and_then(|()| Operator::of(agent).ok()) {
+                let mut exchange = operator.fetch().await?;
+                findings.extend(exchange.expect().await?);
+                exchange.finish().await?;
             }
         }
         Err(error @ AgentError::Unreachable { .. }) => findings.unreachable_authority(&error),
@@ -44,4 +52,12 @@ pub(crate) async fn run(home: &Home, flags: Doctor) -> Result<(), Failure> {
     }
     state.iter().for_each(|state| node::examine_authority(state, name.as_ref(), &mut findings));
     findings.report(flags.json.json)
+}
+
+/// Sends an operator the findings that only the authority has.
+pub(crate) async fn send_findings(authority: &Authority, stream: Option<String>) -> Result<(), Failure> {
+    let (state, mut findings) = (authority.state().await?, Findings::default());
+    let name = stream.map(|stream| StreamName::parse_in(&stream, state.domain())).transpose()?;
+    node::examine_authority(&state, name.as_ref(), &mut findings);
+    caller::send(&findings).await
 }

@@ -107,14 +107,14 @@ fn describe_pads(state: &State) -> (Value, String) {
     nodes.sort_by_key(|node| &node.name);
     for node in &nodes {
         pads::warn_if_low(&node.name, &node.link);
-        keys::pending_step(node).inspect(|step| say!("warning: {} {step}", node.name.local()));
+        keys::pending_step(node).inspect(|step| say!("warning: {} {step}", names::label(node)));
     }
-    let row = |Node { name, link, .. }: &Node| {
+    let row = |node @ Node { link, .. }: &Node| {
         let target = if link.is_refilling { "a new pad" } else { "the next key" };
         let switching = (!link.is_settled).then(|| format!("switching to {target}, with {}", link.intended_module));
         let notes = switching.into_iter().chain(link.is_low.then(|| "running out".into()));
         let (generation, module) = (link.generation.to_string(), link.keys.module.to_string());
-        [name.local().into(), generation, link.switches_left.to_string(), module, or_dash(notes)]
+        [names::label(node), generation, link.switches_left.to_string(), module, or_dash(notes)]
     };
     let text =
         table(["PAD OF", "GENERATION", "SWITCHES LEFT", "LINK MODULE", "NOTE"], nodes.iter().map(|node| row(node)));
@@ -124,8 +124,7 @@ fn describe_pads(state: &State) -> (Value, String) {
 fn describe_alarms(state: &State) -> (Value, String) {
     let mut alarms: Vec<_> = state.alarms().collect();
     alarms.sort_by_key(|(_, alarm)| alarm.first_at);
-    let rows =
-        alarms.iter().map(|(node, alarm)| [node.name.local().into(), when(alarm.last_at), alarm.cause.to_string()]);
+    let rows = alarms.iter().map(|(node, alarm)| [names::label(node), when(alarm.last_at), alarm.cause.to_string()]);
     (alarms_json(state), table(["ALARM AT", "LAST RAISED", "WHAT"], rows))
 }
 
@@ -173,9 +172,10 @@ fn process(state: &State, presence: &Presence) -> Option<(Value, [String; 4])> {
         }))
         .chain(relaying.iter().map(|name| format!("relaying {name}")));
     let link = if presence.is_connected { "connected" } else { "lost" };
-    let row = [node.name.local().into(), link.into(), when(presence.leased_at), or_dash(doing)];
+    let row = [names::label(node), link.into(), when(presence.leased_at), or_dash(doing)];
     let json = json!({
-        "name": node.name.local(), "connected": presence.is_connected, "leased_at": presence.leased_at.to_string(),
+        "name": node.name.local(), "node": presence.signer_id().id().to_string(),
+        "connected": presence.is_connected, "leased_at": presence.leased_at.to_string(),
         "publishing": presence.report.publishing.iter().map(run_json).collect::<Vec<_>>(), "subscribing": subscribing,
         "opening": opening, "relaying": relaying,
     });

@@ -3,7 +3,7 @@
 mod authority;
 mod node;
 
-use sealbus_node::{Agent, Home};
+use sealbus_node::Agent;
 use sealbus_proto::pad::ParentLink;
 use sealbus_server::authority::Authority;
 use serde_json::Value;
@@ -15,10 +15,10 @@ use crate::failure::Failure;
 use crate::report::{self, counted};
 
 /// `status` in the home of a member, a relay or a broker.
-pub(crate) async fn of_node(home: &Home, as_json: bool) -> Result<(), Failure> {
-    let agent = Agent::start(home.clone()).await?;
+pub(crate) async fn of_node(agent: &Agent, as_json: bool) -> Result<(), Failure> {
+    let home = agent.home();
     let ((mut json, mut sections), (peers, tables)) =
-        (node::describe(&agent, &ParentLink::new(home.pad()?)), mesh::of_member(&agent).await);
+        (node::describe(agent, &ParentLink::new(home.pad()?)), mesh::of_member(agent).await);
     let (snapshot, domain) = (agent.snapshot(), agent.identity().name.domain());
     let granted = |id| snapshot.stream(id).filter(|access| access.publish.is_some());
     let (spools, waiting) =

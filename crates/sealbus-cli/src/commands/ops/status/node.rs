@@ -27,13 +27,20 @@ pub(super) fn describe(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) 
     let pad = &LinkSummary::of(pad);
     pads::warn_if_low(&identity.name, pad);
     let keys = identity.public_keys().fingerprint();
+    let node = identity.signer_id().id();
     let ends = |time: Time| format!("{}{}", when(time), if time <= now { " (ended)" } else { "" });
     let mut head = format!(
-        "{:<13}{}{}\nroles        {}\nauthority    {reach}\ncertificate  until {}\nroot         {algorithm} {:.16}\n\
+        "{:<13}{}{}\nnode         {node}\nroles        {}\nauthority    {reach}\ncertificate  until {}\nroot         {algorithm} {:.16}\n\
          link         generation {}, module {}; switches left: {}\nfingerprint  {keys}\n",
         identity.kind,
         identity.name,
-        if config.revoked { " (revoked)" } else { "" },
+        if config.revoked {
+            " (revoked)"
+        } else if config.is_operator {
+            " (an operator)"
+        } else {
+            ""
+        },
         or_dash(&roles),
         ends(config.certificate.expires_at),
         or_dash(&root),
@@ -91,7 +98,7 @@ pub(super) fn describe(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) 
         config.neighbours.iter().map(|neighbour| neighbour.name.seen_from(identity.name.domain())).collect();
     let json = json!({
         "domain": identity.name.domain(), "name": identity.name.local(), "kind": identity.kind.to_string(),
-        "roles": roles,
+        "roles": roles, "node": node.to_string(), "operator": config.is_operator,
         "revoked": config.revoked, "authority_reached": link.is_ok(), "streams": streams,
         "certificate_expires": config.certificate.expires_at.to_string(),
         "root": { "algorithm": algorithm.to_string(), "fingerprint": root }, "pad": pads::link_json(pad),

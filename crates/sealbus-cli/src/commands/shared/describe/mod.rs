@@ -7,6 +7,7 @@ pub(crate) mod keys;
 pub(crate) mod logs;
 pub(crate) mod mesh;
 pub(crate) mod network;
+pub(crate) mod nodes;
 pub(crate) mod pads;
 pub(crate) mod partners;
 pub(crate) mod roots;

@@ -24,6 +24,7 @@ pub(crate) fn link_json(link: &LinkSummary) -> Value {
 pub(crate) fn to_json(node: &Node) -> Value {
     let mut json = link_json(&node.link);
     json["name"] = node.name.local().into();
+    json["id"] = node.id.to_string().into();
     json["refilling"] = node.link.is_refilling.into();
     json["switching_to"] = (!node.link.is_settled).then(|| node.link.intended_module.to_string()).into();
     json

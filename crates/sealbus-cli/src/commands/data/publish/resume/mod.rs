@@ -49,7 +49,7 @@ struct Fingerprint {
 /// A record of one file's progress as it is published, which also skips what earlier runs have published.
 pub(super) struct ResumeTracker {
     home: Home,
-    /// The file in the home that holds the progress. `None` for a pipe, or if another process is keeping it.
+    /// The file in the home that holds the progress. `None` for a pipe, in memory, or if another process is keeping it.
     record: Option<String>,
     /// The file in which release 0.1.0 kept it, for every stream of this name in any domain.
     legacy: Option<String>,
@@ -70,6 +70,7 @@ impl ResumeTracker {
     /// Takes the lock on the file's progress. Another process may then publish the same file, but not resume it.
     pub(super) fn new(home: &Home, stream: &str, file: Option<&Path>) -> Result<Self, Failure> {
         let name = StreamName::parse_in(stream, home.identity()?.name.domain())?;
+        let file = file.filter(|_| !home.is_in_memory());
         let record_of = |stream: &str| {
             file.map(|path| {
                 format!("resume/{:.32}", digest(&[stream.as_bytes(), b"\0", path.as_os_str().as_encoded_bytes()]))
