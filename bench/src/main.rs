@@ -4,6 +4,7 @@ mod broker;
 mod ceiling;
 mod changes;
 mod compare;
+mod containers;
 mod devices;
 mod drive;
 mod failover;
@@ -124,6 +125,7 @@ enum Part {
     Delays,
     Mqtt,
     Phasors,
+    Containers,
     Changes,
     Idle,
     Fleet,
@@ -212,6 +214,7 @@ fn measure(part: Part, arguments: &Arguments, runtime: &tokio::runtime::Runtime)
         Part::Mqtt => runtime.block_on(mqtt::measure(sealbus, *rounds))?,
         Part::Phasors => phasors::measure(sealbus)?,
         Part::Changes => runtime.block_on(changes::measure(sealbus))?,
+        Part::Containers => containers::measure(sealbus)?,
         Part::Idle => runtime.block_on(idle::measure(sealbus))?,
         Part::Fleet => runtime.block_on(fleet::measure(sealbus, arguments.fleet, arguments.baseline.as_deref()))?,
         Part::Failover => failover::measure(sealbus, *rounds)?,

@@ -322,7 +322,8 @@ impl World {
     pub fn exit(&mut self, member: &str) {
         self.end_run(member);
         self.run_until(Duration::from_millis(500), |world| !world.members[member].is_publishing());
-        self.run_for(Duration::from_millis(30));
+        // `pub` also waits for the authority's answer. A home may do without, since it reports its runs again.
+        self.run_for(Duration::from_millis(if self.members[member].invite.is_some() { 250 } else { 30 }));
         self.restart_member(member);
         self.member(member).is_idle = true;
     }

@@ -15,6 +15,10 @@ fn a_list_invites_everyone_or_nobody() {
         ("device,role\ra,x\rb,y\ra,z\r", "line 4: a is also on line 2"),
         ("sep=;\r\nname;role\r\na;x\r\na;y\r\n", "line 4: a is also on line 3"),
         ("Role,name\nnorth,a\n", "line 1: the first column has roles"),
+        ("name,role,site\na,x,north\n", "line 1: the column site is neither"),
+        ("name,attr.site\na,north,east\n", "line 2: it has a cell under no heading"),
+        ("name,attr.site,attr.site\na,north,east\n", "line 1: two columns"),
+        ("attr.site,name\nnorth,a\n", "line 1: the first column has an attribute"),
         ("meter 8,north\n", "line 1"),
         ("a,north\n\"b,south\n", "line 2: a quote is opened and never closed"),
         ("# nobody\n\"# not even, if quoted\",\n", "names nobody"),
@@ -46,4 +50,17 @@ fn a_list_invites_everyone_or_nobody() {
     domain.admin("invite --from list --out again").says("replaces 1 earlier invite");
     domain.run("meter-1", "join invites/meter-1.invite", 3);
     domain.run("meter-1", "join again/meter-1.invite", 0);
+}
+
+#[test]
+fn a_column_gives_an_attribute() {
+    let domain = Domain::serving("");
+    domain.write("list", "\u{feff}Name;attr.site;Role;attr.bed\r\na;\"North; #2, east\";x y;007\r\nb;;;\r\n;;;\r\n");
+    domain.admin("invite --from list --out invites --attr site=none");
+    let [a, b] = ["a", "b"].map(|name| domain.admin(&format!("member show {name} --json")).json());
+    assert_eq!(a["attributes"], serde_json::json!({ "site": "North; #2, east", "bed": "007" }));
+    assert_eq!(
+        (a["roles"].to_string(), b["attributes"].to_string()),
+        (r#"["x","y"]"#.into(), r#"{"site":"none"}"#.into())
+    );
 }

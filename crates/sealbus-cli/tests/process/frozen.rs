@@ -90,6 +90,15 @@ fn works(domain: Domain) {
     domain.admin("grant carol subscribe s");
     domain.publish("alice", &numbered(5..6));
     assert_eq!(domain.history("carol"), numbered(5..6));
+
+    domain.admin("member set carol --operator yes");
+    domain.run("carol", "invite bob --node --out spare.invite", 0);
+    domain.run("spare", "join spare.invite", 0);
+    assert_eq!(domain.history("spare"), numbered(1..6));
+    domain.run("carol", "audit verify", 0);
+    let log = domain.run("carol", "audit log --json", 0).stdout;
+    let makers = Vec::from_iter(log.lines().map(|line| line.contains("\"by\":")));
+    assert!(!makers[0] && makers.is_sorted() && log.contains("\"by\":\"carol@frozen\""), "{log}");
 }
 
 fn is_restored(domain: Domain) {

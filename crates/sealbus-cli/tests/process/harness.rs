@@ -211,6 +211,22 @@ impl Domain {
         );
     }
 
+    /// Makes a reusable invite, with which every command in the home of that name then joins.
+    pub(crate) fn enrol_in_memory(&self, name: &str, flags: &str) {
+        self.admin(&format!("invite {name} --reusable --out {name}.reusable {flags}"));
+    }
+
+    /// Gives a member one more node, in `home`, and returns its id.
+    pub(crate) fn add_node(&self, member: &str, home: &str) -> String {
+        self.admin(&format!("invite {member} --node --out {home}.invite"));
+        self.run(home, &format!("join {home}.invite"), 0);
+        self.node_id(home)
+    }
+
+    pub(crate) fn node_id(&self, home: &str) -> String {
+        self.run(home, "status --node --json", 0).json()["node"].as_str().unwrap().into()
+    }
+
     pub(crate) fn enrol(&self, name: &str, flags: &str) {
         self.admin(&format!("invite {name} --out {name}.invite {flags}"));
         self.run(name, &format!("join {name}.invite"), 0);
@@ -256,7 +272,8 @@ impl Domain {
         let words = words.skip(usize::from(alone.is_some()));
         let program: Vec<&str> = entering.chain([alone.as_deref().unwrap_or(env!("CARGO_BIN_EXE_sealbus"))]).collect();
         let mut command = Command::new(program[0]);
-        let clock = self.path(&format!("{home}.clock"));
+        let (clock, invite) = (self.path(&format!("{home}.clock")), self.path(&format!("{home}.reusable")));
+        command.env("SEALBUS_INVITE", if invite.exists() { invite } else { PathBuf::new() });
         if clock.exists() {
             let folders = fs::read_dir("/usr/lib").unwrap().flatten();
             let library =

@@ -27,9 +27,15 @@ fn assert_shown(command: &str, printed: &str, shown: &str) {
 
 /// Runs the commands in a page's `console` blocks. There a command follows `$ `, and its standard output follows it.
 /// `check` is given each command that ends, what it printed, and what the page shows.
-fn run(page: &str, domain: &Domain, mut check: impl FnMut(&str, &str, &str)) {
+fn run(page: &str, domain: &Domain, check: impl FnMut(&str, &str, &str)) {
+    run_edited(page, domain, str::to_owned, check);
+}
+
+/// The same, after `edit` has changed the page's text.
+fn run_edited(page: &str, domain: &Domain, edit: fn(&str) -> String, mut check: impl FnMut(&str, &str, &str)) {
     let mut servers = Vec::new();
-    let text = fs::read_to_string(docs().join(page)).unwrap().replace("127.0.0.1", &domain.host).replace("\\\n", "");
+    let text =
+        edit(&fs::read_to_string(docs().join(page)).unwrap()).replace("127.0.0.1", &domain.host).replace("\\\n", "");
     let blocks = text.split("```console").skip(1).map(|rest| rest.split_once("```").unwrap().0);
     let steps: Vec<&str> = blocks.flat_map(|block| block.split("\n$ ").skip(1)).collect();
     assert!(steps.len() >= 10);
@@ -72,6 +78,34 @@ fn fits(printed: &str, expected: &str) -> bool {
 #[test]
 fn a_newcomer_gets_started() {
     follow("getting-started.md");
+}
+
+/// The authority has a home of its own, in which only the server, the operator's invite and the backup key are made.
+#[test]
+fn an_operator_gets_started_from_another_home() {
+    let edit = |page: &str| {
+        let enrolment = "$ sealbus --home authority serve &\n\
+            $ sealbus --home authority invite dana --operator --out dana.invite\n\
+            $ sealbus --home authority backup key.backup --new-key acme.key\n\
+            $ sealbus join dana.invite\n\
+            $ sealbus stream add weather\n\
+            $ sealbus grant dana publish weather > /dev/null\n\
+            $ sealbus grant dana subscribe weather > /dev/null\n";
+        (page.replace("$ sealbus init", "$ sealbus --home authority init"))
+            .replace("first.backup --new-key acme.key", "first.backup")
+            .replace("$ sealbus serve &\n$ sealbus stream add weather\n", enrolment)
+            .replace("admin\nbob\n", "admin\nbob\ndana\n")
+    };
+    let domain = Domain::empty();
+    run_edited("getting-started.md", &domain, edit, assert_shown);
+    let log = domain.run("authority", "audit log --by dana", 0).stdout;
+    assert!(log.contains("bob@acme was revoked") && !domain.path(".sealbus/authority.db").exists(), "{log}");
+    domain.run("restored", "restore first.backup --key acme.key", 0);
+}
+
+#[test]
+fn a_team_runs_many_nodes_and_containers() {
+    follow("members.md");
 }
 
 #[test]

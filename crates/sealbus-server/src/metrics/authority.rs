@@ -1,5 +1,7 @@
 //! An authority's metrics, which cover its whole domain.
 
+use std::collections::BTreeSet;
+
 use sealbus_authority::State;
 use sealbus_model::Time;
 
@@ -13,7 +15,8 @@ pub(super) async fn read(authority: &Authority, traffic: &TrafficLog, scrape: &m
     };
     let connected = presence.iter().filter(|one| one.is_connected).count() as u64;
     scrape.gauge("connected_processes", "Processes with a link to the authority.", &[], connected);
-    scrape.gauge("members", "Members that are not revoked.", &[], state.members().count() as u64);
+    let members = BTreeSet::from_iter(state.members().map(|node| node.member_id()));
+    scrape.gauge("members", "Members that are not revoked.", &[], members.len() as u64);
     scrape.gauge("alarms", "Alarms that have not been cleared.", &[], state.alarms().count() as u64);
     let low = state.linked_nodes().filter(|node| node.link.is_low).count() as u64;
     scrape.gauge("low_pads", "Nodes whose pads are running out.", &[], low);

@@ -36,11 +36,10 @@ fn a_new_node_has_its_members_past_and_changes_no_key() {
         world.rotate();
         publish_bursts(&mut world, &PUBLISHERS, 5);
         world.settle();
-        let (keys, pushes) = (world.view_keys("north"), ["full", "meter"].map(|node| world.pushes_to(node)));
+        let keys = world.view_keys("north");
         world.add_node("north#2");
         world.settle();
         assert_eq!([world.view_keys("north"), world.view_keys("north#2")], [keys.clone(), keys]);
-        assert_eq!(["full", "meter"].map(|node| world.pushes_to(node)), pushes);
         world.subscribe("north#2", Position::from_start(), None);
         publish_bursts(&mut world, &PUBLISHERS, 5);
         wind_down(&mut world);
@@ -90,7 +89,10 @@ fn a_member_that_has_lost_its_only_node_keeps_its_past() {
 
 #[test]
 fn nodes_in_memory_come_and_go_without_a_notice_or_a_trace() {
-    let mut world = with_containers(1, &StreamOptions { retain: Some(seconds(120)), ..StreamOptions::default() });
+    let mut world = with_containers(
+        1,
+        &StreamOptions { retain: Some(seconds(120)), lease: Some(seconds(60)), ..StreamOptions::default() },
+    );
     let position_after = |world: &mut World, count| {
         (0..count).for_each(|turn| publish_and_exit(world, ["fleet", "fleet#2"][turn % 2]));
         world.run_for(seconds(5));

@@ -8,7 +8,7 @@ use sealbus_model::{Event, Time};
 use sealbus_proto::wire::snapshot::HeldKey;
 
 use super::state::{AUDITOR, RelayStorm, Revoked};
-use crate::names::name;
+use crate::names::{is_foreign, name};
 use crate::storm::deliveries::{DeliveryCheck, Guarantee};
 use crate::storm::model::{ModelFilter, require_sealed};
 
@@ -78,7 +78,9 @@ impl RelayStorm<'_> {
             .flat_map(|relay| &relay.seen)
             .map(|batch| ((batch.header().run, batch.header().number), batch));
         let members = Vec::from_iter(self.world.members.iter().map(|(name, member)| {
-            (name, member, if member.keys.is_empty() { Vec::new() } else { self.world.view_keys(name) })
+            // A node that joined after a backup is handed nothing once that has been restored.
+            let is_lost = !is_foreign(name) && self.world.state().node(member.agent.identity.id).is_none();
+            (name, member, if member.keys.is_empty() || is_lost { Vec::new() } else { self.world.view_keys(name) })
         }));
         for batch in by_number.collect::<BTreeMap<_, _>>().into_values() {
             require_sealed(batch.encoded())?;
