@@ -409,3 +409,25 @@ def test_the_manuals_examples_run(domain):
         "{'city': 'Rome', 'temp': 21}\n{'city': 'Oslo', 'temp': 4}\n",
         "",
     ]
+
+
+def test_a_client_joins_in_memory_by_the_variable_or_the_text(domain, monkeypatch):
+    domain.admin("stream add memory")
+    domain.admin("invite fleet --reusable --out fleet.invite")
+    domain.admin("grant fleet publish memory")
+    domain.admin("grant fleet subscribe memory")
+    invite = domain.folder / "fleet.invite"
+    with monkeypatch.context() as patch:
+        patch.setenv("SEALBUS_INVITE", str(invite))
+        with Client.open(domain.folder / "unused") as client, client.publisher("memory") as publisher:
+            publisher.publish({"n": 1})
+
+    async def read():
+        async with aio.Client.open_in_memory(invite.read_text()) as client:
+            async with client.subscribe("memory", start="start", follow=False) as events:
+                return [event.json() async for event in events]
+
+    assert asyncio.run(read()) == [{"n": 1}]
+    with Client.open_in_memory(invite.read_text()) as client, pytest.raises(sealbus.Invalid, match="needs a home"):
+        client.subscribe("memory", durable="place")
+    assert not (domain.folder / "unused").exists()

@@ -50,3 +50,27 @@ pub(crate) fn certified_key<'a>(
 fn statement(signer: SignerId, key: &[u8]) -> Vec<u8> {
     [b"sealbus/v1/instance", &signer.node.as_bytes()[..], &signer.instance.to_be_bytes(), key].concat()
 }
+
+#[cfg(test)]
+mod tests {
+    use sealbus_model::NodeId;
+
+    use super::*;
+    use crate::SystemEntropy;
+
+    #[test]
+    fn a_certificate_holds_only_for_its_own_node_and_invite() {
+        let [invite, other, own] = [(); 3].map(|()| SigningKeys::generate(&mut SystemEntropy));
+        let signer = SignerId { node: NodeId::from_bytes([1; 16]), instance: 7 };
+        let certificates = InstanceCertificates::issue(&invite, signer, &own.public()).unwrap();
+        for algorithm in Signature::ALL {
+            let key_of = |keys: &SigningKeys| keys.public().built_in.get(algorithm.name()).unwrap().clone();
+            let certificate = certificates.get(algorithm.name()).unwrap();
+            let check = |keys, signer, bytes| certified_key(&algorithm, &key_of(keys), signer, bytes).ok();
+            assert_eq!(check(&invite, signer, certificate), Some(&key_of(&own)[..]));
+            assert_eq!(check(&other, signer, certificate), None);
+            assert_eq!(check(&invite, SignerId { instance: 8, ..signer }, certificate), None);
+            assert_eq!(check(&invite, signer, &certificate[..9]), None);
+        }
+    }
+}

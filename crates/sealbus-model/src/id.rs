@@ -127,6 +127,14 @@ impl From<NodeId> for SignerId {
 }
 
 impl SignerId {
+    /// The id of one of its runs. An instance's ends in its number, so that no other instance can use it.
+    pub fn run_id(self, mut random: [u8; 16]) -> RunId {
+        if self.instance > 0 {
+            random[8..].copy_from_slice(&self.instance.to_be_bytes());
+        }
+        RunId::from_bytes(random)
+    }
+
     /// The id by which the node is known. An instance's begins as its invite's does.
     pub fn id(self) -> NodeId {
         let first_half = u128::from_be_bytes(*self.node.as_bytes()) >> 64 << 64;

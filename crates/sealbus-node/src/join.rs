@@ -126,6 +126,8 @@ fn describe(invite: &Invite, error: DialError) -> JoinError {
     match error {
         DialError::Io(source) => JoinError::Unreachable { address: invite.authority.join(", "), source },
         DialError::Rejected(HandshakeError::Unknown) => JoinError::NotRecognised,
+        // An authority that was restored knows a later invite only as a publisher that has gone.
+        DialError::Rejected(HandshakeError::Spent) if invite.reusable.is_some() => JoinError::NotRecognised,
         // Only a node that has joined has a pad that moves, or an added module.
         DialError::Rejected(HandshakeError::Unsettled) | DialError::Module(_) => JoinError::AlreadyJoined,
         DialError::Rejected(rejection) => JoinError::Rejected(rejection),

@@ -137,7 +137,13 @@ impl Client {
     /// Begins a run on a stream. It returns once a relay has stored the run's beginning, or in a mesh once the run has
     /// its ticket. With a [spool](ClientOptions::spool) it waits for neither.
     pub async fn publisher(&self, stream: &str) -> Result<Publisher, Error> {
-        Publisher::start(self.stream_handle(stream, Action::Publish).await?).await
+        let handle = self.stream_handle(stream, Action::Publish).await?;
+        let (agent, started) = (handle.agent.clone(), Publisher::start(handle).await);
+        // A node in memory has no later process to tell the authority that this run never began.
+        if started.is_err() && agent.home().is_in_memory() {
+            let _ = agent.refresh().await;
+        }
+        started
     }
 
     /// Subscribes to a stream. Once this returns, no later event can be missed without a notice.
@@ -209,7 +215,11 @@ impl Client {
             .await;
         }
         if self.agent.snapshot().config.revoked {
-            return Err(usage.revoked(format!("{} has been revoked from {}", member.local(), member.domain())));
+            return Err(usage.revoked(format!(
+                "this node of {} has been revoked from {}",
+                member.local(),
+                member.domain()
+            )));
         }
         let granted = self
             .agent

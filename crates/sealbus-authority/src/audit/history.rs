@@ -20,7 +20,7 @@ use crate::state::{Draft, State};
 const HEADS_PER_PAGE: u64 = 128;
 /// How many pages are kept. A head that is older than those is taken to be part of the history.
 const MAX_PAGES: u64 = 256;
-/// The most revoked nodes, the most narrowed members and the most ranges of ended grants that a head names. It names the latest.
+/// The most revoked nodes, narrowed members and ranges of ended grants that a head names. It names the latest.
 const MAX_NAMED: usize = 2048;
 
 /// Makes a new head if the draft has audit entries or changes a policy.
@@ -78,7 +78,9 @@ fn narrowings(state: &State) -> Narrowings {
     let nodes = state.nodes.tagged_between(NodeTag::Revoked(Time::MIN), NodeTag::Revoked(Time::MAX)).rev();
     let (alone, nodes): (Vec<_>, Vec<_>) =
         nodes.take(MAX_NAMED).map(|(.., node)| node).partition(|node| node.is_revoked_alone);
-    let nodes = nodes.into_iter().filter_map(|node| Some((node.revoked_at?, node.id)));
+    // A backup may know a member only by nodes that it has since replaced.
+    let nodes = nodes.into_iter().flat_map(|node| [node.id, node.member_id()].map(|id| (node.revoked_at, id)));
+    let nodes = nodes.filter_map(|(at, id)| Some((at?, id)));
     let narrowed = state.nodes.tagged_between(NodeTag::Narrowed(Time::MIN), NodeTag::Narrowed(Time::MAX)).rev();
     let links = state.all_partners().filter_map(|partner| Some((partner.ended_at?, partner.link)));
     let heard_of = lost.revoked.iter().map(|id| (state.backups.epoch(), *id));
@@ -93,7 +95,12 @@ fn narrowings(state: &State) -> Narrowings {
     ended_grants.drain(..ended_grants.len().saturating_sub(MAX_NAMED));
     Narrowings {
         revoked: revoked.into_iter().rev().take(MAX_NAMED).map(|(_, id)| id).collect(),
-        revoked_alone: alone.into_iter().map(|node| node.id).collect(),
+        revoked_alone: alone
+            .into_iter()
+            .map(|node| node.id)
+            .chain(lost.revoked_alone.iter().copied())
+            .take(MAX_NAMED)
+            .collect(),
         narrowed_members: narrowed
             .take(MAX_NAMED)
             .map(|(.., node)| (node.member_id(), node.profile.digests(&node.roles)))

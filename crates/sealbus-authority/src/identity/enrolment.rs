@@ -193,7 +193,7 @@ pub(crate) fn candidate_pad(draft: &Draft<'_>, id: NodeId) -> Option<LinkPad> {
 pub(crate) fn retire_if_it_may_have_joined(draft: &mut Draft<'_>, id: NodeId) -> bool {
     let member = draft.state.node(id).filter(|node| node.kind == NodeKind::Member);
     let Some(node) = member.filter(|node| may_have_joined_unseen(&draft.state, node)) else { return false };
-    let retired = Node { revoked_at: Some(draft.now), is_revoked_alone: node.first_node.is_some(), ..node.clone() };
+    let retired = Node { revoked_at: Some(draft.now), ..node.clone() };
     draft.state.nodes.edit(OWNER).insert(id, retired);
     true
 }

@@ -71,7 +71,7 @@ fn take_lost_head(draft: &mut Draft<'_>, node: NodeId, head: &PolicyHead) {
 fn narrowed_names(state: &State, lost: &Narrowings, now: Time) -> Vec<String> {
     let nodes = state.nodes().filter(|node| {
         let has_more = |kept| !node.profile.digests(&node.roles).is_subset(kept);
-        let is_revoked = lost.revoked.contains(&node.id) || lost.revoked_alone.contains(&node.id);
+        let is_revoked = lost.has_revoked_all_of(node) || lost.revoked_alone.contains(&node.id);
         node.revoked_at.is_none() && (is_revoked || lost.narrowed_members.get(&node.member_id()).is_some_and(has_more))
     });
     let is_new = |(name, streams): &(&NodeName, _)| {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sealbus_model::{Grant, NodeId, Principal};
+use sealbus_model::{Grant, NodeId, NodeName, Principal};
 use sealbus_proto::wire::snapshot::PolicyHead;
 
 use super::report::{name_all, report_loss};
@@ -41,7 +41,7 @@ pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &Recover
 
     let unknown_nodes = nodes_added_after_backup(&draft.state, recovery_copy);
     let not_revoked = unknown_nodes.iter().filter(|(id, _)| !recovery_copy.revoked.contains(id));
-    let names: BTreeSet<String> = not_revoked.map(|(_, name)| (*name).to_owned()).collect();
+    let names: BTreeSet<String> = not_revoked.map(|(_, name)| name.clone()).collect();
     if let Some(recovery) = draft.state.backups.recovery_mut() {
         recovery.unknown_nodes = names;
     }
@@ -108,23 +108,29 @@ fn can_be_held(state: &State, grant: &Grant, recovery_copy: &RecoveryCopy) -> bo
 }
 
 /// The nodes that joined, or were invited, after the backup.
-fn nodes_added_after_backup<'k>(state: &State, recovery_copy: &'k RecoveryCopy) -> BTreeMap<NodeId, &'k str> {
+fn nodes_added_after_backup(state: &State, recovery_copy: &RecoveryCopy) -> BTreeMap<NodeId, String> {
     let has_joined =
         |id| state.node(id).is_some_and(Node::has_joined) || state.partner_on(id).is_some_and(|one| one.is_uplink);
     let joined = recovery_copy.joined.iter().filter(|(id, _)| !has_joined(**id));
     let invited = recovery_copy.invited.iter().filter(|(id, _)| state.node(**id).is_none());
-    joined.chain(invited).map(|(id, name)| (*id, name.local())).collect()
+    let has_stayed = |node: &Node| recovery_copy.members.contains_key(&node.member_id());
+    let label = |id: &NodeId, name: &NodeName| match state.nodes_named(name).any(|own| own.id != *id && has_stayed(own))
+    {
+        true => format!("the node {id:.8} of {} (which keeps its grants)", name.local()),
+        false => name.local().into(),
+    };
+    joined.chain(invited).map(|(id, name)| (*id, label(id, name))).collect()
 }
 
 /// Raises alarms that say what the merge could not bring back.
-fn report_what_is_lost(draft: &mut Draft<'_>, recovery_copy: &RecoveryCopy, unknown_nodes: &BTreeMap<NodeId, &str>) {
+fn report_what_is_lost(draft: &mut Draft<'_>, recovery_copy: &RecoveryCopy, unknown_nodes: &BTreeMap<NodeId, String>) {
     let state = &draft.state;
     let stranded =
         recovery_copy.streams.iter().filter(|stream| stream.relay.is_some_and(|id| unknown_nodes.contains_key(&id)));
     let layers = state.streams().flat_map(|stream: &Stream| stream.settings.stack.layers());
     let modules = layers.filter(|layer| layer.hash.is_some_and(|hash| state.module(&hash).is_none()));
     let lacks = [
-        name_all(unknown_nodes.values().copied()).map(|names| {
+        name_all(unknown_nodes.values().map(String::as_str)).map(|names| {
             format!("these joined in the time that is lost, and must be invited and granted again: {names}")
         }),
         name_all(stranded.map(|stream| stream.name.local()))

@@ -82,16 +82,14 @@ fn report_repeats(draft: &mut Draft<'_>, node: NodeId, first_change: usize) {
 /// Ends the partnerships, nodes and grants that had ended.
 fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
     let is_added = |id| draft.state.backups.recovery().is_some_and(|recovery| recovery.lost_publishers.contains(id));
-    let unknown: Vec<NodeId> = (&lost.revoked | &lost.revoked_alone)
-        .iter()
-        .filter(|id| draft.state.node(**id).is_none() || is_added(id))
-        .copied()
-        .collect();
+    let [unknown, unknown_alone] = [&lost.revoked, &lost.revoked_alone]
+        .map(|ids| Vec::from_iter(ids.iter().filter(|id| draft.state.node(**id).is_none() || is_added(id)).copied()));
     let known = &mut draft.state.backups.edit(OWNER).lost;
     known.revoked.extend(unknown);
+    known.revoked_alone.extend(unknown_alone);
     known.ended_grants = join_ranges(known.ended_grants.iter().chain(&lost.ended_grants).cloned());
     end_partnerships(draft, |partner| lost.revoked.contains(&partner.link));
-    let is_revoked = |node: &&Node| node.revoked_at.is_none() && lost.revoked.contains(&node.id);
+    let is_revoked = |node: &&Node| node.revoked_at.is_none() && lost.has_revoked_all_of(node);
     for name in draft.state.nodes().filter(is_revoked).map(|node| node.name.clone()).collect::<Vec<_>>() {
         let _ = draft.revoke_node(&name);
     }
@@ -109,7 +107,10 @@ fn repeat_restrictions(draft: &mut Draft<'_>, lost: &Narrowings) {
         .collect::<Vec<_>>()
     {
         let (mut roles, mut profile) = (BTreeSet::clone(&node.roles), node.profile.clone());
-        profile.retain(&mut roles, kept);
+        // What was given after the confirmation is not for an earlier head to take.
+        let given = profile.given_in(draft.state.backups.epoch()).filter(|_| is_late);
+        let kept = given.map_or_else(|| kept.clone(), |given| given | kept);
+        profile.retain(&mut roles, &kept);
         put_member(draft, &node, roles, profile);
     }
     // The record of an ended link is gone if the same domain was joined again.
@@ -151,5 +152,12 @@ fn replace_root_if_retired(draft: &mut Draft<'_>, lost: &Narrowings) {
         let lost = &mut draft.state.backups.edit(OWNER).lost;
         lost.add_late_key(old_key.clone(), draft.now);
         lost.replaced_root = Some((old_key, new));
+    }
+}
+
+impl Narrowings {
+    /// Whether the node was revoked with all the others of its name.
+    pub(super) fn has_revoked_all_of(&self, node: &Node) -> bool {
+        self.revoked.contains(&node.id) || self.revoked.contains(&node.member_id())
     }
 }

@@ -148,8 +148,15 @@ fn broker_policy(state: &State, stream: &Stream) -> BrokerPolicy {
         let (intervals, withdrawn) = (reader.readable(), reader.withdrawn());
         (
             *id,
-            BrokerReader { intervals, withdrawn, granted_since: reader.granted_since, until: reader.until, foreign }
-                .into(),
+            BrokerReader {
+                intervals,
+                withdrawn,
+                granted_since: reader.granted_since,
+                until: reader.until,
+                foreign,
+                max_nodes: state.node(*id).and_then(|node| node.reusable.as_ref()).map_or(0, |terms| terms.max_nodes),
+            }
+            .into(),
         )
     };
 

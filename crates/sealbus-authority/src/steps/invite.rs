@@ -87,6 +87,7 @@ fn invite_further_node(draft: &mut Draft<'_>, request: InviteRequest) -> Result<
     let has_room = expired.is_some() || draft.state.nodes_named(&request.name).count() < MAX_NODES;
     require(has_room, "a member has at most 64 homes and reusable invites; revoke one, or share a reusable invite")?;
     let id = expired.filter(|id| !retire_if_it_may_have_joined(draft, *id));
+    expired.filter(|_| id.is_none()).inspect(|retired| draft.state.nodes.revoke_alone(*retired, draft.now));
     Ok(add_node(draft, id, Some(&sibling), request))
 }
 

@@ -51,6 +51,11 @@ impl Draft<'_> {
         profile.is_operator = change.is_operator.unwrap_or(profile.is_operator);
         require_valid_attributes(&profile.attributes)?;
         let has_gained = !roles.is_subset(&node.roles) || change.attributes.values().any(|value| !value.is_empty());
+        let (epoch, had) = (self.state.backups.epoch(), node.profile.digests(&node.roles));
+        let is_given = |digest: &u64| {
+            !had.contains(digest) || node.profile.given_in(epoch).is_some_and(|all| all.contains(digest))
+        };
+        profile.given = Some((epoch, profile.digests(&roles).into_iter().filter(is_given).collect()));
         put_member(self, &node, roles, profile);
         let ids = Vec::from_iter(self.state.nodes_named(name).filter(|_| has_gained).map(|node| node.id));
         ids.into_iter().try_for_each(|id| require_room_for_member(self, id))

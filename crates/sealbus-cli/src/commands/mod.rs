@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 
 use futures_util::future::LocalBoxFuture;
 pub(crate) use request::copy_warnings;
-use sealbus::Client;
-use sealbus_node::{Agent, Home};
+use sealbus::{Client, Error};
+use sealbus_node::{Agent, Home, INVITE_VARIABLE};
 use sealbus_proto::wire::enrol::Invite;
 use sealbus_server::authority::Authority;
 
@@ -30,7 +30,7 @@ use crate::failure::{Exit, Failure};
 pub(crate) async fn run(Arguments { global, command }: Arguments) -> Result<(), Failure> {
     let home = || find_home(global.home());
     // A member's command may join in memory. So may a policy command, except in the authority's own home.
-    let member = async || Client::internal_invited_home().await?.map_or_else(home, Ok);
+    let member = async || member_home(home()).await;
     let operator = async || match home() {
         Ok(home) if Authority::is_in(&home) => Ok(home),
         _ => member().await,
@@ -77,6 +77,21 @@ pub(crate) async fn run(Arguments { global, command }: Arguments) -> Result<(), 
         },
         command => boxed(request::run(&operator().await?, command)).await,
     }
+}
+
+/// A new home in memory if `SEALBUS_INVITE` is set, and otherwise `named`.
+async fn member_home(named: Result<Home, Failure>) -> Result<Home, Failure> {
+    let joined = Client::internal_invited_home().await.map_err(|error| match error {
+        Error::Unreachable(_) => Failure::new(Exit::Unreachable, error)
+            .help("a node in memory starts only while `sealbus serve` runs, at an address that its invite names"),
+        error => error.into(),
+    });
+    let Some(home) = joined? else { return named };
+    if let Some(named) = named.ok().filter(|named| named.identity().is_ok()) {
+        let (own, unused) = (home.identity()?.name, named.path().display());
+        say!("warning: {INVITE_VARIABLE} is set, so this acts as {own}, and not as the node in {unused}");
+    }
+    Ok(home)
 }
 
 /// `join`. An operator hands its authority an invite that is for the whole domain.

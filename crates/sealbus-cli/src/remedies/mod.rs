@@ -44,7 +44,8 @@ impl From<Error> for Failure {
             Error::NotJoined(_) => failure(Exit::BadInput).help(HOW_TO_JOIN),
             Error::Invalid(_) => failure(Exit::BadInput),
             Error::InviteRefused(_) => failure(Exit::Denied)
-                .help("if this node has yet to join, ask for a new one: sealbus invite NAME --out FILE"),
+                .help("if this node has yet to join, ask for a new one: sealbus invite NAME --out FILE")
+                .help("for a member that exists add --node, and for SEALBUS_INVITE also --reusable"),
             Error::MayNotPublish { member, stream, .. } => ungranted(&error, member, "publish", stream),
             Error::MayNotSubscribe { member, stream, .. } => ungranted(&error, member, "subscribe", stream),
             Error::OutsideGrant { stream, .. } => failure(Exit::Denied)
@@ -53,7 +54,7 @@ impl From<Error> for Failure {
             Error::Revoked(_) => failure(Exit::Denied).help(
                 "an administrator can restore access with `sealbus grant`, after `sealbus invite` if the member was \
                  revoked or its domain's peering has ended",
-            ),
+            ).help("if only this node was revoked, the member needs another: sealbus invite NAME --node --out FILE"),
             Error::LeaseEnded { .. } => {
                 failure(Exit::Unreachable).help(START_THE_AUTHORITY).help(IF_MOVED)
             }

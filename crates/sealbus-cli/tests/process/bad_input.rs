@@ -57,7 +57,7 @@ fn wrong_usage_exits_2_and_says_what_to_do() {
         ("bob", "sub s --where `a = = 1`", "at column 5: expected an expression, found: =\n    a = = 1\n        ^"),
         ("bob", &oversized, "limit of 8 KiB"),
         ("bob", "sub s --durable ../x", "not a valid durable name"),
-        ("bob", "grants", "not an authority's home"),
+        ("relay", "grants", "not an authority's home"),
         ("bob", "relay", "--kind relay"),
         ("nobody", "sub s", "sealbus join"),
         ("alice", "pub s missing.csv", "cannot read missing.csv"),

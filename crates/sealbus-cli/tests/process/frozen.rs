@@ -94,7 +94,8 @@ fn works(domain: Domain) {
     domain.admin("member set carol --operator yes");
     domain.run("carol", "invite bob --node --out spare.invite", 0);
     domain.run("spare", "join spare.invite", 0);
-    assert_eq!(domain.history("spare"), numbered(1..6));
+    domain.publish("alice", &numbered(6..7));
+    assert_eq!(domain.history("spare"), numbered(6..7));
     domain.run("carol", "audit verify", 0);
     let log = domain.run("carol", "audit log --json", 0).stdout;
     let makers = Vec::from_iter(log.lines().map(|line| line.contains("\"by\":")));

@@ -178,7 +178,7 @@ pub(super) fn get_batch_header(input: &mut Bytes) -> Result<BatchHeader, Malform
         known @ UNNUMBERED..=OF_INSTANCE => known,
         other => return Err(Malformed::Version(other)),
     };
-    Ok(BatchHeader {
+    let header = BatchHeader {
         kind: match input.try_get_u8()? {
             0 => BatchKind::Events,
             1 => BatchKind::Heartbeat,
@@ -195,7 +195,8 @@ pub(super) fn get_batch_header(input: &mut Bytes) -> Result<BatchHeader, Malform
         began_at: Time::from_unix_nanos(input.try_get_i64()?),
         began_policy: input.try_get_u64()?,
         link: (version != UNNUMBERED).then(|| get_run_link(input, version == OF_INSTANCE)).transpose()?,
-    })
+    };
+    require(header.signer_id().run_id(*header.run.as_bytes()) == header.run).map(|()| header)
 }
 
 fn get_run_link(input: &mut Bytes, has_instance: bool) -> Result<RunLink, Malformed> {

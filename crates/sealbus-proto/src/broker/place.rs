@@ -111,7 +111,9 @@ impl BrokerPosition {
     pub(super) fn open(mut self, envelope: &Envelope, access: InitialAccess) -> Position {
         // The subscriber wrote these, so they are rebuilt within their limits.
         let given = std::mem::take(&mut self.position.publishers);
-        self.position.merge_histories(given.iter().map(|(signer, known)| (*signer, &known.history)));
+        let (homes, instances): (Vec<_>, Vec<_>) = given.iter().partition(|(signer, _)| signer.instance == 0);
+        let given = homes.into_iter().chain(instances.into_iter().rev().take(MAX_RUNS));
+        self.position.merge_histories(given.map(|(signer, known)| (*signer, &known.history)));
         self.position.unreported.clear();
         self.position.reported_absent =
             self.position.reported_absent.into_iter().take(2 * MAX_REPORTED_ABSENT).collect();
@@ -153,7 +155,9 @@ impl Progress {
             next_batches: moved.iter().map(|(.., at)| at.next_batch).collect(),
             runs: moved.into_iter().map(seal).collect(),
             ended,
-            histories: changed.map(|(signer, history)| (signer, history.clone())).collect(),
+            histories: changed
+                .map(|(signer, history)| (signer, history.since(before.history(signer).as_deref())))
+                .collect(),
             beginning: is_own.then(|| Beginning::of(after)),
             as_of,
             forget_through: as_of - memory,

@@ -74,7 +74,9 @@ impl SubscriptionTable {
     pub fn add(&mut self, id: SubscriptionId, mut subscription: ServedSubscription) -> Result<(), RelayError> {
         subscription.opened_policy = self.policy.stream.policy;
         let count = self.counts.entry(subscription.parties[1]).or_default();
-        (*count < MAX_SUBSCRIPTIONS).then(|| *count += 1).ok_or(RelayError::TooMany)?;
+        (*count < MAX_SUBSCRIPTIONS + subscription.reader.max_nodes as usize)
+            .then(|| *count += 1)
+            .ok_or(RelayError::TooMany)?;
         self.settled_from = self.settled_from.max(subscription.index_view().1);
         self.foreign.extend(subscription.reader.foreign.as_ref().map(|_| id));
         self.subscriptions.insert(id, subscription);

@@ -8,9 +8,9 @@ use sealbus_crypto::stack::Modules;
 use sealbus_model::{NodeId, RunId, StreamId, Time, ViewId};
 
 use crate::publish::verify_under_any_stack;
-use crate::relay::{CUTOFF_GRACE, MAX_RUNS_PER_PUBLISHER};
+use crate::relay::CUTOFF_GRACE;
 use crate::wire::partner::{ReportContent, StreamReport};
-use crate::wire::snapshot::{CutoffRequest, FormerKeys, RunEnd, ViewEnd};
+use crate::wire::snapshot::{CutoffRequest, FormerKeys, MAX_CUTOFF_RUNS, RunEnd, ViewEnd};
 
 const MAX_VIEWS_PER_RUN: usize = 1024;
 
@@ -64,7 +64,7 @@ impl CutoffScan {
     /// are sent it.
     pub fn note(&mut self, view: ViewId, batch: &Batch, stored_at: Time) {
         let header = batch.header();
-        let has_room = self.runs.len() < MAX_RUNS_PER_PUBLISHER || self.runs.contains_key(&header.run);
+        let has_room = self.runs.len() < MAX_CUTOFF_RUNS || self.runs.contains_key(&header.run);
         let counts =
             (header.stream, header.signer) == (self.stream, self.awaited.publisher) && stored_at <= self.cutoff();
         let verified = FormerKeys::valid_at(&self.former_keys, &self.keys, header.policy)

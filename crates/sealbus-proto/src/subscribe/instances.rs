@@ -11,8 +11,9 @@ use sealbus_model::{NodeId, SignerId, Time};
 use crate::relay::MAX_RUNS_PER_PUBLISHER;
 use crate::wire::position::{EndedInstances, InstanceRange, Position, PublisherPosition, RunHistory};
 
-/// The most ranges for one invite. Past it the oldest is forgotten, and an unknown run from then comes with a notice.
-const MAX_RANGES: usize = 4096;
+/// The most ranges for one invite. Past it the oldest is forgotten, and an unknown run from then comes with a notice. An
+/// authority lists the runs of as many nodes, so none that it lists is forgotten.
+const MAX_RANGES: usize = 16_384;
 
 impl Position {
     pub(crate) fn history(&self, signer: SignerId) -> Option<Cow<'_, RunHistory>> {
@@ -24,8 +25,8 @@ impl Position {
     pub(super) fn publisher_mut(&mut self, signer: SignerId) -> &mut PublisherPosition {
         if signer.instance > 0 && !self.publishers.contains_key(&signer) {
             let others = || self.publishers.range(instances_of(signer.node));
-            let oldest =
-                others().nth(MAX_RUNS_PER_PUBLISHER).and_then(|_| others().min_by_key(|(_, one)| one.latest()));
+            let is_full = self.publishers.len() > MAX_RUNS_PER_PUBLISHER && others().count() > MAX_RUNS_PER_PUBLISHER;
+            let oldest = is_full.then(|| others().min_by_key(|(_, one)| one.latest())).flatten();
             self.fold(Vec::from_iter(oldest.map(|(id, _)| *id)));
             let history = self.folded_history(signer).unwrap_or_default();
             self.publishers.insert(signer, PublisherPosition { history, ..PublisherPosition::default() });
@@ -100,7 +101,9 @@ impl PublisherPosition {
 impl EndedInstances {
     /// Adds another's ranges. Of an instance that both have, the one that has read further counts.
     pub(super) fn merge(&mut self, other: &Self) {
-        let own = std::mem::take(&mut self.ranges);
+        // Ranges that end before the other's begin stay as they are. Those are most, since numbers rise.
+        let first = other.ranges.iter().map(|one| one.instances.start).min().unwrap_or(u64::MAX);
+        let own = self.ranges.split_off(self.ranges.partition_point(|one| one.instances.end <= first));
         let mut edges =
             Vec::from_iter(own.iter().chain(&other.ranges).flat_map(|one| [one.instances.start, one.instances.end]));
         edges.sort_unstable();
@@ -117,6 +120,17 @@ impl EndedInstances {
         let crowded_out = times.len().checked_sub(MAX_RANGES + 1).map(|last| *times.select_nth_unstable(last).1);
         self.ranges.retain(|one| Some(one.latest) > crowded_out);
         self.forgotten_through = self.forgotten_through.max(other.forgotten_through).max(crowded_out);
+    }
+}
+
+impl RunHistory {
+    /// A copy without the ranges that `earlier` has too. Merging it into that gives the whole.
+    pub(crate) fn since(&self, earlier: Option<&Self>) -> Self {
+        let is_known =
+            |one: &InstanceRange| earlier.and_then(|old| find(&old.instances.ranges, one.instances.start)) == Some(one);
+        let mut copy = self.clone();
+        copy.instances.ranges.retain(|one| !is_known(one));
+        copy
     }
 }
 

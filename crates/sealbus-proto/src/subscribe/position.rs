@@ -290,7 +290,7 @@ impl Position {
     pub(crate) fn merge_histories<'a>(&mut self, histories: impl Iterator<Item = (SignerId, &'a RunHistory)>) {
         for (signer, history) in histories {
             self.publisher_mut(signer).history.merge(history);
-            (!history.instances.is_empty()).then(|| self.follow_ranges(signer.node));
+            (signer.instance == 0 && !history.instances.is_empty()).then(|| self.follow_ranges(signer.node));
         }
     }
 

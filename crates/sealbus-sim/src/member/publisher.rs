@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sealbus_crypto::Entropy;
-use sealbus_model::{Event, NodeId, RunId, StreamId, Time};
+use sealbus_model::{Event, NodeId, StreamId, Time};
 use sealbus_proto::publish::{PublishError, PublisherKeys, PublisherRun, SigningContext};
 use sealbus_proto::wire::data::{Intent, PolicyOffer, RelayFrame, Signal};
 use sealbus_proto::wire::management::{RunStage, ToAuthority};
@@ -49,7 +49,7 @@ impl Publisher {
     ) -> Result<Self, PublishError> {
         let (keys, run) = (
             SigningContext::new(PublisherKeys::new(&agent.identity, snapshot, stream), None),
-            RunId::from_bytes(env.id()),
+            agent.identity.signer_id().run_id(env.id()),
         );
         let known = (&**snapshot, agent.home.heard.clone());
         let mut machine = PublisherRun::begin(agent.identity.id, keys.clone(), run, stream, known, agent.now(env))?;

@@ -1,8 +1,11 @@
 //! Members with many nodes, nodes in memory, and grants that follow roles and attributes.
 
-use sealbus_authority::StreamOptions;
-use sealbus_model::{Action, Event};
+use sealbus_authority::{Admissions, StreamOptions};
+use sealbus_crypto::SystemEntropy;
+use sealbus_crypto::batch::Batch;
+use sealbus_model::{Action, Event, SignerId};
 use sealbus_proto::subscribe::Position;
+use sealbus_proto::wire::management::HandshakeError;
 use sealbus_proto::wire::stored::Stored;
 use sealbus_sim::{Attack, World, scope};
 
@@ -190,4 +193,68 @@ fn no_restore_or_rollback_brings_back_a_node_a_role_or_an_attribute() {
         assert!(world.record_of("north").is_some() && world.record_of("full").unwrap().roles.is_empty());
         assert_eq!(world.record_of("moving").unwrap().profile.attributes["site"], "south");
     }
+}
+
+#[test]
+fn an_invite_admits_only_so_many_nodes_and_only_so_fast() {
+    let world = with_containers(1, &StreamOptions::default());
+    let (invite, now, mut admissions) = (world.record_of("fleet").unwrap(), world.now(), Admissions::default());
+    let mut join_all = |at| {
+        let join =
+            || admissions.check(invite, 0, at).ok().map(|()| admissions.admit(invite.id, at, &mut SystemEntropy));
+        std::iter::from_fn(join).take(1000).count()
+    };
+    assert_eq!([join_all(now), join_all(now + seconds(1)), join_all(now + seconds(60))], [200, 100, 200]);
+
+    let later = now + seconds(120);
+    (1..=1000).for_each(|instance| admissions.open(invite, instance, later).unwrap());
+    let outcomes = [0, 1001, 5].map(|instance| admissions.check(invite, instance, later));
+    assert_eq!(outcomes, [Err(HandshakeError::Full), Err(HandshakeError::Full), Ok(())]);
+    admissions.close(SignerId { node: invite.id, instance: 5 });
+    assert_eq!(admissions.check(invite, 0, later), Ok(()));
+}
+
+#[test]
+fn a_member_stays_revoked_though_the_backup_knows_none_of_its_last_nodes() {
+    let mut world = populated(1, &StreamOptions::default());
+    let backup = world.back_up_authority();
+    world.add_node("north#2");
+    world.revoke_one_node("north");
+    world.revoke("north");
+    world.settle();
+    world.restore_authority(backup);
+    world.run_for(seconds(5));
+    assert!(world.state().node_named(&"north@sim".parse().unwrap()).is_none());
+}
+
+#[test]
+fn a_late_head_takes_what_it_knows_to_be_lost_and_spares_what_was_given_since() {
+    let mut world = populated(1, &StreamOptions::default());
+    world.set_member("full", &["old"], &[]);
+    let backup = world.back_up_authority();
+    world.settle();
+    let others = ["gauge", "full", "north", "moving", "relay"];
+    others.into_iter().for_each(|node| world.set_cut_off(node, true));
+    world.set_member("full", &[], &[]);
+    world.rotate();
+    world.settle();
+    world.set_cut_off("meter", true);
+    world.restore_authority(backup);
+    world.confirm_recovery();
+    world.set_member("full", &["old", "new"], &[]);
+    world.set_cut_off("meter", false);
+    world.run_for(seconds(5));
+    assert_eq!(Vec::from_iter(world.record_of("full").unwrap().roles.iter().map(|role| role.local())), ["new"]);
+}
+
+#[test]
+fn no_node_in_memory_can_use_the_run_id_of_another() {
+    let mut world = with_containers(1, &StreamOptions::default());
+    publish_and_exit(&mut world, "fleet");
+    let batch = world.relayed().last().unwrap();
+    let (mut bytes, number) = (batch.encoded().to_vec(), batch.header().signer_id().instance.to_be_bytes());
+    let at = bytes.windows(8).rposition(|window| window == number).unwrap();
+    assert!(Batch::decode(bytes.clone().into()).is_ok());
+    bytes[at + 7] ^= 1;
+    assert!(Batch::decode(bytes.into()).is_err());
 }

@@ -41,7 +41,7 @@ impl Stored for HeadContent {
 /// All the access that a domain had taken away, as of one head.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Narrowings {
-    /// The nodes that are revoked, and the links of partnerships that have ended.
+    /// The nodes that are revoked, the first nodes of their members, and the links of partnerships that have ended.
     pub(crate) revoked: BTreeSet<NodeId>,
     /// The nodes that are revoked, of members that stayed.
     #[serde(default)]

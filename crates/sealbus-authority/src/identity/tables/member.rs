@@ -20,6 +20,8 @@ pub struct Profile {
     pub(crate) changed_at: Option<Time>,
     /// When it last lost one of them, if it has.
     pub(crate) narrowed_at: Option<Time>,
+    /// The last epoch in which it was given some of them, with the hashes of those that it still has.
+    pub(crate) given: Option<(Time, BTreeSet<u64>)>,
 }
 
 impl Profile {
@@ -27,6 +29,10 @@ impl Profile {
     pub(crate) fn digests(&self, roles: &BTreeSet<RoleName>) -> BTreeSet<u64> {
         let own = roles.iter().map(role_digest).chain(self.attributes.iter().map(attribute_digest));
         own.chain(self.is_operator.then_some(OPERATOR_DIGEST)).collect()
+    }
+
+    pub(crate) fn given_in(&self, epoch: Time) -> Option<&BTreeSet<u64>> {
+        self.given.as_ref().filter(|(given_in, _)| *given_in == epoch).map(|(_, digests)| digests)
     }
 
     /// Drops whatever is not among these hashes.

@@ -124,6 +124,9 @@ pub(crate) struct LostHistory {
     pub(super) heads: BTreeMap<Time, u64>,
     /// The nodes that were revoked in it, and that this authority has no record of.
     pub(crate) revoked: BTreeSet<NodeId>,
+    /// The same, of members that stayed.
+    #[serde(default)]
+    pub(crate) revoked_alone: BTreeSet<NodeId>,
     pub(crate) ended_grants: Vec<Range<u64>>,
     /// The grant numbers that confirmations have skipped.
     pub(crate) skipped_grants: Vec<Range<u64>>,

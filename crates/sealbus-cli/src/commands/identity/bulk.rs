@@ -1,6 +1,6 @@
 //! `invite --from`: invites every name in a list.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -68,6 +68,8 @@ pub(super) async fn invite(authority: &Authority, flags: &Invite, list: &Path, t
         *holders.entry(role.seen_from(state.domain())).or_default() += 1;
     }
     say!("roles: {}", or_dash(holders.iter().map(|(role, count)| format!("{role} ({count})"))));
+    let keys = BTreeSet::from_iter(requests.iter().flat_map(|request| request.profile.attributes.keys()));
+    (!keys.is_empty()).then(|| say!("attributes: {}", or_dash(keys)));
     let voided = requests.iter().filter(|request| state.node_named(&request.name).is_some());
     match voided.count() {
         0 => {}

@@ -42,6 +42,16 @@ async fn set(authority: &Authority, name: &NodeName, flags: args::MemberSet) -> 
         none if none.is_empty() => say!("changed {}", name.local()),
         lost => say!("changed {}, which no longer has {}", name.local(), or_dash(lost)),
     }
+    let reads = |state: &State| {
+        let held = access::grants_of(state, &Principal::Member(name.clone()), None).into_iter();
+        Vec::from_iter(held.filter(|grant| grant.action == Action::Subscribe))
+    };
+    let (had, has) = (reads(&committed.before), reads(&committed.after));
+    let narrowed =
+        BTreeSet::from_iter(had.iter().filter(|grant| !has.contains(grant)).map(|grant| grant.stream.local()));
+    if !narrowed.is_empty() {
+        say!("note: on {}, it loses the past events that only its earlier grants covered", or_dash(narrowed));
+    }
     await_effect(authority, &committed).await?;
     show(authority, &committed.after, name, flags.json.json).await
 }
@@ -109,14 +119,13 @@ fn describe_node(state: &State, node: &Node, presence: &[Presence]) -> Vec<(Valu
         let fingerprint = keys::fingerprint(node);
         let json =
             json!({ "id": id.to_string(), "state": standing, "connected": is_connected, "fingerprint": fingerprint });
-        let shown = fingerprint.filter(|_| id == node.id);
         (
             json,
             [
                 id.to_string(),
                 standing.into(),
                 if is_connected { "yes" } else { "no" }.into(),
-                or_dash(shown),
+                or_dash(fingerprint),
                 or_dash(note),
             ],
         )

@@ -20,14 +20,16 @@ pub(crate) fn await_effect<T>(
 async fn await_and_report(authority: &Authority, before: &State, after: &State) -> Result<(), Failure> {
     let unconfirmed = |error| Failure::from(error).note("the change was made, but it is not known who has heard of it");
     let effect = authority.await_effect(before, after).await.map_err(unconfirmed)?;
-    let named: BTreeSet<String> = (effect.stragglers.iter())
-        .map(|late| {
-            let why = if late.is_connected { "has not confirmed the change" } else { "is not connected" };
-            let (node, stream, end) = (late.node.local(), late.stream.local(), when(late.lease_end));
-            format!("warning: {node} {why}, and may use the old policy of {stream} until its lease ends, by {end}")
-        })
-        .collect();
-    named.iter().for_each(|line| say!("{line}"));
+    // One line stands for all of a member's processes, of which containers can leave many.
+    let mut named = BTreeMap::new();
+    for late in &effect.stragglers {
+        let end = named.entry((late.node.local(), late.is_connected, late.stream.local())).or_insert(late.lease_end);
+        *end = late.lease_end.max(*end);
+    }
+    for ((node, is_connected, stream), end) in named {
+        let why = if is_connected { "has not confirmed the change" } else { "is not connected" };
+        say!("warning: {node} {why}, and may use the old policy of {stream} until its lease ends, by {}", when(end));
+    }
     let mut unaware: BTreeMap<_, (BTreeSet<&str>, Time)> = BTreeMap::new();
     for Unaware { stream, publishers, lease_end } in &effect.unaware {
         let (streams, last_end) = unaware.entry(publishers).or_insert((BTreeSet::new(), *lease_end));

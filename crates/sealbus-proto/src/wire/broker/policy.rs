@@ -46,6 +46,9 @@ pub struct BrokerReader {
     /// The name and roles by which an event's shares may name the member. `None` for a member of the broker's own
     /// domain.
     pub foreign: Option<(NodeName, BTreeSet<RoleName>)>,
+    /// For a reusable invite of the broker's own domain, how many nodes it allows. Each may have one more subscription.
+    #[serde(default)]
+    pub max_nodes: u32,
 }
 
 /// A stream of another domain, which this broker fetches for its own domain's members and for nobody else.

@@ -5,8 +5,7 @@ use std::time::Duration;
 use sealbus_model::Bandwidth;
 use sealbus_proto::wire::snapshot::Expiry;
 
-use super::members::SPARE;
-use super::state::{AUDITOR, COLLUDER, LATECOMERS, READERS, RelayStorm};
+use super::state::{AUDITOR, COLLUDER, LATECOMERS, READERS, RelayStorm, SPARE};
 use crate::Attack;
 use crate::adversary::Adversary;
 use crate::member::HomeCopy;

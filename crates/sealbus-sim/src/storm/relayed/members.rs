@@ -1,18 +1,8 @@
 //! Members that gain and lose nodes, roles and attributes during a storm.
 
-use sealbus_authority::State;
-
-use super::state::{AUDITOR, RelayStorm, Revoked};
-use crate::names::{member_of, name};
+use super::state::{AUDITOR, NEW_NODE, RelayStorm, Revoked, SPARE, STAFF};
+use crate::names::member_of;
 use crate::storm::choices::pick;
-use crate::storm::model::ModelGrant;
-
-/// A reader's second node, which it has from the start.
-pub(super) const SPARE: &str = "bo#2";
-/// A node that a reader is given during the storm. Only its keys are checked.
-pub(super) const NEW_NODE: &str = "cy#2";
-/// The role whose holders read their own site, and the template that says so.
-pub(super) const STAFF: (&str, &str) = ("staff", "site = $member.site");
 
 impl RelayStorm<'_> {
     pub(super) fn change_a_member(&mut self) {
@@ -38,18 +28,5 @@ impl RelayStorm<'_> {
             self.note("revoked node", (node, self.policy()));
         }
         self.follow_grants();
-    }
-
-    /// The grants that a node holds in this state, of those to its member and the one to its role.
-    pub(super) fn grants_of(&self, node: &str, state: &State) -> Vec<ModelGrant> {
-        let id = self.world.members.get(node).map(|own| own.agent.identity.id);
-        let record = state.nodes_named(&name(node)).find(|record| Some(record.id) == id);
-        if node.contains('#') && record.is_none() {
-            return Vec::new();
-        }
-        let in_force = state.grants(sealbus_model::Time::MIN).filter_map(|grant| self.grants.get(&grant.id));
-        let own = in_force.filter(|(holder, _)| *holder == member_of(node)).map(|(_, grant)| grant.clone());
-        let staff = record.filter(|record| record.roles.iter().any(|role| role.local() == STAFF.0));
-        own.chain(staff.and_then(|record| Some(ModelGrant::of_site(record.profile.attributes.get("site")?)))).collect()
     }
 }

@@ -9,9 +9,8 @@ use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Position, Selection};
 use sealbus_proto::wire::snapshot::PolicyHead;
 
-use super::members::{NEW_NODE, SPARE, STAFF};
 use crate::member::HomeCopy;
-use crate::names::is_foreign;
+use crate::names::{is_foreign, member_of, name};
 use crate::storm::choices::pick;
 use crate::storm::deliveries::Guarantee;
 use crate::storm::model::{Model, ModelFilter, ModelGrant};
@@ -28,6 +27,12 @@ pub(super) const AUDITOR: &str = "auditor";
 /// A reader that gives its keys to the relay. It does not subscribe, since under `pairwise-mac` a reader can forge to
 /// itself.
 pub(super) const COLLUDER: &str = "mole";
+/// A reader's second node, which it has from the start.
+pub(super) const SPARE: &str = "bo#2";
+/// A node that a reader is given during the storm. Only its keys are checked.
+pub(super) const NEW_NODE: &str = "cy#2";
+/// The role whose holders read their own site, and the template that says so.
+pub(super) const STAFF: (&str, &str) = ("staff", "site = $member.site");
 pub(super) const PUBLISHERS: [&str; 4] = ["meter", "gauge", "probe", "dial"];
 /// A publisher that may publish only for one site, so some views are out of its reach.
 const LIMITED: &str = PUBLISHERS[1];
@@ -223,6 +228,19 @@ impl<'a> RelayStorm<'a> {
                 self.model.set_grants(reader, policy, self.grants_of(reader, &state));
             }
         }
+    }
+
+    /// The grants that a node holds in this state, of those to its member and the one to its role.
+    fn grants_of(&self, node: &str, state: &State) -> Vec<ModelGrant> {
+        let id = self.world.members.get(node).map(|own| own.agent.identity.id);
+        let record = state.nodes_named(&name(node)).find(|record| Some(record.id) == id);
+        if node.contains('#') && record.is_none() {
+            return Vec::new();
+        }
+        let in_force = state.grants(Time::MIN).filter_map(|grant| self.grants.get(&grant.id));
+        let own = in_force.filter(|(holder, _)| *holder == member_of(node)).map(|(_, grant)| grant.clone());
+        let staff = record.filter(|record| record.roles.iter().any(|role| role.local() == STAFF.0));
+        own.chain(staff.and_then(|record| Some(ModelGrant::of_site(record.profile.attributes.get("site")?)))).collect()
     }
 }
 

@@ -41,7 +41,7 @@ pub(super) struct RelayPublisher {
 
 impl RelayPublisher {
     pub(super) async fn start(handle: StreamHandle) -> Result<Self, Error> {
-        let (agent, run) = (handle.agent.clone(), RunId::from_bytes(SystemEntropy.id()));
+        let (agent, run) = (handle.agent.clone(), handle.agent.identity().signer_id().run_id(SystemEntropy.id()));
         let signing_context = SigningContext::new(
             PublisherKeys::new(&agent.keys(), &agent.snapshot(), handle.stream),
             Some(agent.library()),

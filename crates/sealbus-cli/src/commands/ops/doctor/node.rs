@@ -33,7 +33,7 @@ pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings
     examine_clock(agent, link.is_ok(), findings);
     let (snapshot, now) = (agent.snapshot(), agent.clock().now());
     if snapshot.config.revoked {
-        let detail = format!("{} has been revoked from {}", identity.name.local(), identity.name.domain());
+        let detail = format!("this node of {} has been revoked from {}", identity.name.local(), identity.name.domain());
         return findings.fault(Check::Grant, detail, JOIN_AGAIN);
     }
     for (name, end) in snapshot.leases().into_iter().filter(|(name, _)| stream.is_none_or(|stream| stream == *name)) {
@@ -54,7 +54,8 @@ pub(super) async fn examine(agent: &Agent, stream: Option<&StreamName>, findings
     if expires_at <= now {
         findings.fault(Check::Lease, format!("its certificate expired at {}", when(expires_at)), START_THE_AUTHORITY);
     }
-    if let Some(link) = agent.home().pad().ok().map(ParentLink::new).filter(ParentLink::is_low) {
+    let pad = agent.home().pad().ok().filter(|_| !agent.home().is_in_memory());
+    if let Some(link) = pad.map(ParentLink::new).filter(ParentLink::is_low) {
         let detail = format!("its pad is running out (switches left: {})", link.switches_left());
         findings.warning(Check::Upkeep, detail, "its next switch refills it, and so does `sealbus pad refill`");
     }

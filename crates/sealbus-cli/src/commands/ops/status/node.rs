@@ -24,18 +24,21 @@ pub(super) fn describe(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) 
         .map_or_else(ToString::to_string, |()| format!("reached at {}", agent.authority_addresses().join(", ")));
     let (root, algorithm) =
         (config.roots.certificates.first().map(|der| fingerprint(der).to_string()), config.certificate.algorithm);
-    let pad = &LinkSummary::of(pad);
+    // A node in memory has a new pad at each start, and is not known by keys of its own.
+    let (mut pad, is_home) = (LinkSummary::of(pad), !agent.home().is_in_memory());
+    pad.is_low &= is_home;
+    let pad = &pad;
     pads::warn_if_low(&identity.name, pad);
-    let keys = identity.public_keys().fingerprint();
+    let keys = is_home.then(|| identity.public_keys().fingerprint().to_string());
     let node = identity.signer_id().id();
     let ends = |time: Time| format!("{}{}", when(time), if time <= now { " (ended)" } else { "" });
     let mut head = format!(
         "{:<13}{}{}\nnode         {node}\nroles        {}\nauthority    {reach}\ncertificate  until {}\nroot         {algorithm} {:.16}\n\
-         link         generation {}, module {}; switches left: {}\nfingerprint  {keys}\n",
+         link         generation {}, module {}; switches left: {}\nfingerprint  {}\n",
         identity.kind,
         identity.name,
         if config.revoked {
-            " (revoked)"
+            " (this node is revoked)"
         } else if config.is_operator {
             " (an operator)"
         } else {
@@ -47,6 +50,7 @@ pub(super) fn describe(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) 
         pad.generation,
         pad.keys.module,
         pad.switches_left,
+        or_dash(&keys),
     );
     let attestation = config
         .provisioning
@@ -102,7 +106,7 @@ pub(super) fn describe(agent: &Agent, pad: &ParentLink) -> (Value, Vec<String>) 
         "revoked": config.revoked, "authority_reached": link.is_ok(), "streams": streams,
         "certificate_expires": config.certificate.expires_at.to_string(),
         "root": { "algorithm": algorithm.to_string(), "fingerprint": root }, "pad": pads::link_json(pad),
-        "fingerprint": keys.to_string(), "routes": routes, "neighbours": neighbours, "attestation": attestation,
+        "fingerprint": keys, "routes": routes, "neighbours": neighbours, "attestation": attestation,
     });
     (
         json,

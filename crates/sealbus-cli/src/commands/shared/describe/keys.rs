@@ -3,8 +3,9 @@
 use sealbus_authority::Node;
 use serde_json::{Value, json};
 
+/// What `grant --pin` takes. A reusable invite has none, since its authority admits its nodes.
 pub(crate) fn fingerprint(node: &Node) -> Option<String> {
-    node.as_member().keys.map(|keys| keys.fingerprint().to_string())
+    node.as_member().keys.filter(|_| node.is_home()).map(|keys| keys.fingerprint().to_string())
 }
 
 /// What a replacement of the node's keys is waiting for. `None` if there is none under way.
