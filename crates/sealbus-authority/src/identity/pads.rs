@@ -191,7 +191,8 @@ pub(crate) fn add_lost_publisher(draft: &mut Draft<'_>, id: NodeId, name: &NodeN
     let pads = unusable_pads(draft.entropy);
     let enrolment = Enrolment::Joined { keys: NodeKeys { signing: signing.clone(), ..keys }, certificate };
     let node = Node::new(id, name.clone(), NodeKind::Member, enrolment, &pads);
-    let node = Node { revoked_at: Some(draft.now), is_revoked_alone: true, ..node };
+    let first_node = draft.state.nodes_named(name).find(|other| other.id != id).map(Node::member_id);
+    let node = Node { revoked_at: Some(draft.now), is_revoked_alone: true, first_node, ..node };
     draft.state.nodes.edit(OWNER).insert(id, node);
     set_pads(draft, id, pads);
 }

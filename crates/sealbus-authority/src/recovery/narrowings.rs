@@ -35,7 +35,7 @@ pub(super) fn apply_narrowings(draft: &mut Draft<'_>, node: NodeId, rank: Option
     });
     repeat_revocations(draft, lost);
     if is_latest {
-        repeat_restrictions(draft, lost);
+        repeat_restrictions(draft, rank.unwrap_or_default(), lost);
         if let Some(last) = lost.successions.last().filter(|_| has_later_approver(draft, lost)) {
             follow_approver(draft, last.successor, &lost.successions);
         }
@@ -50,7 +50,7 @@ pub(super) fn apply_late_narrowings(draft: &mut Draft<'_>, node: NodeId, rank: H
     let first_change = draft.changes.len();
     repeat_revocations(draft, lost);
     if draft.state.backups.edit(OWNER).lost.note_late_head(rank) {
-        repeat_restrictions(draft, lost);
+        repeat_restrictions(draft, rank, lost);
         if has_later_approver(draft, lost) {
             report_loss(
                 draft,
@@ -98,7 +98,7 @@ fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
 }
 
 /// Repeats the changes to members, the exclusions, the bans and the denials.
-fn repeat_restrictions(draft: &mut Draft<'_>, lost: &Narrowings) {
+fn repeat_restrictions(draft: &mut Draft<'_>, rank: HeadRank, lost: &Narrowings) {
     let (is_late, confirmed) = (!draft.state.is_recovering(), draft.state.backups.lost.clone());
     for (node, kept) in lost
         .narrowed_members
@@ -107,10 +107,7 @@ fn repeat_restrictions(draft: &mut Draft<'_>, lost: &Narrowings) {
         .collect::<Vec<_>>()
     {
         let (mut roles, mut profile) = (BTreeSet::clone(&node.roles), node.profile.clone());
-        // What was given after the confirmation is not for an earlier head to take.
-        let given = profile.given_in(draft.state.backups.epoch()).filter(|_| is_late);
-        let kept = given.map_or_else(|| kept.clone(), |given| given | kept);
-        profile.retain(&mut roles, &kept);
+        profile.retain(&mut roles, kept, rank.epoch);
         put_member(draft, &node, roles, profile);
     }
     // The record of an ended link is gone if the same domain was joined again.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use sealbus_model::{Attributes, NodeName, RoleName, is_attribute_key};
 use sealbus_proto::wire::enrol::NodeKind;
+use sealbus_proto::wire::snapshot::HeadRank;
 
 use crate::identity::require_allowed_roles;
 use crate::identity::tables::{Node, Profile};
@@ -51,11 +52,14 @@ impl Draft<'_> {
         profile.is_operator = change.is_operator.unwrap_or(profile.is_operator);
         require_valid_attributes(&profile.attributes)?;
         let has_gained = !roles.is_subset(&node.roles) || change.attributes.values().any(|value| !value.is_empty());
-        let (epoch, had) = (self.state.backups.epoch(), node.profile.digests(&node.roles));
-        let is_given = |digest: &u64| {
-            !had.contains(digest) || node.profile.given_in(epoch).is_some_and(|all| all.contains(digest))
-        };
-        profile.given = Some((epoch, profile.digests(&roles).into_iter().filter(is_given).collect()));
+        let (epoch, has) = (self.state.backups.epoch(), profile.digests(&roles));
+        if epoch != HeadRank::default().epoch {
+            let (attributes, is_operator) = (change.attributes.clone(), change.is_operator == Some(true));
+            let named = Profile { attributes, is_operator, ..Profile::default() };
+            let named = named.digests(change.roles.as_ref().unwrap_or(&BTreeSet::new()));
+            profile.given.extend(named.into_iter().map(|digest| (digest, epoch)));
+        }
+        profile.given.retain(|digest, _| has.contains(digest));
         put_member(self, &node, roles, profile);
         let ids = Vec::from_iter(self.state.nodes_named(name).filter(|_| has_gained).map(|node| node.id));
         ids.into_iter().try_for_each(|id| require_room_for_member(self, id))
@@ -65,7 +69,7 @@ impl Draft<'_> {
 /// Gives the member of `node` these roles and this profile, unless it has them.
 pub(crate) fn put_member(draft: &mut Draft<'_>, node: &Node, roles: BTreeSet<RoleName>, mut profile: Profile) {
     let (had, has) = (node.profile.digests(&node.roles), profile.digests(&roles));
-    if had != has {
+    if had != has || profile.given != node.profile.given {
         profile.changed_at = Some(draft.now);
         profile.narrowed_at =
             (!had.is_subset(&has)).then_some(draft.now).or(profile.narrowed_at).or(node.profile.narrowed_at);

@@ -83,6 +83,7 @@ fn readers(state: &State, stream: &Stream) -> Vec<Value> {
     };
     let row = |((id, _), (view, mut names)): ((ViewId, String), (&View, Vec<String>))| {
         names.sort();
+        names.dedup();
         let more = names.split_off(names.len().min(MAX_NAMES)).len();
         json!({ "view": id.0, "names": names, "more": more, "scopes": view.scopes().iter().map(scope).collect::<Vec<_>>() })
     };

@@ -120,6 +120,7 @@ pub fn routes(state: &State) -> Vec<RouteStatus> {
         let is_trivial = shared.keys().all(|(_, _, relays, ..)| relays.len() == 1) && shared.len() <= 1;
         for ((need, duty, relays, latency, is_up), mut subscribers) in shared {
             subscribers.sort();
+            subscribers.dedup();
             all.push(RouteStatus {
                 stream: stream.name.local().into(),
                 subscribers,

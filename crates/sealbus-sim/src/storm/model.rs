@@ -281,7 +281,7 @@ impl Model {
 
     /// Whether the event is not in some view that the member may have been given in place of a withdrawn one.
     pub(super) fn is_outside_narrower_view(&self, member: &str, filter: &ModelFilter, published: &Published) -> bool {
-        self.narrower(member, published).any(|grants| published.reading.project(grants, filter).is_none())
+        self.narrower(member, published).any(|grants| published.reading.project(&grants, filter).is_none())
     }
 
     /// Whether the member's last grants show all of `event`, which is some projection of `published`.
@@ -333,10 +333,13 @@ impl Model {
             .map(|(_, grants)| &grants[..])
     }
 
-    /// The member's later grants that lie within those that it had for the event.
-    fn narrower(&self, member: &str, published: &Published) -> impl Iterator<Item = &[ModelGrant]> {
-        let is_within = move |later: &&[ModelGrant]| self.applied(member, published).any(|then| include(then, later));
-        self.later(member, published).filter(|grants| !grants.is_empty()).filter(is_within)
+    /// Of each later set of the member's grants, those that lie within what it had for the event.
+    fn narrower(&self, member: &str, published: &Published) -> impl Iterator<Item = Vec<ModelGrant>> {
+        let within = |then, later: &[ModelGrant]| {
+            Vec::from_iter(later.iter().filter(|grant| include(then, std::slice::from_ref(grant))).cloned())
+        };
+        let each = move |later| self.applied(member, published).map(move |then| within(then, later));
+        self.later(member, published).flat_map(each).filter(|grants| !grants.is_empty())
     }
 
     /// Finds the published event of which `event` is a projection that the member may see. Fails if there is none.
@@ -346,7 +349,11 @@ impl Model {
             projection.0.strip_prefix("{\"id\":").and_then(|rest| rest.split([',', '}']).next()?.parse::<usize>().ok());
         let published = id.and_then(|id| self.published.get(id)).ok_or_else(|| format!("{projection:?} is forged"))?;
         let mut projections = self.projections(member, filter, published);
-        projections.extend(self.narrower(member, published).map(|grants| published.reading.project(grants, filter)));
+        for grants in self.narrower(member, published) {
+            // Where no view has all of those grants together, the view of one of them stands in.
+            let each = grants.chunks(1).chain([&grants[..]]);
+            projections.extend(each.map(|grants| published.reading.project(grants, filter)));
+        }
         match projections.iter().flatten().any(|permitted| *permitted == projection) {
             true => Ok(published),
             false => {

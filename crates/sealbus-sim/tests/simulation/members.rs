@@ -230,21 +230,26 @@ fn a_member_stays_revoked_though_the_backup_knows_none_of_its_last_nodes() {
 #[test]
 fn a_late_head_takes_what_it_knows_to_be_lost_and_spares_what_was_given_since() {
     let mut world = populated(1, &StreamOptions::default());
-    world.set_member("full", &["old"], &[]);
+    world.set_member("full", &["old"], &[("desk", "4")]);
     let backup = world.back_up_authority();
     world.settle();
     let others = ["gauge", "full", "north", "moving", "relay"];
     others.into_iter().for_each(|node| world.set_cut_off(node, true));
-    world.set_member("full", &[], &[]);
+    world.set_member("full", &[], &[("desk", "")]);
     world.rotate();
     world.settle();
     world.set_cut_off("meter", true);
     world.restore_authority(backup);
     world.confirm_recovery();
     world.set_member("full", &["old", "new"], &[]);
+    let second = world.back_up_authority();
+    world.restore_authority(second);
+    world.confirm_recovery();
     world.set_cut_off("meter", false);
     world.run_for(seconds(5));
-    assert_eq!(Vec::from_iter(world.record_of("full").unwrap().roles.iter().map(|role| role.local())), ["new"]);
+    let full = world.record_of("full").unwrap();
+    assert_eq!(Vec::from_iter(full.roles.iter().map(|role| role.local())), ["new", "old"]);
+    assert!(full.profile.attributes.is_empty());
 }
 
 #[test]

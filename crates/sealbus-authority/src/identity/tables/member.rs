@@ -1,6 +1,6 @@
 //! The parts of a node's record that concern its member, and those of a reusable invite.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sealbus_crypto::{Secret, SigningKeys, digest};
 use sealbus_model::{Attributes, RoleName, Time};
@@ -20,8 +20,8 @@ pub struct Profile {
     pub(crate) changed_at: Option<Time>,
     /// When it last lost one of them, if it has.
     pub(crate) narrowed_at: Option<Time>,
-    /// The last epoch in which it was given some of them, with the hashes of those that it still has.
-    pub(crate) given: Option<(Time, BTreeSet<u64>)>,
+    /// The hashes of those that were given after a recovery, each with the epoch in which that last was.
+    pub(crate) given: BTreeMap<u64, Time>,
 }
 
 impl Profile {
@@ -31,12 +31,10 @@ impl Profile {
         own.chain(self.is_operator.then_some(OPERATOR_DIGEST)).collect()
     }
 
-    pub(crate) fn given_in(&self, epoch: Time) -> Option<&BTreeSet<u64>> {
-        self.given.as_ref().filter(|(given_in, _)| *given_in == epoch).map(|(_, digests)| digests)
-    }
-
-    /// Drops whatever is not among these hashes.
-    pub(crate) fn retain(&mut self, roles: &mut BTreeSet<RoleName>, kept: &BTreeSet<u64>) {
+    /// Drops whatever is not among the hashes that a head of this epoch has, unless it was given in a later one.
+    pub(crate) fn retain(&mut self, roles: &mut BTreeSet<RoleName>, kept: &BTreeSet<u64>, epoch: Time) {
+        let later = self.given.iter().filter(|(_, given_in)| **given_in > epoch).map(|(digest, _)| digest);
+        let kept: BTreeSet<u64> = kept.iter().chain(later).copied().collect();
         roles.retain(|role| kept.contains(&role_digest(role)));
         self.attributes.retain(|key, value| kept.contains(&attribute_digest((key, value))));
         self.is_operator &= kept.contains(&OPERATOR_DIGEST);
