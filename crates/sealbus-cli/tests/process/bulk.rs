@@ -19,6 +19,8 @@ fn a_list_invites_everyone_or_nobody() {
         ("name,attr.site\na,north,east\n", "line 2: it has a cell under no heading"),
         ("name,attr.site,attr.site\na,north,east\n", "line 1: two columns"),
         ("attr.site,name\nnorth,a\n", "line 1: the first column has an attribute"),
+        ("who,what\nname,attr.site\na,north\n", "line 2: this is a header"),
+        ("NAME,ATTR.SITE\na,north\n", "line 1: the heading ATTR.SITE"),
         ("meter 8,north\n", "line 1"),
         ("a,north\n\"b,south\n", "line 2: a quote is opened and never closed"),
         ("# nobody\n\"# not even, if quoted\",\n", "names nobody"),

@@ -38,6 +38,11 @@ pub(super) fn rows(text: &str) -> Vec<Result<(usize, Row), (usize, Failure)>> {
                 (header, columns) = (Some(line.to_owned()), Columns::of(line, &words)?);
                 Ok(None)
             }
+            Some((name, rest))
+                if has_key(rest) || (name.eq_ignore_ascii_case("name") && rest.iter().any(|word| is_roles(word))) =>
+            {
+                Err(bad("this is a header, and is not the first line").help("remove the lines above it"))
+            }
             Some((name, roles)) => {
                 has_rows = true;
                 Ok(Some(Row { name: name.clone(), roles: roles.into(), attributes: Attributes::new() }))
@@ -63,7 +68,11 @@ impl Columns {
             return Err(bad(format!("the column {other} is neither roles nor an attribute"))
                 .help(format!("head it role or attr.{other}, or remove it")));
         }
-        if words.iter().all(|word| key_in(word).is_none()) {
+        if let Some(other) = words.iter().find(|word| key_in(word).is_some() && !word.starts_with("attr.")) {
+            return Err(bad(format!("the heading {other} has had its case changed, and the case of a key counts"))
+                .help("write attr. in lower case, and then the key as grants have it"));
+        }
+        if !has_key(words) {
             return Ok(None);
         }
         let delimiter = line.chars().find(|next| DELIMITERS.contains(next));
@@ -133,6 +142,10 @@ fn is_header(first: &str, rest: &[String]) -> bool {
 /// Whether a column has roles, as those headed `role`, `Roles` and `role 2` do.
 fn is_roles(heading: &str) -> bool {
     heading.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("role"))
+}
+
+fn has_key(words: &[String]) -> bool {
+    words.iter().any(|word| key_in(word).is_some())
 }
 
 /// What follows `attr.` in a heading.
