@@ -34,8 +34,8 @@ pub struct Client {
 impl Client {
     /// Opens a home that has joined a domain. Any number of clients and commands may use one home at once.
     ///
-    /// If the environment variable `SEALBUS_INVITE` names the file of a reusable invite, `home` is not used. The client then
-    /// joins as [`Client::open_in_memory`] does.
+    /// If the environment variable `SEALBUS_INVITE` names the file of a reusable invite, `home` is not used. The client
+    /// then joins as [`Client::open_in_memory`] does.
     pub async fn open(home: impl AsRef<Path>) -> Result<Self, Error> {
         Self::open_with(home, ClientOptions::default()).await
     }
@@ -49,8 +49,8 @@ impl Client {
 
     /// Joins a domain with the text of a reusable invite, as a new node that ends with this client and writes no file.
     ///
-    /// It needs the authority in order to begin, and then rides out an outage as any client does. It can have no spool and
-    /// no durable subscription.
+    /// It needs the authority in order to begin, and then rides out an outage as any client does. It can have no spool
+    /// and no durable subscription.
     pub async fn open_in_memory(invite: &str, options: ClientOptions) -> Result<Self, Error> {
         options.check()?;
         let home = sealbus_node::join_in_memory(&parse_invite(invite)?).await.map_err(Error::from_join)?;

@@ -31,8 +31,8 @@ pub(super) fn access_changes(before: &State, after: &State) -> Vec<Fact> {
     facts
 }
 
-/// A fact for each member or broker whose view has changed. A member reads what its nodes do together. Access that ends comes
-/// first, since a name can pass from one member to another.
+/// A fact for each member or broker whose view has changed. A member reads what its nodes do together. Access that ends
+/// comes first, since a name can pass from one member to another.
 fn present_access_facts(
     states: [&State; 2],
     old: Option<&Stream>,

@@ -14,7 +14,8 @@ use crate::policy::tables::StreamSettings;
 use crate::state::Change;
 
 impl Change {
-    /// Who takes this step whichever command it comes with: a node, or the domain's authority. `None` for any other step.
+    /// Who takes this step whichever command it comes with: a node, or the domain's authority. `None` for any other
+    /// step.
     pub(super) fn own_maker(&self, domain: &Domain) -> Option<String> {
         match self {
             Self::Joined { name, .. }

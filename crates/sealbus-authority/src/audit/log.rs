@@ -38,8 +38,8 @@ pub struct AuditEntry {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fact {
     pub kind: String,
-    /// Who made it: the member whose command or whose node it came from, or the domain if its authority acted by itself.
-    /// `None` in an entry of an earlier release.
+    /// Who made it: the member whose command or whose node it came from, or the domain if its authority acted by
+    /// itself. `None` in an entry of an earlier release.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by: Option<String>,
     /// The node from which the command came.

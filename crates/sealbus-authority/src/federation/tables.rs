@@ -150,7 +150,8 @@ impl Stored for LastContact {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ForeignMember {
     pub(crate) shared: SharedMember,
-    /// Encrypts the member's rights to it, so that its authority can pass them on but not read them. `None` while it has no keys.
+    /// Encrypts the member's rights to it, so that its authority can pass them on but not read them. `None` while it
+    /// has no keys.
     pub(crate) wrapper: Option<Wrapper>,
     /// Whether its authority still lists it. The record is kept while its runs can still be read.
     pub(crate) is_present: bool,

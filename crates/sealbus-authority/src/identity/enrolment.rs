@@ -124,8 +124,8 @@ impl Draft<'_> {
     }
 }
 
-/// Records an invited node with a new pad, under `id` or else a new one, and returns its invite. `sibling` is a node of the
-/// member that it is to be one more of.
+/// Records an invited node with a new pad, under `id` or else a new one, and returns its invite. `sibling` is a node of
+/// the member that it is to be one more of.
 pub(crate) fn add_node(
     draft: &mut Draft<'_>,
     id: Option<NodeId>,

@@ -79,8 +79,8 @@ impl<'a> StreamGrants<'a> {
     }
 }
 
-/// Gives a template that has been filled in a number that follows from its values. So a change of attribute counts as the end
-/// of one grant and the start of another.
+/// Gives a template that has been filled in a number that follows from its values. So a change of attribute counts as
+/// the end of one grant and the start of another.
 fn renumbered(mut grant: Cow<'_, Grant>) -> Cow<'_, Grant> {
     if let Cow::Owned(Grant { id, scope, .. }) = &mut grant {
         let hash = digest(&[&id.to_be_bytes(), scope.to_string().as_bytes()]);

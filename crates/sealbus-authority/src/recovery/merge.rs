@@ -18,8 +18,8 @@ use crate::routing::restore_links;
 use crate::state::{Change, Draft, State};
 use crate::steps::put_member;
 
-/// Brings back the copy's allowances, members' roles, links, partners' updates, publishers, streams and grants. Its narrowings have been
-/// applied already.
+/// Brings back the copy's allowances, members' roles, links, partners' updates, publishers, streams and grants. Its
+/// narrowings have been applied already.
 pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &RecoveryCopy) {
     let rank = PolicyHead::rank_of(&recovery_copy.head);
     let is_latest =

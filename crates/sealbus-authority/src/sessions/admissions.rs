@@ -30,8 +30,8 @@ struct Usage {
 }
 
 impl Admissions {
-    /// Refuses a link from this instance, or with zero a join, if the invite is at a limit. It changes nothing, since the
-    /// other end has yet to prove that it holds the invite.
+    /// Refuses a link from this instance, or with zero a join, if the invite is at a limit. It changes nothing, since
+    /// the other end has yet to prove that it holds the invite.
     pub fn check(&self, invite: &Node, instance: u64, now: Time) -> Result<(), HandshakeError> {
         let (Some(terms), Some(usage)) = (&invite.reusable, self.0.get(&invite.id)) else { return Ok(()) };
         if usage.links.len() >= terms.max_nodes as usize && !usage.links.contains_key(&instance) {

@@ -33,7 +33,8 @@ impl CopyHolders {
             report.links.is_some() || !report.publishing.is_empty() || !report.subscribing.is_empty()
         };
         let node = presence.filter(stays).and_then(|presence| state.node(presence.node));
-        // The homes of `admin` and the built-in relay would be lost with the authority's, and a node in memory has none.
+        // The homes of `admin` and the built-in relay would be lost with the authority's, and a node in memory has
+        // none.
         match node.filter(|node| node.revoked_at.is_none() && !node.is_in_authority_home() && node.is_home()) {
             Some(node) => _ = self.candidates.insert((!node.kind.is_server(), id), node.id),
             None => [false, true].into_iter().for_each(|is_member| _ = self.candidates.remove(&(is_member, id))),

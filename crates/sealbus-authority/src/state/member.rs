@@ -139,8 +139,8 @@ impl State {
         Some(Cow::Owned(Grant { scope, ..grant.clone() }))
     }
 
-    /// A scope on `stream`, for the member with this name and these attributes. `None` if it lacks one, or the stream is a
-    /// mesh whose index cannot express the result.
+    /// A scope on `stream`, for the member with this name and these attributes. `None` if it lacks one, or the stream
+    /// is a mesh whose index cannot express the result.
     pub fn filled_scope(
         &self,
         scope: &Scope,

@@ -19,7 +19,8 @@ use super::records::Records;
 use super::table::{Row, parse_id};
 use crate::policy::tables::{RecentRuns, Stream, StreamRuns, ViewRecord, changed_members};
 
-/// How many nodes in memory share a row. A store remembers the key of a deleted row for long, and this one names no node.
+/// How many nodes in memory share a row. A store remembers the key of a deleted row for long, and this one names no
+/// node.
 const INSTANCES_PER_ROW: u64 = 64;
 
 /// The rows under one stream's key, by the rest of their keys. In that order each comes after the one that holds it.

@@ -108,7 +108,8 @@ impl Exchange {
         Self { replies: queue, answers, has_begun: false, _reader }
     }
 
-    /// Shows the server's output and answers its questions, up to the next other reply. A failure of the command is an error.
+    /// Shows the server's output and answers its questions, up to the next other reply. A failure of the command is an
+    /// error.
     pub(crate) async fn follow(&mut self, invites: &mut InviteFiles) -> Result<Step, Failure> {
         let step = async {
             loop {

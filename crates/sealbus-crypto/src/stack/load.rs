@@ -184,7 +184,8 @@ impl Authenticators {
     }
 }
 
-/// A stack's authenticators, with one publisher's private keys, and the certificates that an instance adds to its proofs.
+/// A stack's authenticators, with one publisher's private keys, and the certificates that an instance adds to its
+/// proofs.
 pub struct Signers(Vec<(u16, Layer, Box<dyn Signer>)>, Vec<(u16, Bytes)>);
 
 impl Signers {

@@ -40,7 +40,8 @@ pub(crate) enum Test {
     },
     /// `TOPIC('a/+')`, whose subject is always the topic.
     Topic(TopicFilter),
-    /// `TOPIC('a', $member, '#')`: a topic filter whose parts, with slashes between them, are filled in for each holder.
+    /// `TOPIC('a', $member, '#')`: a topic filter whose parts, with slashes between them, are filled in for each
+    /// holder.
     TopicTemplate(Vec<Operand>),
 }
 

@@ -64,8 +64,8 @@ impl Filter {
             .filter_map(|one| if let Operand::Member(key) = one { key.as_deref() } else { None })
     }
 
-    /// A level of one of its topics that looks like a template but is plain text, such as `{name}`, with the whole topic
-    /// as it should be spelt.
+    /// A level of one of its topics that looks like a template but is plain text, such as `{name}`, with the whole
+    /// topic as it should be spelt.
     #[doc(hidden)]
     pub fn misspelt_template(&self) -> Option<(String, String)> {
         self.expr.tests().into_iter().find_map(|(_, test)| {

@@ -11,8 +11,8 @@ use sealbus_model::{NodeId, SignerId, Time};
 use crate::relay::MAX_RUNS_PER_PUBLISHER;
 use crate::wire::position::{EndedInstances, InstanceRange, Position, PublisherPosition, RunHistory};
 
-/// The most ranges for one invite. Past it the oldest is forgotten, and an unknown run from then comes with a notice. An
-/// authority lists the runs of as many nodes, so none that it lists is forgotten.
+/// The most ranges for one invite. Past it the oldest is forgotten, and an unknown run from then comes with a notice.
+/// An authority lists the runs of as many nodes, so none that it lists is forgotten.
 const MAX_RANGES: usize = 16_384;
 
 impl Position {

@@ -132,7 +132,8 @@ impl Position {
         is_read || header.sealed_at < self.accept_from - lead_in
     }
 
-    /// Whether a batch is dated well before a start from "now" that it came after, or too early to be told from a replay.
+    /// Whether a batch is dated well before a start from "now" that it came after, or too early to be told from a
+    /// replay.
     pub(super) fn is_backdated(&self, header: &BatchHeader) -> bool {
         (matches!(self.start, Start::Placed { .. }) && header.sealed_at + CLOCK_SLACK < self.since)
             || self.may_have_forgotten(header.signer_id(), header.sealed_at)

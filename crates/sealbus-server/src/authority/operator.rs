@@ -18,7 +18,8 @@ pub(super) fn current(state: &State, is_serving: bool) -> Result<Option<SignerId
     }
 }
 
-/// Refuses a node that may not give commands. None may in a recovery, which could have brought back one that was revoked.
+/// Refuses a node that may not give commands. None may in a recovery, which could have brought back one that was
+/// revoked.
 pub(super) fn check(state: &State, node: SignerId) -> Result<(), RequestRefusal> {
     match state.is_operator(node.node) {
         false => Err(RequestRefusal::NotOperator),

@@ -46,7 +46,8 @@ pub(crate) struct Narrowings {
     /// The nodes that are revoked, of members that stayed.
     #[serde(default)]
     pub(crate) revoked_alone: BTreeSet<NodeId>,
-    /// For each member that has lost a role or an attribute, or stopped being an operator: the hashes of what it still has.
+    /// For each member that has lost a role or an attribute, or stopped being an operator: the hashes of what it still
+    /// has.
     #[serde(default)]
     pub(crate) narrowed_members: BTreeMap<NodeId, BTreeSet<u64>>,
     /// The numbers of the grants that have ended.

@@ -25,7 +25,8 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// A short hash of each role, each attribute, and being an operator. A head lists them for a member that has lost one.
+    /// A short hash of each role, each attribute, and being an operator. A head lists them for a member that has lost
+    /// one.
     pub(crate) fn digests(&self, roles: &BTreeSet<RoleName>) -> BTreeSet<u64> {
         let own = roles.iter().map(role_digest).chain(self.attributes.iter().map(attribute_digest));
         own.chain(self.is_operator.then_some(OPERATOR_DIGEST)).collect()
@@ -55,7 +56,8 @@ fn short_digest(bytes: &[u8]) -> u64 {
     u64::from_be_bytes(*digest(&[bytes]).0.first_chunk().expect("a digest has 32 bytes"))
 }
 
-/// The terms and the secret of a reusable invite. The nodes that join with it have no records: the invite's stands for all.
+/// The terms and the secret of a reusable invite. The nodes that join with it have no records: the invite's stands for
+/// all.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Reusable {
     /// How many of its nodes may be connected to one server.

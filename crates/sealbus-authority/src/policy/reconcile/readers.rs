@@ -59,8 +59,8 @@ impl Reconciler {
         }
     }
 
-    /// The node of the same member whose record a new reader begins with, so that it has the same past and no key changes.
-    /// `departed` has the nodes that this change has ended, each after its member's id.
+    /// The node of the same member whose record a new reader begins with, so that it has the same past and no key
+    /// changes. `departed` has the nodes that this change has ended, each after its member's id.
     fn sibling_to_follow(
         &self,
         state: &State,

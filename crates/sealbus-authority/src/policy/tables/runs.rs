@@ -13,7 +13,8 @@ use crate::state::{Record, Records};
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct StreamRuns(pub(crate) Records<SignerId, RecentRuns>);
 
-/// One publisher's runs that are still going, and its last few. The highest is its *mark*, and a home's stays however old it is.
+/// One publisher's runs that are still going, and its last few. The highest is its *mark*, and a home's stays however
+/// old it is.
 ///
 /// A row of an earlier format has all of a stream's publishers in one such record.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

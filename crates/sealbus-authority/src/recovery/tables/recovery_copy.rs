@@ -46,7 +46,8 @@ pub(crate) struct RecoveryCopy {
     pub(in crate::recovery) revoked: BTreeSet<NodeId>,
     pub(in crate::recovery) joined: BTreeMap<NodeId, NodeName>,
     pub(in crate::recovery) invited: BTreeMap<NodeId, NodeName>,
-    /// The roles and the profile of each member that has been changed since its invite, or has had a second node, by its id.
+    /// The roles and the profile of each member that has been changed since its invite, or has had a second node, by
+    /// its id.
     #[serde(default)]
     pub(in crate::recovery) members: BTreeMap<NodeId, (BTreeSet<RoleName>, Profile)>,
     /// The root's algorithm and fingerprint.

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use crate::failure::Failure;
 use crate::report::{self, counted, or_dash, table, when};
 
-/// The grants on record here that apply to a member, a role or a partner, on one stream or on all. A member's templates are
-/// filled in.
+/// The grants on record here that apply to a member, a role or a partner, on one stream or on all. A member's templates
+/// are filled in.
 pub(super) fn grants_of(state: &State, who: &Principal, stream: Option<&StreamName>) -> Vec<Grant> {
     held_and_unfit(state, who, stream).0
 }

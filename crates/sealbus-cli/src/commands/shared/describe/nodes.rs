@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use sealbus_authority::{Enrolment, Node, State};
 use sealbus_net::system_time;
 
-/// The records of each member, relay and broker, by name. The first of each stands for it: one that has joined if any has.
+/// The records of each member, relay and broker, by name. The first of each stands for it: one that has joined if any
+/// has.
 pub(crate) fn by_member<'a>(nodes: impl Iterator<Item = &'a Node>) -> Vec<Vec<&'a Node>> {
     let mut members = BTreeMap::<_, Vec<&Node>>::new();
     nodes.for_each(|node| members.entry(node.member_id()).or_default().push(node));
