@@ -424,8 +424,7 @@ def test_a_client_joins_in_memory_by_the_variable_or_the_text(domain, monkeypatc
 
     async def read():
         async with aio.Client.open_in_memory(invite.read_text()) as client:
-            async with client.subscribe("memory", start="start", follow=False) as events:
-                return [event.json() async for event in events]
+            return [event.json() async for event in await client.subscribe("memory", start="start", follow=False)]
 
     assert asyncio.run(read()) == [{"n": 1}]
     with Client.open_in_memory(invite.read_text()) as client, pytest.raises(sealbus.Invalid, match="needs a home"):

@@ -31,12 +31,17 @@ pub(super) fn merge_recovery_copy(draft: &mut Draft<'_>, recovery_copy: &Recover
     let is_new = |one: &&Allowance| is_latest && !recovery.known_allowances.contains(one);
     let allowed: Vec<Allowance> = recovery_copy.allowances.iter().filter(is_new).cloned().collect();
     recovery.known_allowances.extend(allowed.clone());
-    let revoked = recovery.revoked.clone();
+    let (revoked, narrowed) = (recovery.revoked.clone(), recovery.narrowed_members.clone());
     draft.changes.push(Change::CopyMerged { made_at: recovery_copy.made_at });
     restore_allowances(draft, allowed);
     for (id, (roles, profile)) in recovery_copy.members.iter().filter(|_| is_latest) {
         let node = draft.state.present_node_of(*id).cloned();
-        node.inspect(|node| put_member(draft, node, roles.clone(), profile.clone()));
+        // The copy's history may never have heard of what an earlier epoch took away.
+        let (mut roles, mut profile) = (roles.clone(), profile.clone());
+        for (epoch, members) in narrowed.range(..rank.epoch) {
+            members.get(id).inspect(|kept| profile.retain(&mut roles, kept, *epoch));
+        }
+        node.inspect(|node| put_member(draft, node, roles, profile));
     }
 
     let unknown_nodes = nodes_added_after_backup(&draft.state, recovery_copy);

@@ -99,6 +99,9 @@ fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
 
 /// Repeats the changes to members, the exclusions, the bans and the denials.
 fn repeat_restrictions(draft: &mut Draft<'_>, rank: HeadRank, lost: &Narrowings) {
+    if let Some(recovery) = draft.state.backups.recovery_mut() {
+        recovery.narrowed_members.insert(rank.epoch, lost.narrowed_members.clone());
+    }
     let (is_late, confirmed) = (!draft.state.is_recovering(), draft.state.backups.lost.clone());
     for (node, kept) in lost
         .narrowed_members

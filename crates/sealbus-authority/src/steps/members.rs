@@ -54,10 +54,8 @@ impl Draft<'_> {
         let has_gained = !roles.is_subset(&node.roles) || change.attributes.values().any(|value| !value.is_empty());
         let (epoch, has) = (self.state.backups.epoch(), profile.digests(&roles));
         if epoch != HeadRank::default().epoch {
-            let (attributes, is_operator) = (change.attributes.clone(), change.is_operator == Some(true));
-            let named = Profile { attributes, is_operator, ..Profile::default() };
-            let named = named.digests(change.roles.as_ref().unwrap_or(&BTreeSet::new()));
-            profile.given.extend(named.into_iter().map(|digest| (digest, epoch)));
+            // Only what is new counts, since a role may be named just because `roles` replaces them all.
+            profile.given.extend(has.difference(&node.profile.digests(&node.roles)).map(|digest| (*digest, epoch)));
         }
         profile.given.retain(|digest, _| has.contains(digest));
         put_member(self, &node, roles, profile);
@@ -69,7 +67,7 @@ impl Draft<'_> {
 /// Gives the member of `node` these roles and this profile, unless it has them.
 pub(crate) fn put_member(draft: &mut Draft<'_>, node: &Node, roles: BTreeSet<RoleName>, mut profile: Profile) {
     let (had, has) = (node.profile.digests(&node.roles), profile.digests(&roles));
-    if had != has || profile.given != node.profile.given {
+    if had != has {
         profile.changed_at = Some(draft.now);
         profile.narrowed_at =
             (!had.is_subset(&has)).then_some(draft.now).or(profile.narrowed_at).or(node.profile.narrowed_at);

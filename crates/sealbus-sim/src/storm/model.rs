@@ -333,12 +333,16 @@ impl Model {
             .map(|(_, grants)| &grants[..])
     }
 
-    /// Of each later set of the member's grants, those that lie within what it had for the event.
+    /// Of each later set of the member's grants, those that lie within what it had for the event. A set
+    /// that is only wider does not count.
     fn narrower(&self, member: &str, published: &Published) -> impl Iterator<Item = Vec<ModelGrant>> {
         let within = |then, later: &[ModelGrant]| {
             Vec::from_iter(later.iter().filter(|grant| include(then, std::slice::from_ref(grant))).cloned())
         };
-        let each = move |later| self.applied(member, published).map(move |then| within(then, later));
+        let each = move |later| {
+            let counts = move |then: &&[ModelGrant]| include(then, later) || !include(later, then);
+            self.applied(member, published).filter(counts).map(move |then| within(then, later))
+        };
         self.later(member, published).flat_map(each).filter(|grants| !grants.is_empty())
     }
 
@@ -351,7 +355,7 @@ impl Model {
         let mut projections = self.projections(member, filter, published);
         for grants in self.narrower(member, published) {
             // Where no view has all of those grants together, the view of one of them stands in.
-            let each = grants.chunks(1).chain([&grants[..]]);
+            let each = grants.chunks(1).filter(|_| self.is_withdrawn(member, published)).chain([&grants[..]]);
             projections.extend(each.map(|grants| published.reading.project(grants, filter)));
         }
         match projections.iter().flatten().any(|permitted| *permitted == projection) {

@@ -248,7 +248,7 @@ fn a_late_head_takes_what_it_knows_to_be_lost_and_spares_what_was_given_since() 
     world.set_cut_off("meter", false);
     world.run_for(seconds(5));
     let full = world.record_of("full").unwrap();
-    assert_eq!(Vec::from_iter(full.roles.iter().map(|role| role.local())), ["new", "old"]);
+    assert_eq!(Vec::from_iter(full.roles.iter().map(|role| role.local())), ["new"]);
     assert!(full.profile.attributes.is_empty());
 }
 

@@ -108,6 +108,8 @@ pub(super) struct Recovery {
     pub(super) copy_made_at: Option<Time>,
     /// The holders whose grants the operator has revoked meanwhile, on one stream or on all.
     pub(super) revoked: Vec<(Principal, Option<StreamName>)>,
+    /// What narrowed members still had, by the latest head of each epoch that has been shown.
+    pub(super) narrowed_members: BTreeMap<Time, BTreeMap<NodeId, BTreeSet<u64>>>,
     /// The names of the nodes that joined, or were invited, in the history that was lost.
     pub(super) unknown_nodes: BTreeSet<String>,
     /// The publishers that joined in the history that was lost.
