@@ -348,6 +348,15 @@ impl Model {
 
     /// Finds the published event of which `event` is a projection that the member may see. Fails if there is none.
     pub(super) fn identify(&self, member: &str, filter: &ModelFilter, event: &Event) -> Result<&Published, String> {
+        self.find(member, filter, event, false)
+    }
+
+    /// The same for what a key opens. The key of a view that stands in may open more events of that one grant.
+    pub(super) fn identify_opened(&self, member: &str, event: &Event) -> Result<&Published, String> {
+        self.find(member, &ModelFilter::default(), event, true)
+    }
+
+    fn find(&self, member: &str, filter: &ModelFilter, event: &Event, by_key: bool) -> Result<&Published, String> {
         let projection = (String::from_utf8_lossy(event.content()).into_owned(), event.time().is_some());
         let id =
             projection.0.strip_prefix("{\"id\":").and_then(|rest| rest.split([',', '}']).next()?.parse::<usize>().ok());
@@ -355,7 +364,7 @@ impl Model {
         let mut projections = self.projections(member, filter, published);
         for grants in self.narrower(member, published) {
             // Where no view has all of those grants together, the view of one of them stands in.
-            let each = grants.chunks(1).filter(|_| self.is_withdrawn(member, published)).chain([&grants[..]]);
+            let each = grants.chunks(1).filter(|_| by_key || self.is_withdrawn(member, published)).chain([&grants[..]]);
             projections.extend(each.map(|grants| published.reading.project(grants, filter)));
         }
         match projections.iter().flatten().any(|permitted| *permitted == projection) {

@@ -10,7 +10,7 @@ use sealbus_proto::wire::snapshot::HeldKey;
 use super::state::{AUDITOR, RelayStorm, Revoked};
 use crate::names::{is_foreign, name};
 use crate::storm::deliveries::{DeliveryCheck, Guarantee};
-use crate::storm::model::{ModelFilter, require_sealed};
+use crate::storm::model::require_sealed;
 
 impl RelayStorm<'_> {
     pub(super) fn check(mut self) -> Result<(), String> {
@@ -96,7 +96,7 @@ impl RelayStorm<'_> {
                         continue;
                     }
                     for event in events.as_ref().ok_or("a key does not open what was sealed under it")? {
-                        let permitted = self.model.identify(name, &ModelFilter::default(), event);
+                        let permitted = self.model.identify_opened(name, event);
                         let published =
                             permitted.map_err(|failure| format!("{name} holds a key to too much: {failure}"))?;
                         if is_still_handed && !self.model.is_still_granted(name, published, event) {
