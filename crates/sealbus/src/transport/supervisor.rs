@@ -10,8 +10,10 @@ use tokio::time::Instant;
 use crate::Error;
 use crate::handle::StreamHandle;
 
-/// The most warnings about one outage. Another is given only when the reason changes.
-const MAX_WARNINGS: usize = 3;
+/// How many of an outage's reasons are logged at once. Each later one waits for [`WARNING_INTERVAL`], so that a server
+/// cannot flood the log and the reason that lasts is still told.
+const WARNING_BURST: usize = 3;
+const WARNING_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Work that needs a connection, and that can be taken up again on a new one.
 #[async_trait]
@@ -40,8 +42,25 @@ struct Health {
     has_connected: bool,
     /// Whether it replaces a connection that had worked, so that its first failure is an outage like any other.
     is_replacement: bool,
-    /// The reasons that have been logged in the present outage.
-    warnings: Vec<Error>,
+    warnings: Warnings,
+}
+
+/// The last few reasons that were logged in the present outage, each with its time.
+#[derive(Default)]
+struct Warnings(Vec<(Instant, Error)>);
+
+impl Warnings {
+    /// Whether to log this reason now. If so, it is recorded.
+    fn admit(&mut self, reason: &Error, now: Instant) -> bool {
+        let is_full = self.0.len() == WARNING_BURST;
+        let is_too_soon = is_full && self.0.last().is_some_and(|(at, _)| now < *at + WARNING_INTERVAL);
+        if is_too_soon || self.0.iter().any(|(_, told)| told == reason) {
+            return false;
+        }
+        self.0.drain(..usize::from(is_full));
+        self.0.push((now, reason.clone()));
+        true
+    }
 }
 
 impl Supervisor {
@@ -99,7 +118,7 @@ impl Supervisor {
         let mut health = self.health.lock();
         if health.outage.take().is_some() {
             health.backoff.reset();
-            if !std::mem::take(&mut health.warnings).is_empty() {
+            if !std::mem::take(&mut health.warnings).0.is_empty() {
                 tracing::info!("reconnected to {}", describe());
             }
         }
@@ -112,13 +131,28 @@ impl Supervisor {
         // A first connection that fails, and a revocation, are about to reach the caller as errors.
         let is_unreported =
             health.has_connected || health.is_replacement || since.elapsed() > 2 * self.handle.options.connect_timeout;
-        let is_new = !health.warnings.contains(&reason) && health.warnings.len() < MAX_WARNINGS;
-        if self.warns && is_unreported && is_new && matches!(reason, Error::Unreachable(_)) {
+        let is_worth_telling = self.warns && is_unreported && matches!(reason, Error::Unreachable(_));
+        if is_worth_telling && health.warnings.admit(&reason, Instant::now()) {
             tracing::warn!("{reason}; reconnecting");
-            health.warnings.push(reason.clone());
         }
         health.outage = Some((since, reason));
         self.handle.connections_changed.notify_waiters();
         health.backoff.next_pause()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reason_that_lasts_is_told_once_however_many_came_before() {
+        let (mut warnings, began_at) = (Warnings::default(), Instant::now());
+        let mut is_told = |reason: &str, second| {
+            warnings.admit(&Error::Unreachable(reason.to_owned().into()), began_at + Duration::from_secs(second))
+        };
+        let passing = ["closed", "refused", "closed", "reset", "timed out"];
+        assert_eq!(passing.map(|reason| is_told(reason, 0)), [true, true, false, true, false]);
+        assert_eq!([1, 4, 5, 6, 60].map(|second| is_told("lasting", second)), [false, false, true, false, false]);
     }
 }
