@@ -389,6 +389,12 @@ impl World {
         self.member(member).drop_connections();
     }
 
+    /// Holds up every path of a subscriber but the first, for a while, with its connection open.
+    pub fn stall_extra_paths(&mut self, member: &str, duration: Duration) {
+        let until = self.now() + duration;
+        self.member(member).stall_extra_paths(until);
+    }
+
     pub fn set_stopped(&mut self, member: &str, is_stopped: bool) {
         self.member(member).is_stopped = is_stopped;
     }

@@ -170,6 +170,26 @@ fn grants_keys_and_revocation_change_under_a_running_stream() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
+fn a_read_that_stalls_while_a_grant_changes_costs_no_event() {
+    let server = Server::nats(JETSTREAM);
+    let tap = Tap::new(&server.folder.host);
+    tap.forward_to(&server.address);
+    let domain = domain(&format!("--via {}", server.url().replace(&server.address, &tap.address)), &["bob"]);
+    let subscriber = domain.start("bob", "sub s");
+    domain.publish("alice", &numbered(0..10));
+    subscriber.await_lines(10);
+    tap.stall();
+    let mut publisher = domain.start("alice", "pub s");
+    publisher.feed(&numbered(10..20));
+    domain.run("admin", "sub s --from start --count 20", 0);
+    domain.admin("grant bob subscribe s --fields n --replace");
+    publisher.feed(&numbered(20..30));
+    publisher.exits(0);
+    subscriber.assert_got_all(30);
+}
+
+#[test]
 #[ignore = "needs nats-server and mosquitto"]
 fn publishers_resend_what_a_restart_of_the_carrier_lost() {
     on_each_without_a_log(|mut server, flags| {

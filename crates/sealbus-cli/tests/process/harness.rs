@@ -512,21 +512,24 @@ impl Flow {
     }
 }
 
-/// A TCP proxy that records what crosses it, and can refuse connections.
+/// A TCP proxy that records what crosses it, and can refuse or stall connections.
 pub(crate) struct Tap {
     pub(crate) address: String,
     pub(crate) recorded: Arc<Mutex<Vec<u8>>>,
     /// How many more connections to let through.
     pub(crate) allowance: Arc<AtomicU32>,
     target: Arc<Mutex<String>>,
+    /// How many times `stall` has been called.
+    stalls: Arc<AtomicU32>,
 }
 
 impl Tap {
     pub(crate) fn new(host: &str) -> Self {
         let listener = TcpListener::bind((host, 0)).unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let tap =
-            Self { address, recorded: Arc::default(), allowance: Arc::new(u32::MAX.into()), target: Arc::default() };
+        let (recorded, target, stalls) = Default::default();
+        let tap = Self { address, recorded, allowance: Arc::new(u32::MAX.into()), target, stalls };
+        let stalls = tap.stalls.clone();
         let (recorded, allowance, target) = (tap.recorded.clone(), tap.allowance.clone(), tap.target.clone());
         thread::spawn(move || {
             let allowed = listener
@@ -536,8 +539,8 @@ impl Tap {
             for near in allowed {
                 let Ok(far) = TcpStream::connect(target.lock().unwrap().as_str()) else { continue };
                 for (from, to) in [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)] {
-                    let recorded = recorded.clone();
-                    thread::spawn(move || copy(from, to, &recorded));
+                    let (recorded, before, stalls) = (recorded.clone(), stalls.load(SeqCst), stalls.clone());
+                    thread::spawn(move || copy(from, to, &recorded, || stalls.load(SeqCst) > before));
                 }
             }
         });
@@ -549,6 +552,11 @@ impl Tap {
         self.forward_to(&listening_address(server));
     }
 
+    /// Has the connections that are open now pass nothing more, and stay open.
+    pub(crate) fn stall(&self) {
+        self.stalls.fetch_add(1, SeqCst);
+    }
+
     pub(crate) fn forward_to(&self, address: &str) {
         *self.target.lock().unwrap() = address.into();
     }
@@ -558,11 +566,18 @@ pub(crate) fn listening_address(server: &Process) -> String {
     server.stderr().lines().find_map(|line| Some(line.split_once("listening on ")?.1.to_owned())).unwrap()
 }
 
-fn copy(mut from: TcpStream, mut to: TcpStream, recorded: &Mutex<Vec<u8>>) -> io::Result<()> {
+fn copy(
+    mut from: TcpStream,
+    mut to: TcpStream,
+    recorded: &Mutex<Vec<u8>>,
+    is_stalled: impl Fn() -> bool,
+) -> io::Result<()> {
     let mut buffer = [0; 16 << 10];
     while let Ok(length @ 1..) = from.read(&mut buffer) {
         recorded.lock().unwrap().extend_from_slice(&buffer[..length]);
-        to.write_all(&buffer[..length])?;
+        if !is_stalled() {
+            to.write_all(&buffer[..length])?;
+        }
     }
     to.shutdown(Shutdown::Both)
 }

@@ -59,6 +59,7 @@ impl SubscriberState {
     pub fn handle(&mut self, id: RouteId, frame: RelayFrame, now: Time) {
         assert!(self.accepts(id), "a frame was passed in before it was needed");
         let Some(reader) = self.readers.all.get_mut(&id) else { return };
+        reader.heard_at = now;
         reader.idle_at = matches!(frame, RelayFrame::Signal(Signal::Idle { resume: Some(_) })).then_some(now);
         // A relay that only says it is alive must not keep silence from being noticed.
         self.quiet_since.take_if(|_| !matches!(frame, RelayFrame::Signal(Signal::Idle { .. })));

@@ -15,7 +15,10 @@ use crate::wire::snapshot::Path;
 
 /// How much later than the quickest route an honest one may be.
 pub(super) const GRACE: Duration = Duration::from_secs(3);
-/// How long a route that is down, or only sends what is already known, can put off a notice.
+/// How far into a wait a route must be heard from, to show that it has not stalled. An idle one speaks every two
+/// seconds, so it does that within [`GRACE`].
+const SIGN_OF_LIFE: Duration = Duration::from_secs(1);
+/// How long a route that is down, has stalled, or only sends what is already known, can put off a notice.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 /// The number that names one route for as long as the subscription keeps it.
@@ -35,6 +38,8 @@ pub(super) struct RouteReader {
     pub(super) state: RouteState,
     /// The frame that is being held back. Nothing more is read from the route until it has been dealt with.
     pub(super) held: Option<HeldFrame>,
+    /// When the route last sent a frame.
+    pub(super) heard_at: Time,
     /// When the route said that it had nothing more, if no batch has come since.
     pub(super) idle_at: Option<Time>,
     /// When the route last sent a batch that was not the first copy.
@@ -168,7 +173,9 @@ impl RouteReader {
                     || (!self.may_be_mended(now) && self.asked_at.is_some_and(|at| at >= since))
             }
             RouteState::Down { since } => now.distance(since) >= LONGEST_WAIT,
-            RouteState::CaughtUp => waited >= GRACE && !self.is_behind(now) && self.held.is_none(),
+            RouteState::CaughtUp => {
+                waited >= GRACE && self.heard_at >= since + SIGN_OF_LIFE && !self.is_behind(now) && self.held.is_none()
+            }
             RouteState::Opening | RouteState::CatchingUp => false,
         }
     }
@@ -198,6 +205,7 @@ impl RouteReaders {
                 route: route.clone(),
                 state,
                 held,
+                heard_at: Time::MIN,
                 idle_at,
                 behind_at,
                 is_faulty: false,

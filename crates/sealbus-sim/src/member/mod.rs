@@ -11,7 +11,7 @@ use sealbus_crypto::batch::{Batch, VerifiedBatch};
 use sealbus_crypto::builtin::pairwise::PairKey;
 use sealbus_crypto::stack::Authenticators;
 use sealbus_crypto::{KeyId, PublicKeys, SigningKeys};
-use sealbus_model::{Event, StreamId, ViewId};
+use sealbus_model::{Event, StreamId, Time, ViewId};
 use sealbus_proto::publish::PublishError;
 use sealbus_proto::subscribe::{Delivery, Position, Selection};
 use sealbus_proto::wire::enrol::Invite;
@@ -190,6 +190,10 @@ impl Member {
     pub(crate) fn drop_connections(&mut self) {
         self.publisher.iter_mut().for_each(Publisher::drop_connections);
         self.subscriber.iter_mut().for_each(Subscriber::drop_connections);
+    }
+
+    pub(crate) fn stall_extra_paths(&mut self, until: Time) {
+        self.subscriber.iter_mut().for_each(|subscriber| subscriber.stall_extra_paths(until));
     }
 
     /// Kills the process and starts it again. The run is abandoned, and the subscription resumes from its last commit.

@@ -101,6 +101,11 @@ impl Subscriber {
         self.routes.values_mut().for_each(|connection| connection.socket = None);
     }
 
+    /// Has the further connections bring nothing until then, without failing.
+    pub(super) fn stall_extra_paths(&mut self, until: Time) {
+        self.routes.values_mut().filter(|one| one.is_extra).for_each(|connection| connection.retry_at = until);
+    }
+
     pub(super) fn step(
         &mut self,
         agent: &mut Agent,

@@ -40,6 +40,27 @@ fn with_one_honest_path_no_lie_costs_an_event_or_a_notice_of_loss() {
     }
 }
 
+/// Has one path drop batches while the other stalls, and returns the notices that come in 40 seconds.
+fn notices_with_a_stall(seed: u64, stall: Duration) -> Vec<Notice> {
+    let mut world = populated(seed, &StreamOptions::default());
+    world.subscribe_with("full", Position::from_start(), Selection::default(), 2);
+    world.settle();
+    world.turn_relay_hostile(Attack::Drop);
+    world.stall_extra_paths("full", stall);
+    publish_bursts(&mut world, &PUBLISHERS, 40);
+    world.run_for(seconds(40));
+    notices(&world, "full").into_iter().cloned().collect()
+}
+
+#[test]
+fn a_path_that_stalls_is_waited_for_as_one_that_is_down() {
+    for seed in seeds(3) {
+        assert_eq!(notices_with_a_stall(seed, seconds(9)), [], "seed {seed}");
+        let late = notices_with_a_stall(seed, seconds(600));
+        assert!(late.iter().any(|notice| matches!(notice, Notice::Gap { .. })), "seed {seed}: {late:?}");
+    }
+}
+
 /// Publishes at 120 Hz, now and then skipping, repeating or going back, and reads at 30 Hz. Returns the events that the
 /// reader should get.
 fn read_thinned(world: &mut World, position: Position, first_tick: i64) -> Vec<String> {

@@ -97,6 +97,8 @@ fn an_origin_with_an_empty_log_does_not_hide_that_anothers_has_expired() {
     let mut reader = TwoRouteSubscriber::new(&two_runs());
     reader.signal(1, Signal::CaughtUp);
     reader.signal(0, Signal::Expired);
-    reader.wait(5);
+    reader.wait(2);
+    reader.signal(1, Signal::Idle { resume: Some(0) });
+    reader.wait(1);
     assert_eq!(reader.gaps, 1);
 }

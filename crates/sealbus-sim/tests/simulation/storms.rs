@@ -43,6 +43,7 @@ fn the_promises_hold_in_every_storm() {
         "full disk",
         "busy relay",
         "stalled disk",
+        "stalled path",
         "restored log",
         "relay forges",
         "short runs",

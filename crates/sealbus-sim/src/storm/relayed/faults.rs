@@ -92,6 +92,10 @@ impl RelayStorm<'_> {
                 world.spend_allowances(relay);
                 "busy relay"
             }
+            18 if coin => {
+                world.stall_extra_paths(reader, Duration::from_secs(6));
+                return self.note("stalled path", reader);
+            }
             18 => {
                 world.stall_disk(relay, Duration::from_secs(2));
                 "stalled disk"
