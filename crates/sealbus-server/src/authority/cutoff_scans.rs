@@ -39,9 +39,9 @@ impl CutoffScans {
 async fn scan_until_reported(authority: Arc<Authority>, key: ScanKey) {
     // By the cutoff, a publisher that obeys has stopped, and what it sent has been stored.
     tokio::time::sleep(key.2.since(system_time())).await;
-    let mut has_warned = false;
+    let mut told = None;
     while let Err(error) = report_cutoff(&authority, key).await {
-        if !std::mem::replace(&mut has_warned, true) {
+        if told.replace(error.to_string()) != told {
             tracing::warn!("cannot yet pin the end of a revoked publisher's runs: {error}");
         }
         tokio::time::sleep(RETRY_PAUSE).await;

@@ -36,12 +36,15 @@ impl PolicyPosts {
 }
 
 async fn keep_posted(authority: Arc<Authority>, stream: StreamId) {
-    let mut has_warned = false;
+    let mut told = None;
     loop {
         let pause = match post_policies(&authority, stream).await {
-            Ok(publishers) => REPOST_INTERVAL.max(REPOST_INTERVAL_PER_PUBLISHER * publishers),
+            Ok(publishers) => {
+                told = None;
+                REPOST_INTERVAL.max(REPOST_INTERVAL_PER_PUBLISHER * publishers)
+            }
             Err(error) => {
-                if !std::mem::replace(&mut has_warned, true) {
+                if told.replace(error.to_string()) != told {
                     tracing::warn!("cannot yet leave the policy with a carrier, for publishers that are away: {error}");
                 }
                 RETRY_PAUSE

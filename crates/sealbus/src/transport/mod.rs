@@ -7,7 +7,9 @@ mod channel;
 mod connection;
 mod relay;
 mod supervisor;
+mod warnings;
 
 pub(crate) use channel::{Channel, Inbound, Outbound};
 pub(crate) use connection::{Connection, Connector, outage};
 pub(crate) use supervisor::{Session, Supervisor};
+pub(crate) use warnings::Warnings;

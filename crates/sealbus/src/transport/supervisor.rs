@@ -7,13 +7,9 @@ use parking_lot::Mutex;
 use sealbus_net::Backoff;
 use tokio::time::Instant;
 
+use super::warnings::Warnings;
 use crate::Error;
 use crate::handle::StreamHandle;
-
-/// How many of an outage's reasons are logged at once. Each later one waits for [`WARNING_INTERVAL`], so that a server
-/// cannot flood the log and the reason that lasts is still told.
-const WARNING_BURST: usize = 3;
-const WARNING_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Work that needs a connection, and that can be taken up again on a new one.
 #[async_trait]
@@ -43,24 +39,6 @@ struct Health {
     /// Whether it replaces a connection that had worked, so that its first failure is an outage like any other.
     is_replacement: bool,
     warnings: Warnings,
-}
-
-/// The last few reasons that were logged in the present outage, each with its time.
-#[derive(Default)]
-struct Warnings(Vec<(Instant, Error)>);
-
-impl Warnings {
-    /// Whether to log this reason now. If so, it is recorded.
-    fn admit(&mut self, reason: &Error, now: Instant) -> bool {
-        let is_full = self.0.len() == WARNING_BURST;
-        let is_too_soon = is_full && self.0.last().is_some_and(|(at, _)| now < *at + WARNING_INTERVAL);
-        if is_too_soon || self.0.iter().any(|(_, told)| told == reason) {
-            return false;
-        }
-        self.0.drain(..usize::from(is_full));
-        self.0.push((now, reason.clone()));
-        true
-    }
 }
 
 impl Supervisor {
@@ -118,7 +96,7 @@ impl Supervisor {
         let mut health = self.health.lock();
         if health.outage.take().is_some() {
             health.backoff.reset();
-            if !std::mem::take(&mut health.warnings).0.is_empty() {
+            if health.warnings.clear() {
                 tracing::info!("reconnected to {}", describe());
             }
         }
@@ -138,21 +116,5 @@ impl Supervisor {
         health.outage = Some((since, reason));
         self.handle.connections_changed.notify_waiters();
         health.backoff.next_pause()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_reason_that_lasts_is_told_once_however_many_came_before() {
-        let (mut warnings, began_at) = (Warnings::default(), Instant::now());
-        let mut is_told = |reason: &str, second| {
-            warnings.admit(&Error::Unreachable(reason.to_owned().into()), began_at + Duration::from_secs(second))
-        };
-        let passing = ["closed", "refused", "closed", "reset", "timed out"];
-        assert_eq!(passing.map(|reason| is_told(reason, 0)), [true, true, false, true, false]);
-        assert_eq!([1, 4, 5, 6, 60].map(|second| is_told("lasting", second)), [false, false, true, false, false]);
     }
 }

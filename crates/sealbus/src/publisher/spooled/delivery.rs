@@ -9,11 +9,12 @@ use sealbus_model::RunId;
 use sealbus_net::blocking;
 use sealbus_proto::spool::Entry;
 use sealbus_proto::wire::snapshot::Path;
+use tokio::time::Instant;
 
 use super::state::SpoolState;
 use crate::error::{Detail, Error};
 use crate::publisher::relayed::RelayPublisher;
-use crate::transport::Connector;
+use crate::transport::{Connector, Warnings};
 
 /// The pause before delivery is tried again.
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -25,7 +26,7 @@ const MAX_ENTRIES: usize = 512;
 impl SpoolState {
     /// Delivers until the spool is ending and empty, or its member may no longer publish.
     pub(super) async fn keep_delivering(self: Arc<Self>) {
-        let mut warned = None;
+        let (mut warnings, mut last_run) = (Warnings::default(), None);
         let failure = loop {
             let Err(error) = self.deliver().await else { break None };
             {
@@ -42,8 +43,11 @@ impl SpoolState {
             } else if self.handle.is_mesh() || matches!(error, Error::FeatureDisabled { .. } | Error::Storage(_)) {
                 break Some(error);
             }
-            let trouble = (self.shared.lock().run, std::mem::discriminant(&error));
-            if warned.replace(trouble) != Some(trouble) {
+            let run = self.shared.lock().run;
+            if std::mem::replace(&mut last_run, run) != run {
+                warnings.clear();
+            }
+            if warnings.admit(&error, Instant::now()) {
                 tracing::warn!("{error}; events wait in the spool");
             }
             tokio::time::sleep(RETRY_PAUSE).await;
