@@ -66,19 +66,20 @@ fn a_pinned_grant_reaches_no_node_that_the_other_domain_adds() {
     let pin = clinic.run("nurse", "status --json", 0).json()["fingerprint"].as_str().unwrap().to_owned();
     acme.admin(&format!("grant nurse@clinic subscribe s --pin {pin}"));
     let read = |home, code| clinic.run(home, "sub s@acme --from start --no-follow", code).stdout;
-    read("nurse", 0);
+    let await_grant = |home| clinic.await_exit(home, "sub s@acme --no-follow", 0);
+    await_grant("nurse");
     acme.publish("alice", &numbered(0..1));
     clinic.add_node("nurse", "added");
     read("added", 3);
 
     // With a second grant, the added node has that one alone, and nothing of the pinned node's past.
     acme.admin("grant nurse@clinic subscribe s --where `n = 2`");
-    read("added", 0);
+    await_grant("added");
     acme.publish("alice", &numbered(1..3));
     assert_eq!((read("nurse", 0), read("added", 0)), (numbered(0..3), numbered(2..3)));
     clinic.admin(&format!("revoke nurse --node {}", clinic.node_id("nurse")));
     clinic.add_node("nurse", "third");
-    read("third", 0);
+    await_grant("third");
     acme.publish("alice", &numbered(1..3));
     assert!(read("third", 0).lines().all(|line| line == "{\"n\":2}"));
 }

@@ -63,7 +63,7 @@ fn templates_are_previewed_exported_and_refused_where_they_would_mislead() {
     domain.run("ada", "sub s --where `by = $member`", 2).says("only in a grant");
     domain.admin("grant role:x@clinic subscribe s --where `by = $member AND org = $member.domain`");
     clinic.enrol("ada", "--role x");
-    clinic.run("ada", "sub s@acme --no-follow", 0);
+    clinic.await_exit("ada", "sub s@acme --no-follow", 0);
     let own = "{\"by\":\"ada@clinic\",\"org\":\"clinic\"}\n";
     domain.publish("alice", &format!("{{\"by\":\"ada\",\"org\":\"clinic\"}}\n{own}"));
     assert_eq!(clinic.run("ada", "sub s@acme --from start --no-follow", 0).stdout, own);
