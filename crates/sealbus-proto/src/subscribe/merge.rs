@@ -109,6 +109,11 @@ impl SubscriberState {
         self.review_start(now);
     }
 
+    /// Records that no route which `accepts` a frame has one ready.
+    pub fn handle_drained(&mut self) {
+        self.readers.all.values_mut().for_each(|reader| reader.drained_through = reader.heard_at);
+    }
+
     /// Records that a route has lost its connection.
     pub fn handle_down(&mut self, id: RouteId, now: Time) {
         if let Some(reader) =
@@ -122,6 +127,7 @@ impl SubscriberState {
 
     /// Opens spare routes, and stops holding a batch that no other route will fill the gap before.
     pub(super) fn review_routes(&mut self, now: Time) {
+        self.readers.discount_pause(now);
         self.changes.extend(self.readers.manage_spares(self.loss_suspected_at, self.follows, now));
         self.changes.extend(self.readers.restart_lagging(now));
         if self.draining.is_some() || self.has_recheck() {

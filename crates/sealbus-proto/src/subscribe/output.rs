@@ -63,7 +63,7 @@ impl SubscriberState {
     fn follow_clock_back(&mut self, now: Time) {
         for reader in self.readers.all.values_mut() {
             reader.asked_at = reader.asked_at.and(Some(Time::MIN));
-            reader.heard_at = reader.heard_at.min(now);
+            (reader.heard_at, reader.drained_through) = (reader.heard_at.min(now), Time::MIN);
             reader.held.iter_mut().for_each(|held| held.since = now);
         }
         let runs = self.position.publishers.values_mut().flat_map(|known| known.runs.values_mut());

@@ -18,8 +18,11 @@ pub(super) const GRACE: Duration = Duration::from_secs(3);
 /// How far into a wait a route must be heard from, to show that it has not stalled. An idle one speaks every two
 /// seconds, so it does that within [`GRACE`].
 const SIGN_OF_LIFE: Duration = Duration::from_secs(1);
-/// How long a route that is down, has stalled, or only sends what is already known, can put off a notice.
+/// How long a route that is down, is silent, or only sends what is already known, can put off a notice.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// How much of a pause in which the subscription was not read counts towards a wait. It is not nothing, so that every
+/// wait ends.
+const COUNTED_PAUSE: Duration = Duration::from_secs(1);
 
 /// The number that names one route for as long as the subscription keeps it.
 pub type RouteId = u64;
@@ -29,6 +32,8 @@ pub type RouteId = u64;
 pub(super) struct RouteReaders {
     pub(super) all: BTreeMap<RouteId, RouteReader>,
     next_id: RouteId,
+    /// When `discount_pause` was last called.
+    awake_at: Option<Time>,
 }
 
 /// A subscription's state for one route.
@@ -40,6 +45,8 @@ pub(super) struct RouteReader {
     pub(super) held: Option<HeldFrame>,
     /// When the route last sent a frame.
     pub(super) heard_at: Time,
+    /// The value of `heard_at` when no frame was last ready. A frame with others queued behind it may be old.
+    pub(super) drained_through: Time,
     /// When the route said that it had nothing more, if no batch has come since.
     pub(super) idle_at: Option<Time>,
     /// When the route last sent a batch that was not the first copy.
@@ -174,7 +181,8 @@ impl RouteReader {
             }
             RouteState::Down { since } => now.distance(since) >= LONGEST_WAIT,
             RouteState::CaughtUp => {
-                waited >= GRACE && self.heard_at >= since + SIGN_OF_LIFE && !self.is_behind(now) && self.held.is_none()
+                let has_sent_all = self.drained_through >= since + SIGN_OF_LIFE;
+                waited >= GRACE && has_sent_all && !self.is_behind(now) && self.held.is_none()
             }
             RouteState::Opening | RouteState::CatchingUp => false,
         }
@@ -206,6 +214,7 @@ impl RouteReaders {
                 state,
                 held,
                 heard_at: Time::MIN,
+                drained_through: Time::MIN,
                 idle_at,
                 behind_at,
                 is_faulty: false,
@@ -244,6 +253,15 @@ impl RouteReaders {
                 && (other.held.is_none() && matches!(other.state, RouteState::Opening | RouteState::CatchingUp))
         };
         reader.route.view.is_some() && self.all.values().any(is_ahead)
+    }
+
+    /// Takes out of each wait the time in which the application was busy or stopped, since no route was read then.
+    pub(super) fn discount_pause(&mut self, now: Time) {
+        let pause = now.since(self.awake_at.replace(now).unwrap_or(now)).saturating_sub(COUNTED_PAUSE);
+        for reader in self.all.values_mut().filter(|_| !pause.is_zero()) {
+            let starts = reader.held.iter_mut().map(|held| &mut held.since).chain(&mut reader.retried_since);
+            starts.for_each(|since| *since = now.min(*since + pause));
+        }
     }
 
     /// The route, if any, whose held frame has waited for every other route for long enough. The one sealed first goes
@@ -364,11 +382,13 @@ impl RouteReaders {
         })
     }
 
-    /// Whether some route has been down for so short a time that what is missing may yet come by it.
+    /// Whether some route has been down or silent for so short a time that what is missing may yet come by it.
     pub(super) fn may_return(&self, now: Time) -> bool {
-        self.all
-            .values()
-            .any(|reader| matches!(reader.state, RouteState::Down { since } if now.distance(since) < LONGEST_WAIT))
+        self.all.values().any(|reader| match reader.state {
+            RouteState::Down { since } => now.distance(since) < LONGEST_WAIT,
+            RouteState::CaughtUp => (GRACE..LONGEST_WAIT).contains(&now.since(reader.heard_at)),
+            RouteState::Closed | RouteState::Opening | RouteState::CatchingUp => false,
+        })
     }
 
     /// Counts a first copy, or a gap, against every route that should have had it.

@@ -140,7 +140,10 @@ impl Subscriber {
             match self.receive(agent.identity.id, env) {
                 Some((route, Some(frame))) => self.machine.handle(route, frame, now),
                 Some((route, None)) => self.machine.handle_down(route, now),
-                None => break,
+                None => {
+                    self.machine.handle_drained();
+                    break;
+                }
             }
         }
         self.machine.handle_tick(now);

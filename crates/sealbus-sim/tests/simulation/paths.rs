@@ -61,6 +61,25 @@ fn a_path_that_stalls_is_waited_for_as_one_that_is_down() {
     }
 }
 
+#[test]
+fn a_run_that_only_a_stalled_path_has_is_no_gap() {
+    let mut world = populated(1, &StreamOptions::default());
+    world.subscribe_with("full", Position::from_start(), Selection::default(), 2);
+    let publish_a_run = |world: &mut World| {
+        publish_bursts(world, &["meter"], 2);
+        world.exit("meter");
+        world.settle();
+    };
+    publish_a_run(&mut world);
+    world.stall_extra_paths("full", seconds(20));
+    world.turn_relay_hostile(Attack::WithholdAll);
+    publish_a_run(&mut world);
+    world.turn_relay_hostile(Attack::Replay);
+    publish_a_run(&mut world);
+    wind_down(&mut world);
+    assert_complete(&world, "full", 1);
+}
+
 /// Publishes at 120 Hz, now and then skipping, repeating or going back, and reads at 30 Hz. Returns the events that the
 /// reader should get.
 fn read_thinned(world: &mut World, position: Position, first_tick: i64) -> Vec<String> {

@@ -35,15 +35,24 @@ impl TwoRouteSubscriber {
 
     fn signal(&mut self, route_id: RouteId, signal: Signal) {
         self.machine.handle(route_id, RelayFrame::Signal(signal), self.now);
-        self.wait(0);
+        self.work_for(0);
     }
 
     fn deliver(&mut self, route_id: RouteId, batch: &Batch) {
         self.machine.handle(route_id, RelayFrame::Batch { resume: 0, end: 0, batch: batch.pruned(|_| true) }, self.now);
-        self.wait(0);
+        self.work_for(0);
     }
 
+    /// Lets seconds pass in which no frame is ready.
     fn wait(&mut self, time: u64) {
+        for _ in 0..time {
+            self.machine.handle_drained();
+            self.work_for(1);
+        }
+    }
+
+    /// Lets seconds pass in which the application reads nothing, and then takes what is to be delivered.
+    fn work_for(&mut self, time: u64) {
         self.now = self.now + seconds(time);
         self.machine.handle_tick(self.now);
         while let PollResult::Delivery(delivery) = self.machine.poll() {
@@ -101,4 +110,31 @@ fn an_origin_with_an_empty_log_does_not_hide_that_anothers_has_expired() {
     reader.signal(1, Signal::Idle { resume: Some(0) });
     reader.wait(1);
     assert_eq!(reader.gaps, 1);
+}
+
+#[test]
+fn a_slow_application_gets_what_is_queued_on_another_route() {
+    let world = two_runs();
+    let [earlier @ .., missing, last] = world.relayed() else { panic!("there are many batches") };
+    for pauses in [&[60][..], &[1; 5]] {
+        let mut reader = TwoRouteSubscriber::new(&world);
+        (0..2).for_each(|route_id| reader.signal(route_id, Signal::CaughtUp));
+        reader.deliver(0, last);
+        earlier.iter().for_each(|batch| reader.deliver(1, batch));
+        for pause in pauses {
+            reader.work_for(*pause);
+            reader.signal(1, Signal::Idle { resume: Some(0) });
+        }
+        reader.deliver(1, missing);
+        assert_eq!((reader.events, reader.gaps), (23, 0), "{pauses:?}");
+    }
+}
+
+#[test]
+fn an_application_that_seldom_reads_still_gets_its_gap() {
+    let world = two_runs();
+    let mut reader = TwoRouteSubscriber::new(&world);
+    reader.deliver(0, world.relayed().last().unwrap());
+    (0..30).for_each(|_| reader.work_for(60));
+    assert_eq!((reader.events, reader.gaps), (1, 1));
 }

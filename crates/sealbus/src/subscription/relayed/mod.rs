@@ -211,6 +211,8 @@ impl RelaySubscription {
             return Poll::Ready(Ok(()));
         }
         let Poll::Ready((id, frame)) = self.poll_routes(context) else {
+            // Tokio also says that nothing is ready when it wants the task to yield.
+            tokio::task::coop::has_budget_remaining().then(|| self.machine.handle_drained());
             return self.poll_tick(context, now);
         };
         self.handle_frame(id, frame, now);
