@@ -111,7 +111,8 @@ impl SubscriberState {
 
     /// Records that no route which `accepts` a frame has one ready.
     pub fn handle_drained(&mut self) {
-        self.readers.all.values_mut().for_each(|reader| reader.drained_through = reader.heard_at);
+        let read = self.readers.all.values_mut().filter(|reader| reader.held.is_none());
+        read.for_each(|reader| reader.drained_through = reader.heard_at);
     }
 
     /// Records that a route has lost its connection.
@@ -127,7 +128,7 @@ impl SubscriberState {
 
     /// Opens spare routes, and stops holding a batch that no other route will fill the gap before.
     pub(super) fn review_routes(&mut self, now: Time) {
-        self.readers.discount_pause(now);
+        self.waiting_since = now.min(self.waiting_since + self.readers.discount_pause(now));
         self.changes.extend(self.readers.manage_spares(self.loss_suspected_at, self.follows, now));
         self.changes.extend(self.readers.restart_lagging(now));
         if self.draining.is_some() || self.has_recheck() {
@@ -226,7 +227,7 @@ impl SubscriberState {
         self.note_stack(&admitted);
         // A publisher's clock must not be able to make the others look silent.
         self.read_through = self.read_through.max(admitted.header.sealed_at.min(held.arrived_at));
-        self.last_first_copy_at = now;
+        (self.last_first_copy_at, self.waiting_since) = (now, self.waiting_since.max(now));
         if admitted.events.len() == 0 {
             admitted.before = admitted.after;
         }

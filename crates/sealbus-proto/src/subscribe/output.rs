@@ -160,14 +160,14 @@ impl SubscriberState {
     /// claim to have sent everything.
     fn advance_to(&mut self, time: Time, has_all: bool, now: Time) {
         self.read_through = self.read_through.max(time);
-        let is_early = (self.readers.all.len() > 1 && self.readers.may_bring_more(self.last_first_copy_at, now))
+        let is_early = (self.readers.all.len() > 1 && self.readers.may_bring_more(self.waiting_since, now))
             || self.ticked_at.distance(self.resumed_at) < GRACE;
         if self.draining.is_some() || is_early || self.read_through.distance(self.reviewed_at) < REVIEW_INTERVAL {
             return;
         }
         self.reviewed_at = self.read_through;
         let has_all = has_all && !self.readers.may_return(now);
-        let due = (self.read_through - SILENCE, now - GRACE);
+        let due = (self.read_through - SILENCE, self.readers.waited_through(now));
         // What seems to be missing may have reached only another of its publisher's relays.
         let has_spare = self.readers.all.values().any(|reader| reader.route.duty == RouteRole::Spare);
         let since_look = self.loss_suspected_at.map_or(Duration::MAX, |at| now.distance(at));

@@ -256,12 +256,15 @@ impl RouteReaders {
     }
 
     /// Takes out of each wait the time in which the application was busy or stopped, since no route was read then.
-    pub(super) fn discount_pause(&mut self, now: Time) {
+    /// Returns that time.
+    pub(super) fn discount_pause(&mut self, now: Time) -> Duration {
         let pause = now.since(self.awake_at.replace(now).unwrap_or(now)).saturating_sub(COUNTED_PAUSE);
         for reader in self.all.values_mut().filter(|_| !pause.is_zero()) {
+            let down_since = if let RouteState::Down { since } = &mut reader.state { Some(since) } else { None };
             let starts = reader.held.iter_mut().map(|held| &mut held.since).chain(&mut reader.retried_since);
-            starts.for_each(|since| *since = now.min(*since + pause));
+            starts.chain(down_since).for_each(|since| *since = now.min(*since + pause));
         }
+        pause
     }
 
     /// The route, if any, whose held frame has waited for every other route for long enough. The one sealed first goes
@@ -372,9 +375,9 @@ impl RouteReaders {
     }
 
     /// Whether some route may be about to bring more. None can claim that for longer than [`LONGEST_WAIT`] after
-    /// `last_first_copy_at`.
-    pub(super) fn may_bring_more(&self, last_first_copy_at: Time, now: Time) -> bool {
-        let quiet = now.distance(last_first_copy_at);
+    /// `waiting_since`.
+    pub(super) fn may_bring_more(&self, waiting_since: Time, now: Time) -> bool {
+        let quiet = now.since(waiting_since);
         self.all.values().any(|reader| match reader.state {
             _ if reader.held.as_ref().is_some_and(|held| held.wait != WaitReason::Authority) => true,
             RouteState::Opening | RouteState::CatchingUp => quiet < LONGEST_WAIT,
@@ -382,13 +385,19 @@ impl RouteReaders {
         })
     }
 
-    /// Whether some route has been down or silent for so short a time that what is missing may yet come by it.
+    /// Whether some route has been down for so short a time that what is missing may yet come by it.
     pub(super) fn may_return(&self, now: Time) -> bool {
-        self.all.values().any(|reader| match reader.state {
-            RouteState::Down { since } => now.distance(since) < LONGEST_WAIT,
-            RouteState::CaughtUp => (GRACE..LONGEST_WAIT).contains(&now.since(reader.heard_at)),
-            RouteState::Closed | RouteState::Opening | RouteState::CatchingUp => false,
-        })
+        self.all
+            .values()
+            .any(|reader| matches!(reader.state, RouteState::Down { since } if now.distance(since) < LONGEST_WAIT))
+    }
+
+    /// The time before which a run must have been found missing, if every route is to have had its chance to bring it.
+    pub(super) fn waited_through(&self, now: Time) -> Time {
+        let following = self.all.values().filter(|reader| reader.state == RouteState::CaughtUp && self.all.len() > 1);
+        following
+            .map(|reader| reader.drained_through.max(now - LONGEST_WAIT) - SIGN_OF_LIFE)
+            .fold(now - GRACE, Time::min)
     }
 
     /// Counts a first copy, or a gap, against every route that should have had it.

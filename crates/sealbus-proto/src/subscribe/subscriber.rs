@@ -73,6 +73,8 @@ pub struct SubscriberState {
     pub(super) reviewed_at: Time,
     /// When a batch last came that no other route had brought.
     pub(super) last_first_copy_at: Time,
+    /// The same, moved on by the pauses since then in which the subscription was not read.
+    pub(super) waiting_since: Time,
     /// When there was last a reason to read the spare routes.
     pub(super) loss_suspected_at: Option<Time>,
 }
@@ -114,6 +116,7 @@ impl SubscriberState {
             read_through: Time::MIN,
             reviewed_at: Time::MIN,
             last_first_copy_at: now,
+            waiting_since: now,
             loss_suspected_at: None,
         };
         let SubscriberRights { stream, issued_at, runs, .. } = &subscription.rights;
@@ -179,7 +182,7 @@ impl SubscriberState {
         };
         self.draining.is_none()
             && self.readers.each_source(is_read)
-            && !self.readers.may_bring_more(self.last_first_copy_at, now)
+            && !self.readers.may_bring_more(self.waiting_since, now)
     }
 
     /// Where to resume so as to get exactly the events and notices that `poll` has not yet returned.
@@ -197,7 +200,7 @@ impl SubscriberState {
         let has_all = |reader: &RouteReader| {
             reader.state == RouteState::CaughtUp || (!self.follows && reader.state == RouteState::Closed)
         };
-        self.readers.each_source(has_all) && !self.readers.may_bring_more(self.last_first_copy_at, now)
+        self.readers.each_source(has_all) && !self.readers.may_bring_more(self.waiting_since, now)
     }
 
     /// Whether every source of publishers can be reached by a route for which `is_up` is true.

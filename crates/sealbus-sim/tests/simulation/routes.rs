@@ -1,6 +1,6 @@
 //! Two routes that are fed frame by frame, for timings that the simulated network would seldom bring about.
 
-use sealbus_crypto::batch::Batch;
+use sealbus_crypto::batch::{Batch, BatchKind};
 use sealbus_model::{FixedBytes, NodeId, Time};
 use sealbus_proto::subscribe::{PollResult, RouteAction, RouteId, Selection, SubscriberState};
 use sealbus_proto::wire::data::{Bookmark, RelayFrame, Signal};
@@ -18,9 +18,13 @@ struct TwoRouteSubscriber {
 
 impl TwoRouteSubscriber {
     fn new(world: &World) -> Self {
+        Self::with(world, Selection::default())
+    }
+
+    fn with(world: &World, selection: Selection) -> Self {
         let (snapshot, now) = (world.snapshot("full"), world.now());
         let (access, home) = (&snapshot.config.streams[0], world.state().domain().clone());
-        let (position, selection) = (Position::from_start(), Selection::default());
+        let position = Position::from_start();
         let mut machine =
             SubscriberState::begin(home, access.stream.id, snapshot, position, selection, None, now).unwrap();
         let (direct, other) = (access.plans[0].routes[0].clone(), NodeId::from_bytes([1; 16]));
@@ -45,9 +49,10 @@ impl TwoRouteSubscriber {
 
     /// Lets seconds pass in which no frame is ready.
     fn wait(&mut self, time: u64) {
-        for _ in 0..time {
+        for _ in 0..4 * time {
             self.machine.handle_drained();
-            self.work_for(1);
+            self.now = self.now + Duration::from_millis(250);
+            self.work_for(0);
         }
     }
 
@@ -137,4 +142,36 @@ fn an_application_that_seldom_reads_still_gets_its_gap() {
     reader.deliver(0, world.relayed().last().unwrap());
     (0..30).for_each(|_| reader.work_for(60));
     assert_eq!((reader.events, reader.gaps), (1, 1));
+}
+
+#[test]
+fn a_slow_application_that_stops_at_the_end_gets_what_only_the_later_route_has() {
+    let world = two_runs();
+    let mut reader = TwoRouteSubscriber::with(&world, Selection { stops_at_end: true, ..Selection::default() });
+    let (last, earlier) = world.relayed().split_last().unwrap();
+    earlier.iter().for_each(|batch| reader.deliver(0, batch));
+    reader.signal(0, Signal::CaughtUp);
+    reader.work_for(60);
+    reader.deliver(1, last);
+    assert_eq!((reader.events, reader.gaps), (23, 0));
+}
+
+#[test]
+fn routes_that_fall_silent_in_turn_cannot_put_off_the_gap_for_a_run() {
+    let mut world = populated(1, &StreamOptions::default());
+    for _ in 0..3 {
+        publish_bursts(&mut world, &["meter"], 1);
+        world.exit("meter");
+        world.settle();
+    }
+    let mut reader = TwoRouteSubscriber::new(&world);
+    (0..2).for_each(|route_id| reader.signal(route_id, Signal::CaughtUp));
+    let runs = Vec::from_iter(world.relayed().iter().filter(|batch| batch.header().kind == BatchKind::End));
+    let hidden = runs[runs.len() - 2].header().run;
+    world.relayed().iter().filter(|batch| batch.header().run != hidden).for_each(|batch| reader.deliver(0, batch));
+    for turn in 0..8 {
+        reader.wait(4);
+        reader.signal(turn % 2, Signal::Idle { resume: Some(0) });
+    }
+    assert_eq!(reader.gaps, 1);
 }
