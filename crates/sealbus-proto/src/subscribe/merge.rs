@@ -109,10 +109,9 @@ impl SubscriberState {
         self.review_start(now);
     }
 
-    /// Records that no route which `accepts` a frame has one ready.
-    pub fn handle_drained(&mut self) {
-        let read = self.readers.all.values_mut().filter(|reader| reader.held.is_none());
-        read.for_each(|reader| reader.drained_through = reader.heard_at);
+    /// Records that a route which `accepts` a frame has none ready.
+    pub fn handle_drained(&mut self, id: RouteId) {
+        self.readers.all.entry(id).and_modify(|reader| reader.drained_through = reader.heard_at);
     }
 
     /// Records that a route has lost its connection.
@@ -128,7 +127,8 @@ impl SubscriberState {
 
     /// Opens spare routes, and stops holding a batch that no other route will fill the gap before.
     pub(super) fn review_routes(&mut self, now: Time) {
-        self.waiting_since = now.min(self.waiting_since + self.readers.discount_pause(now));
+        let pause = self.readers.discount_pause(self.loss_suspected_at, now);
+        self.waiting_since = now.min(self.waiting_since + pause);
         self.changes.extend(self.readers.manage_spares(self.loss_suspected_at, self.follows, now));
         self.changes.extend(self.readers.restart_lagging(now));
         if self.draining.is_some() || self.has_recheck() {

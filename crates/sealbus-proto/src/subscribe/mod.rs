@@ -7,7 +7,8 @@
 //!
 //! 1. Open and close routes as [`SubscriberState::poll_route_action`] says.
 //! 2. Call [`SubscriberState::poll`] until it has no delivery.
-//! 3. Pass one frame to [`SubscriberState::handle`], from a route that [`SubscriberState::accepts`].
+//! 3. Pass one frame to [`SubscriberState::handle`], from a route that [`SubscriberState::accepts`]. Name each
+//!    such route that had none ready to [`SubscriberState::handle_drained`].
 //!
 //! It also passes each snapshot to [`SubscriberState::update`], and calls [`SubscriberState::handle_tick`] a few times a
 //! second. A subscription is ready once [`SubscriberState::is_placed`].

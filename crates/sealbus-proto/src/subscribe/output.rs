@@ -160,7 +160,7 @@ impl SubscriberState {
     /// claim to have sent everything.
     fn advance_to(&mut self, time: Time, has_all: bool, now: Time) {
         self.read_through = self.read_through.max(time);
-        let is_early = (self.readers.all.len() > 1 && self.readers.may_bring_more(self.waiting_since, now))
+        let is_early = (self.readers.all.len() > 1 && self.readers.may_bring_more(self.last_first_copy_at, now))
             || self.ticked_at.distance(self.resumed_at) < GRACE;
         if self.draining.is_some() || is_early || self.read_through.distance(self.reviewed_at) < REVIEW_INTERVAL {
             return;

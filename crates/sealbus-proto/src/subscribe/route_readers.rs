@@ -45,7 +45,7 @@ pub(super) struct RouteReader {
     pub(super) held: Option<HeldFrame>,
     /// When the route last sent a frame.
     pub(super) heard_at: Time,
-    /// The value of `heard_at` when no frame was last ready. A frame with others queued behind it may be old.
+    /// The value of `heard_at` when it last had no frame ready. A frame with others queued behind it may be old.
     pub(super) drained_through: Time,
     /// When the route said that it had nothing more, if no batch has come since.
     pub(super) idle_at: Option<Time>,
@@ -257,12 +257,14 @@ impl RouteReaders {
 
     /// Takes out of each wait the time in which the application was busy or stopped, since no route was read then.
     /// Returns that time.
-    pub(super) fn discount_pause(&mut self, now: Time) -> Duration {
+    pub(super) fn discount_pause(&mut self, loss_suspected_at: Option<Time>, now: Time) -> Duration {
         let pause = now.since(self.awake_at.replace(now).unwrap_or(now)).saturating_sub(COUNTED_PAUSE);
         for reader in self.all.values_mut().filter(|_| !pause.is_zero()) {
             let down_since = if let RouteState::Down { since } = &mut reader.state { Some(since) } else { None };
             let starts = reader.held.iter_mut().map(|held| &mut held.since).chain(&mut reader.retried_since);
-            starts.chain(down_since).for_each(|since| *since = now.min(*since + pause));
+            // A spare that has been asked about every loss is not to be asked again because of the pause.
+            let asked_at = reader.asked_at.as_mut().filter(|at| Some(**at) >= loss_suspected_at);
+            starts.chain(down_since).chain(asked_at).for_each(|since| *since = now.min(*since + pause));
         }
         pause
     }
@@ -377,7 +379,7 @@ impl RouteReaders {
     /// Whether some route may be about to bring more. None can claim that for longer than [`LONGEST_WAIT`] after
     /// `waiting_since`.
     pub(super) fn may_bring_more(&self, waiting_since: Time, now: Time) -> bool {
-        let quiet = now.since(waiting_since);
+        let quiet = now.distance(waiting_since);
         self.all.values().any(|reader| match reader.state {
             _ if reader.held.as_ref().is_some_and(|held| held.wait != WaitReason::Authority) => true,
             RouteState::Opening | RouteState::CatchingUp => quiet < LONGEST_WAIT,

@@ -73,7 +73,8 @@ pub struct SubscriberState {
     pub(super) reviewed_at: Time,
     /// When a batch last came that no other route had brought.
     pub(super) last_first_copy_at: Time,
-    /// The same, moved on by the pauses since then in which the subscription was not read.
+    /// The same, moved on by the pauses since then in which the subscription was not read. The end of the reading waits
+    /// by this, since it drops whatever is queued.
     pub(super) waiting_since: Time,
     /// When there was last a reason to read the spare routes.
     pub(super) loss_suspected_at: Option<Time>,

@@ -140,10 +140,7 @@ impl Subscriber {
             match self.receive(agent.identity.id, env) {
                 Some((route, Some(frame))) => self.machine.handle(route, frame, now),
                 Some((route, None)) => self.machine.handle_down(route, now),
-                None => {
-                    self.machine.handle_drained();
-                    break;
-                }
+                None => break,
             }
         }
         self.machine.handle_tick(now);
@@ -173,7 +170,13 @@ impl Subscriber {
             self.routes.iter_mut().filter(|(id, one)| one.retry_at <= env.now && self.machine.accepts(**id)).collect();
         let turn = if routes.len() > 1 { env.rng.usize(..routes.len()) } else { 0 };
         routes.rotate_left(turn);
-        routes.into_iter().find_map(|(id, connection)| Some((*id, connection.receive(member, env)?)))
+        for (id, connection) in routes {
+            match connection.receive(member, env) {
+                Some(frame) => return Some((*id, frame)),
+                None => self.machine.handle_drained(*id),
+            }
+        }
+        None
     }
 }
 

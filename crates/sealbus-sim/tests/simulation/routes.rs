@@ -50,7 +50,7 @@ impl TwoRouteSubscriber {
     /// Lets seconds pass in which no frame is ready.
     fn wait(&mut self, time: u64) {
         for _ in 0..4 * time {
-            self.machine.handle_drained();
+            (0..2).for_each(|route_id| self.machine.handle_drained(route_id));
             self.now = self.now + Duration::from_millis(250);
             self.work_for(0);
         }

@@ -84,14 +84,21 @@ impl RouteTasks {
     /// Takes the next frame from any route that the machine accepts frames from.
     pub(super) fn poll(
         &mut self,
-        machine: &SubscriberState,
+        machine: &mut SubscriberState,
         context: &mut Context<'_>,
     ) -> Poll<(RouteId, Option<RelayFrame>)> {
         for turn in [self.last_read + 1..RouteId::MAX, 0..self.last_read + 1] {
-            for (id, reader) in self.open.range_mut(turn).filter(|(id, _)| machine.accepts(**id)) {
+            for (id, reader) in self.open.range_mut(turn) {
+                if !machine.accepts(*id) {
+                    continue;
+                }
                 if let Poll::Ready(Some(frame)) = reader.frames.poll_recv(context) {
                     self.last_read = *id;
                     return Poll::Ready((*id, frame));
+                }
+                // Tokio also says that nothing is ready when it wants the task to yield.
+                if tokio::task::coop::has_budget_remaining() {
+                    machine.handle_drained(*id);
                 }
             }
         }

@@ -211,8 +211,6 @@ impl RelaySubscription {
             return Poll::Ready(Ok(()));
         }
         let Poll::Ready((id, frame)) = self.poll_routes(context) else {
-            // Tokio also says that nothing is ready when it wants the task to yield.
-            tokio::task::coop::has_budget_remaining().then(|| self.machine.handle_drained());
             return self.poll_tick(context, now);
         };
         self.handle_frame(id, frame, now);
@@ -221,7 +219,7 @@ impl RelaySubscription {
     }
 
     fn poll_routes(&mut self, context: &mut Context<'_>) -> Poll<(RouteId, Option<RelayFrame>)> {
-        self.readers.poll(&self.machine, context)
+        self.readers.poll(&mut self.machine, context)
     }
 
     /// Passes on a route's frame, or with `None` its failure.
