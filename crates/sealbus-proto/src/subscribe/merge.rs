@@ -127,7 +127,7 @@ impl SubscriberState {
 
     /// Opens spare routes, and stops holding a batch that no other route will fill the gap before.
     pub(super) fn review_routes(&mut self, now: Time) {
-        let pause = self.readers.discount_pause(self.loss_suspected_at, now);
+        let pause = self.readers.discount_pause(now);
         self.waiting_since = now.min(self.waiting_since + pause);
         self.changes.extend(self.readers.manage_spares(self.loss_suspected_at, self.follows, now));
         self.changes.extend(self.readers.restart_lagging(now));

@@ -257,14 +257,12 @@ impl RouteReaders {
 
     /// Takes out of each wait the time in which the application was busy or stopped, since no route was read then.
     /// Returns that time.
-    pub(super) fn discount_pause(&mut self, loss_suspected_at: Option<Time>, now: Time) -> Duration {
+    pub(super) fn discount_pause(&mut self, now: Time) -> Duration {
         let pause = now.since(self.awake_at.replace(now).unwrap_or(now)).saturating_sub(COUNTED_PAUSE);
         for reader in self.all.values_mut().filter(|_| !pause.is_zero()) {
             let down_since = if let RouteState::Down { since } = &mut reader.state { Some(since) } else { None };
             let starts = reader.held.iter_mut().map(|held| &mut held.since).chain(&mut reader.retried_since);
-            // A spare that has been asked about every loss is not to be asked again because of the pause.
-            let asked_at = reader.asked_at.as_mut().filter(|at| Some(**at) >= loss_suspected_at);
-            starts.chain(down_since).chain(asked_at).for_each(|since| *since = now.min(*since + pause));
+            starts.chain(down_since).for_each(|since| *since = now.min(*since + pause));
         }
         pause
     }
