@@ -62,7 +62,7 @@ class SubscribeOptions(TypedDict, total=False):
     """Only events that match this SQL expression."""
     topic: str | None
     """Only events whose topic matches, as in plant/+/boiler/#."""
-    start: Literal["now", "start"] | datetime
+    start: Literal["now", "start", "last"] | datetime
     """Where to begin, by when events were published. The default is now."""
     durable: str | None
     """Resume from the last commit under this name."""
@@ -96,6 +96,7 @@ class SubscribeArguments(NamedTuple):
     filter: str | None
     topic: str | None
     from_start: bool
+    from_last: bool
     from_time_ns: int | None
     durable: str | None
     rate: str | None
@@ -147,21 +148,22 @@ def subscribe(
     *,
     where: str | Filter | None = None,
     topic: str | None = None,
-    start: Literal["now", "start"] | datetime = "now",
+    start: Literal["now", "start", "last"] | datetime = "now",
     durable: str | None = None,
     follow: bool = True,
     rate: float | str | None = None,
     paths: int | None = None,
     max_latency: float | None = None,
 ) -> SubscribeArguments:
-    if not isinstance(start, datetime) and start not in ("now", "start"):
-        raise Invalid('start is "now", "start" or a datetime')
+    if not isinstance(start, datetime) and start not in ("now", "start", "last"):
+        raise Invalid('start is "now", "start", "last" or a datetime')
     if paths is not None and not 1 <= paths <= 8:
         raise Invalid("paths is from 1 to 8")
     from_time_ns = _nanos("start", start) if isinstance(start, datetime) else None
     hertz = None if rate is None else str(rate)
     text = None if where is None else _filter_text(where)
-    return SubscribeArguments(text, topic, start == "start", from_time_ns, durable, hertz, paths, max_latency, follow)
+    starts = start == "start", start == "last", from_time_ns
+    return SubscribeArguments(text, topic, *starts, durable, hertz, paths, max_latency, follow)
 
 
 def filters(some: Filter | Iterable[str | Filter]) -> list[str]:

@@ -1,6 +1,6 @@
 """Notices, which say why events are missing or may be."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum
 
@@ -76,6 +76,14 @@ class PathFaulty(Notice):
 
     relays: tuple[str, ...]
     fault: Fault = Fault.OTHER
+
+
+@dataclass(frozen=True)
+class Erased(Notice):
+    """The stream's owner has erased all events under these values. A reader that keeps copies should delete its own."""
+
+    values: dict[str, str] = field(hash=False)
+    """The stream's leading partition fields, each with its value as this member sees it."""
 
 
 @dataclass(frozen=True)

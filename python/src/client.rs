@@ -109,6 +109,7 @@ struct SubscribeArguments {
     filter: Option<String>,
     topic: Option<String>,
     from_start: bool,
+    from_last: bool,
     from_time_ns: Option<i64>,
     durable: Option<String>,
     rate: Option<String>,
@@ -127,6 +128,7 @@ impl SubscribeArguments {
         let start = match self.from_time_ns {
             Some(nanos) => StartAt::Time(Time::from_unix_nanos(nanos)),
             None if self.from_start => StartAt::Beginning,
+            None if self.from_last => StartAt::Last,
             None => StartAt::Now,
         };
         let rate = self.rate.map(|text| text.parse()).transpose().map_err(invalid("rate"))?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBytes, PyRange, PyTuple, PyType};
+use pyo3::types::{IntoPyDict, PyBytes, PyRange, PyTuple, PyType};
 use sealbus::{ContentType, Delivery, Fault, Notice, PublishSummary, Received, Time};
 
 /// A delivery that converts to an `Event` or a `Notice`.
@@ -58,6 +58,9 @@ fn notice<'py>(py: Python<'py>, notice: &Notice) -> PyResult<Bound<'py, PyAny>> 
         }
         Notice::PathFaulty { relays, fault, .. } => {
             module.call_method1("PathFaulty", (&message, is_loss, PyTuple::new(py, relays)?, fault_of(fault)?))
+        }
+        Notice::Erased { values, .. } => {
+            module.call_method1("Erased", (&message, is_loss, values.clone().into_py_dict(py)?))
         }
         Notice::Rewritten { publisher, run, .. } => of_run("Rewritten", publisher, run),
         Notice::PublisherSilent { publisher, run, last_heard, .. } => {

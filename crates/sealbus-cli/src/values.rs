@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sealbus::StartAt;
 use sealbus_crypto::Digest;
-use sealbus_model::{Filter, FilterError, Time, TimeError, TopicFilter, parse_duration};
+use sealbus_model::{Filter, FilterError, Partitioning, Time, TimeError, TopicFilter, parse_duration};
 use sealbus_net::system_time;
 pub(crate) use sealbus_program::flags::{address, advertised_address};
 use sealbus_proto::wire::attest::{Measurement, PatchLevel};
@@ -89,9 +89,18 @@ pub(crate) fn past_time(text: &str) -> Result<Time, String> {
 pub(crate) fn start(text: &str) -> Result<StartAt, String> {
     match text {
         "start" => Ok(StartAt::Beginning),
+        "last" => Ok(StartAt::Last),
         "now" => Ok(StartAt::Now),
         _ => past_time(text).map(StartAt::Time),
     }
+}
+
+/// A value of `--partition-by`, which may be `none`.
+#[derive(Clone)]
+pub(crate) struct PartitionBy(pub(crate) Option<Partitioning>);
+
+pub(crate) fn partition_by(text: &str) -> Result<PartitionBy, FilterError> {
+    Some(text).filter(|text| *text != "none").map(str::parse).transpose().map(PartitionBy)
 }
 
 fn or_a_duration(error: TimeError) -> String {

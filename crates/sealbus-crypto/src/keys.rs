@@ -35,20 +35,24 @@ impl PublisherKey {
     /// The cipher for one run. Runs have random ids, so no restart or restored backup repeats a key and nonce.
     pub fn for_run(&self, run: RunId, transforms: &Transforms) -> ChunkCipher {
         let key = self.0.derive("sealbus/v1/run-key", &[run.as_bytes(), transforms.stack.as_bytes()]);
-        ChunkCipher { key, transforms: transforms.clone(), span: None, layers: Vec::new() }
+        ChunkCipher { source: Some((key, transforms.clone())), span: None, layers: Vec::new() }
     }
 }
 
 /// A stack's transforms, keyed for one run in one version of one view.
 pub struct ChunkCipher {
-    key: Secret,
-    transforms: Transforms,
+    /// What the layers are keyed from. `None` if they serve one range only.
+    source: Option<(Secret, Transforms)>,
     /// The range of sequence numbers that `layers` are keyed for, or `None` before the first chunk.
     span: Option<u64>,
     layers: Vec<Box<dyn KeyedTransform>>,
 }
 
 impl ChunkCipher {
+    pub(crate) fn for_one_span(layers: Vec<Box<dyn KeyedTransform>>) -> Self {
+        Self { source: None, span: None, layers }
+    }
+
     /// Applies the transforms to `data`. `first` is the chunk's first sequence number, which serves as the nonce and so
     /// must not repeat.
     pub fn seal(&mut self, first: u64, context: &[u8], data: &mut Vec<u8>) -> Result<(), Failure> {
@@ -61,12 +65,16 @@ impl ChunkCipher {
     }
 
     fn layers_for(&mut self, first: u64) -> &mut [Box<dyn KeyedTransform>] {
-        let span = first >> SEQUENCE_BITS_PER_KEY;
-        if self.span.replace(span) != Some(span) {
-            let key = |layer: u8| self.key.derive("sealbus/v1/chunk-key", &[&span.to_be_bytes(), &[layer]]);
-            self.layers =
-                (0..).zip(&self.transforms.modules).map(|(layer, module)| module.with_key(&key(layer))).collect();
+        let span = span_of(first);
+        if let Some((key, transforms)) = self.source.as_ref().filter(|_| self.span.replace(span) != Some(span)) {
+            let key = |layer: u8| key.derive("sealbus/v1/chunk-key", &[&span.to_be_bytes(), &[layer]]);
+            self.layers = (0..).zip(&transforms.modules).map(|(layer, module)| module.with_key(&key(layer))).collect();
         }
         &mut self.layers
     }
+}
+
+/// The number of the range of sequence numbers that one chunk key serves.
+pub(crate) fn span_of(first: u64) -> u64 {
+    first >> SEQUENCE_BITS_PER_KEY
 }

@@ -125,6 +125,11 @@ impl Event {
         self.extras.as_ref().map_or(&[], |extras| &extras.metadata)
     }
 
+    /// One level of the topic, counted from 1.
+    pub(crate) fn topic_level(&self, level: u16) -> Option<&str> {
+        self.topic()?.split('/').nth(usize::from(level).checked_sub(1)?)
+    }
+
     /// The JSON object whose members are the event's fields. `None` if it has no fields.
     pub(crate) fn fields_json(&self) -> Option<&Bytes> {
         if self.content_type == ContentType::Json { Some(self.content()) } else { repaired(self) }

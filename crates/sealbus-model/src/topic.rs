@@ -19,6 +19,11 @@ pub enum TopicFilterError {
 }
 
 impl TopicFilter {
+    /// One level, counted from 1, unless it is a wildcard.
+    pub(crate) fn literal_level(&self, level: u16) -> Option<&str> {
+        self.0.split('/').nth(usize::from(level).checked_sub(1)?).filter(|text| !["+", "#"].contains(text))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

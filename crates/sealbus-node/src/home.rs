@@ -23,7 +23,7 @@ use sealbus_proto::wire::management::{DiskSpace, MAX_RECOVERY_COPIES};
 use sealbus_proto::wire::policy::PublishPolicy;
 use sealbus_proto::wire::snapshot::PolicyHead;
 #[cfg(feature = "full")]
-use sealbus_proto::wire::snapshot::{Delta, RelayAssignment, Snapshot};
+use sealbus_proto::wire::snapshot::{CarriedPublisher, Delta, RelayAssignment, Snapshot};
 use sealbus_proto::wire::stored::{Stored, StoredError};
 use zeroize::Zeroizing;
 
@@ -192,9 +192,12 @@ impl Home {
     pub(crate) fn remove_outdated_lease(&self, before: Option<Arc<Snapshot>>, unsaved: &Lease) {
         let is_narrowed = |old: &RelayAssignment| {
             unsaved.snapshot.config.carried.get(old.stream.id).is_some_and(|new| {
-                let publishers: BTreeSet<_> = new.publishers.iter().map(|(id, _)| id).collect();
+                // In a partitioned stream, a narrowing may show only in the policies of the publishers that it concerns.
+                let is_outdated =
+                    |own: &CarriedPublisher| new.publishers.get(own.id).is_none_or(|later| later.due != own.due);
                 old.narrowing != new.narrowing
-                    || old.publishers.iter().any(|(id, _)| !publishers.contains(id))
+                    || old.erasures != new.erasures
+                    || old.publishers.iter().any(is_outdated)
                     || old.readers.iter().any(|reader| new.readers.get(reader.id).is_none())
             })
         };

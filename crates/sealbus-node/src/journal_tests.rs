@@ -65,7 +65,7 @@ impl Process {
 fn raise_policy(delta: &mut Delta, base: &Snapshot) {
     let mut assignment = base.config.carried[0].clone();
     assignment.stream.policy += 1;
-    delta.carried.insert(assignment.stream.id, Some(AssignmentChange { assignment, readers: None }));
+    delta.carried.insert(assignment.stream.id, Some(AssignmentChange { assignment, lists: None }));
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn a_relay_that_cannot_save_a_revocation_keeps_no_older_lease() {
 
     // A lost publisher or reader counts too, and the stored lease need not be readable.
     let held = before.snapshot.config.carried[0].clone();
-    let without_publishers = RelayAssignment { publishers: Vec::new(), ..held.clone() };
+    let without_publishers = RelayAssignment { publishers: Default::default(), ..held.clone() };
     for assignment in [without_publishers, RelayAssignment { readers: Default::default(), ..held }] {
         fs::write(folder.path().join("lease"), "").unwrap();
         let mut unsaved = before.clone();

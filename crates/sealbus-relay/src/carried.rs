@@ -94,12 +94,20 @@ impl CarriedStream {
             tracing::info!(event = "carrying", stream = name, "carrying {name}");
         }
         let mut machine = self.machine.lock();
+        let erased_before = machine.latest_erasure();
         machine.update(assignment, snapshot);
+        let has_erasure = machine.latest_erasure() != erased_before;
         self.blocks.store(machine.blocks(), Relaxed);
         self.wake_all();
         let cutoffs = machine.poll_cutoffs(clock.now());
         drop(machine);
+        has_erasure.then(|| self.clear_mirrors());
         cutoffs.into_iter().map(CutoffJob::run).collect()
+    }
+
+    fn clear_mirrors(&self) {
+        #[cfg(feature = "full")]
+        self.mirrors.lock().values().filter_map(|one| one.upgrade()).for_each(|one| one.shared.machine.lock().clear());
     }
 
     /// Wakes those that wait for a new batch. Readers are woken last, so that they run first.

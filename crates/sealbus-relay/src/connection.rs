@@ -75,7 +75,7 @@ impl Connection {
                 _ = rights.changed(), if offer_at.is_none() => offer_at = Some(Instant::now() + OFFER_DELAY),
                 () = async { sleep_until(offer_at.unwrap_or(heard_at)).await }, if offer_at.is_some() => {
                     offer_at = None;
-                    if stream.machine.lock().policy() != offered_policy {
+                    if stream.machine.lock().policy_for(self.peer) != offered_policy {
                         offered_policy = self.offer_policy(stream).await?;
                     }
                 }
@@ -107,6 +107,9 @@ impl Connection {
                 }
                 machine.poll_acknowledgement(&mut ingress)?
             };
+            if ingress.poll_lacks_table() {
+                self.signal(Signal::LacksTable).await?;
+            }
             if let Some(batch) = acknowledgement {
                 // Subscribers are sent the batch first, since the publisher is not waiting for each answer.
                 tokio::task::yield_now().await;
@@ -247,10 +250,10 @@ impl Connection {
     }
 }
 
-/// Decodes a publisher's batch. The table of runs needs each chunk's link, so this computes those with no lock held.
+/// Decodes a publisher's batch. The relay needs its hashes, so this computes those with no lock held.
 fn decode(frame: Bytes) -> Result<Batch, RelayError> {
     let batch = Batch::decode(frame).map_err(|_| RelayError::Malformed)?;
-    batch.chunks().for_each(|chunk| _ = chunk.link());
+    batch.root();
     Ok(batch)
 }
 

@@ -20,6 +20,7 @@ mod nodes;
 mod oracle;
 mod peer_domain;
 pub mod phasors;
+mod prefix_keys;
 mod relay;
 pub mod rollback;
 mod run_record;

@@ -83,6 +83,12 @@ impl SentSnapshots {
 fn urgent(config: &NodeConfig) -> NodeConfig {
     let mut config = config.clone();
     for access in &mut config.streams {
+        // A member of a partitioned stream hears only of the policies that concern it.
+        if access.read.iter().any(|own| own.partitions.is_some())
+            || access.publish.iter().any(|own| own.partitions.is_some())
+        {
+            access.stream.policy = 0;
+        }
         access.publish.iter_mut().for_each(|publish| publish.runs.clear());
         access.read.iter_mut().for_each(|read| (read.runs, read.withheld, read.has_unread_past) = Default::default());
     }

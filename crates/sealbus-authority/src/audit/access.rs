@@ -89,14 +89,14 @@ fn history_facts(
     // A broker is given every key of the full view.
     let has_moved =
         |id: &NodeId| old.is_some_and(|old| old.has_had_runs && old.keyed_broker.and(old.relay) != Some(*id));
-    let broker = stream.keyed_broker.and(stream.relay).filter(has_moved).map(|id| (id, ViewId::FULL, 0));
-    new.map(|(id, held)| (id, held.interval.view, held.interval.from)).chain(broker).filter_map(
-        move |(id, view, from)| {
+    let broker = stream.keyed_broker.and(stream.relay).filter(has_moved).map(|id| (id, ViewId::FULL, 0, None));
+    new.map(|(id, held)| (id, held.interval.view, held.interval.from, held.granted.as_ref())).chain(broker).filter_map(
+        move |(id, view, from, granted)| {
             let record = stream.views.get(&view)?;
             let first = record.keys.values().find(|key| key.end.is_none_or(|end| from < end.policy))?;
-            let text = format!("can read of {} since {}: {}", stream.name, first.made_at, record.view);
-            let (stream, view, since) =
-                (Some(stream.name.clone()), Some(record.view.clone()), Some(Text(first.made_at)));
+            let shown = granted.unwrap_or(&record.view);
+            let text = format!("can read of {} since {}: {shown}", stream.name, first.made_at);
+            let (stream, view, since) = (Some(stream.name.clone()), Some(shown.clone()), Some(Text(first.made_at)));
             Some(Fact { stream, view, since, ..fact_about(kind::HISTORY, name(id), text) })
         },
     )

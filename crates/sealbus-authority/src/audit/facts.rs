@@ -121,6 +121,10 @@ impl Change {
                 fact_about("alarm", name, format!("no longer has the alarm that {cause}"))
             }
             Self::Rotated { stream } => fact_on_stream("rotation", stream, "had its keys rotated"),
+            Self::Erased { stream, prefixes } => {
+                let noun = if prefixes == 1 { "prefix" } else { "prefixes" };
+                fact_on_stream("erasure", stream, format!("had {prefixes} {noun} of its partitions erased"))
+            }
             Self::Granted(grant) => fact_of_grant("grant", grant, "was given"),
             Self::GrantRevoked(grant) => fact_of_grant("revocation", grant, "lost"),
             Self::GrantExpired(grant) => fact_of_grant("expiry", grant, "came to the end of"),
@@ -246,9 +250,11 @@ fn describe_settings(settings: &StreamSettings) -> String {
         mesh,
         carrier,
         trusts_foreign_publishers,
+        partition_by,
     } = settings;
     let accepts = |wanted: bool, what| clause(", accepts", wanted.then_some(what));
     let terms = [
+        clause(", partitioned by", partition_by.as_ref()),
         clause(", via", carrier.as_ref().map(|carrier| &carrier.url)),
         clause(", indexed by", mesh.as_ref().and_then(|mesh| list(mesh.schema.attributes()))),
         accepts(broker.is_some_and(|broker| broker.accepts_simulated), "simulated brokers"),

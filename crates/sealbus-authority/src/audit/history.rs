@@ -14,6 +14,7 @@ use sealbus_proto::wire::stored::Stored;
 
 use super::tables::{HeadContent, Narrowings, OWNER};
 use crate::identity::tables::NodeTag;
+use crate::policy::latest_erasures;
 use crate::policy::tables::StreamTag;
 use crate::state::{Draft, State};
 
@@ -107,6 +108,7 @@ fn narrowings(state: &State) -> Narrowings {
             .collect(),
         ended_grants,
         partners: state.partners().map(|one| (one.domain.clone(), (one.link, one.excluded.clone()))).collect(),
+        erased: latest_erasures(state),
         banned: settings.banned.clone(),
         allowances: settings.allowances.clone(),
         successions: settings.successions.clone(),

@@ -14,10 +14,8 @@ use super::tables::{Partner, Relation};
 use crate::identity::tables::Node;
 use crate::identity::trusted_roots;
 use crate::modes::shared_brokers;
-use crate::policy::streams_closed_to_filters;
-use crate::routing::{
-    Lists, gateway_relays, is_open_to, relay_assignment, reservations_in_use, stream_access, streams_at,
-};
+use crate::policy::{Lists, streams_closed_to_filters};
+use crate::routing::{gateway_relays, is_open_to, relay_assignment, reservations_in_use, stream_access, streams_at};
 use crate::state::State;
 
 /// The most successions in one update. Each takes 11 KB, and the rest follow once those have been taken.

@@ -42,7 +42,7 @@ pub(crate) fn assignments_for(state: &State, relay: NodeId, now: Time) -> Vec<Re
             |id: NodeId| state.node(id).is_some_and(|node| may_import(state, node, &assignment.stream, now));
         let mut assignment =
             RelayAssignment { stream: with_lease(state, &assignment.stream), bridge: None, ..assignment.clone() };
-        assignment.publishers.retain(|(id, _)| is_allowed(*id));
+        assignment.publishers.retain(|publisher| is_allowed(publisher.id));
         assignment.readers.retain(|reader| is_allowed(reader.id));
         // The other domain must not have a relay dial anything but this one's relays.
         assignment.copying.sources.iter_mut().for_each(|source| source.path = path_to_relay(state, source.id));

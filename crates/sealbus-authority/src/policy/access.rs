@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use sealbus_crypto::digest;
 use sealbus_model::{Action, FixedBytes, Grant, Principal, Scope, StreamName, Time, View};
 
-use super::tables::{GrantTag, own_view};
+use super::tables::{GrantTag, Stream, StreamSettings, own_view};
 use crate::state::{Member, State};
 
 /// The grants for one action on one stream: this domain's, and any that partners have made.
@@ -28,9 +28,12 @@ pub(super) struct EffectiveAccess<'a> {
 }
 
 impl EffectiveAccess<'_> {
-    /// The view of each template alone. Other grants' own views exist whoever holds them.
-    pub(super) fn filled_views(&self) -> impl Iterator<Item = View> {
-        self.grants.iter().filter(|grant| matches!(grant, Cow::Owned(_))).map(|grant| own_view(grant))
+    /// The view of each template alone, and in a partitioned stream of each grant.
+    pub(super) fn own_views(&self, settings: &StreamSettings) -> impl Iterator<Item = View> {
+        self.grants
+            .iter()
+            .filter(|grant| matches!(grant, Cow::Owned(_)) || settings.partition_by.is_some())
+            .map(|grant| own_view(grant))
     }
 }
 
@@ -89,8 +92,29 @@ fn renumbered(mut grant: Cow<'_, Grant>) -> Cow<'_, Grant> {
     grant
 }
 
-/// This domain's grants to subscribe to a stream, apart from templates, but of those with the same view only the first.
-pub(super) fn distinct_grants<'a>(state: &'a State, stream: &StreamName) -> Vec<&'a Grant> {
+/// The view that is sealed for a grant to subscribe, whoever holds it. A template has one only if its values go wholly
+/// into prefixes.
+pub(super) fn standing_view(settings: &StreamSettings, grant: &Grant) -> Option<View> {
+    (grant.action == Action::Subscribe).then_some(())?;
+    if !grant.scope.is_template() {
+        return Some(settings.sealed_view(&own_view(grant)));
+    }
+    let fields = settings.partition_by.as_ref()?;
+    let [one, other] = ["a", "b"].map(|value| fields.split(&View::new([filled_with(&grant.scope, value)])).view);
+    (one == other).then_some(one)
+}
+
+/// The scope with this value in place of each of its templates.
+pub(super) fn filled_with(scope: &Scope, value: &str) -> Scope {
+    let filled = scope.filter.as_ref().and_then(|filter| filter.filled(&|_| Some(value.into())));
+    Scope { filter: filled.or_else(|| scope.filter.clone()), ..scope.clone() }
+}
+
+/// This domain's grants on a stream, of which those without a standing view of their own may be left out.
+pub(super) fn distinct_grants<'a>(state: &'a State, Stream { name: stream, settings, .. }: &Stream) -> Vec<&'a Grant> {
+    if settings.partition_by.is_some() {
+        return state.grants_on(stream, Time::MIN).collect();
+    }
     let [first, last] = [0, u8::MAX].map(|byte| GrantTag::Shows((stream.clone(), FixedBytes([byte; 32])).into()));
     let mut grants: Vec<&Grant> = state.grants.one_of_each(first..=last).into_iter().map(|(_, grant)| grant).collect();
     grants.sort_by_key(|grant| grant.id);

@@ -5,29 +5,35 @@ use std::collections::BTreeSet;
 use sealbus_crypto::builtin::pairwise::MAX_READERS;
 use sealbus_model::{Action, Grant, NodeId, Principal, StreamId, Time, View};
 
-use super::access::{StreamGrants, distinct_grants, holders_of};
-use super::tables::{MAX_VIEWS, Stream, own_view};
+use super::access::{StreamGrants, distinct_grants, holders_of, standing_view};
+use super::partitions::require_few_wide_publishers;
+use super::tables::Stream;
 use crate::state::{Draft, Member, PolicyError, State, require};
 
 /// Refuses a new grant if its stream could not serve all its readers. Only steps that give access check this: taking
 /// access away is never refused.
 pub(super) fn require_room_for_grant(draft: &mut Draft<'_>, grant: &Grant) -> Result<(), PolicyError> {
     let state = draft.state.clone();
-    let Some(stream) = state.stream_named(&grant.stream).filter(|_| grant.action == Action::Subscribe) else {
-        return Ok(());
-    };
-    require_room(draft, stream, (!grant.scope.is_template()).then(|| own_view(grant)), state.members_with(&grant.who))
+    let Some(stream) = state.stream_named(&grant.stream) else { return Ok(()) };
+    let members = state.members_with(&grant.who);
+    match grant.action {
+        Action::Subscribe => require_room(draft, stream, standing_view(&stream.settings, grant), members),
+        Action::Publish => require_few_wide_publishers(&state, stream, members, draft.now),
+    }
 }
 
-/// The same for each stream that a member may now read.
+/// The same for each stream that a member may now read or publish.
 pub(crate) fn require_room_for_member(draft: &mut Draft<'_>, member: NodeId) -> Result<(), PolicyError> {
     let state = draft.state.clone();
     let Some(member) = state.present_member(member) else { return Ok(()) };
     let whole = state.partner(member.name.domain()).map(|partner| Principal::Member(partner.name.clone()));
     let grants = member.principals().chain(whole).flat_map(|who| state.grants_to(&who, draft.now));
-    let streams: BTreeSet<_> = grants.filter(|one| one.action == Action::Subscribe).map(|one| &one.stream).collect();
-    let mut streams = streams.into_iter().filter_map(|name| state.stream_named(name));
-    streams.try_for_each(|stream| require_room(draft, stream, None, [member].into_iter()))
+    let streams: BTreeSet<_> = grants.map(|one| (&one.stream, one.action == Action::Subscribe)).collect();
+    let mut streams = streams.into_iter().filter_map(|(name, reads)| Some((state.stream_named(name)?, reads)));
+    streams.try_for_each(|(stream, reads)| match reads {
+        true => require_room(draft, stream, None, [member].into_iter()),
+        false => require_few_wide_publishers(&state, stream, [member].into_iter(), draft.now),
+    })
 }
 
 /// Notes a step that takes access away or changes a mode, after which a stream may need views that it did not before.
@@ -66,26 +72,31 @@ fn require_room<'a>(
     members: impl Iterator<Item = Member<'a>>,
 ) -> Result<(), PolicyError> {
     require_fit_for_pairwise(draft, stream)?;
-    let (state, now) = (&draft.state, draft.now);
+    let (state, now, most) = (&draft.state, draft.now, stream.settings.max_views());
+    if most == usize::MAX {
+        return Ok(());
+    }
     let text = |view: View| stream.settings.sealed_view(&view).to_string();
     let grants = StreamGrants::new(state, &[], &stream.name, Action::Subscribe, now);
     let views_of = |member: Member<'_>| {
         let access = grants.access(member).filter(|_| member.name.domain() == state.domain());
-        access.map_or(Vec::new(), |access| access.filled_views().chain([access.view.clone()]).collect())
+        access.map_or(Vec::new(), |access| access.own_views(&stream.settings).chain([access.view.clone()]).collect())
     };
     let live =
         || Some(stream.live().map(|(_, record, _)| record.view.to_string()).chain([text(View::full())]).collect());
     let needed = draft.views_needed.entry(stream.id).or_insert_with(live);
-    needed.iter_mut().for_each(|needed| needed.extend(added.clone().map(text)));
+    needed.iter_mut().for_each(|needed| needed.extend(added.as_ref().map(View::to_string)));
     if let Some(needed) = needed {
         needed.extend(members.flat_map(views_of).map(text));
     }
-    if needed.as_ref().is_none_or(|needed| needed.len() > MAX_VIEWS) {
-        let of_grants = distinct_grants(state, &stream.name).into_iter().map(own_view);
+    if needed.as_ref().is_none_or(|needed| needed.len() > most) {
+        let of_grants =
+            distinct_grants(state, stream).into_iter().filter_map(|grant| standing_view(&stream.settings, grant));
         let of_members = holders_of(state, state.grants_on(&stream.name, now)).into_iter().flat_map(views_of);
-        *needed = Some(of_grants.chain(of_members).chain([View::full()]).map(text).collect());
+        *needed =
+            Some(of_members.chain([View::full()]).map(text).chain(of_grants.map(|view| view.to_string())).collect());
     }
-    require(needed.iter().all(|needed| needed.len() <= MAX_VIEWS), PolicyError::TooManyViews(stream.name.clone()))
+    require(needed.iter().all(|needed| needed.len() <= most), PolicyError::TooManyViews(stream.name.clone()))
 }
 
 /// How many members, of any domain, hold a grant to read the stream. `admin` is one.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use sealbus_model::{Action, Grant, Principal, StreamName, Time};
 
+use super::partitions::require_no_hidden_field;
 use super::tables::SUBGRANT;
 use crate::state::{PolicyError, State};
 
@@ -29,7 +30,10 @@ impl State {
         for (partner, update) in self.partners().filter_map(|partner| Some((partner, partner.last_update.as_ref()?))) {
             for outer in outers(&Principal::Member(partner.name.clone())) {
                 let mut scopes = BTreeSet::new();
-                for grant in update.subgrants.iter().filter_map(|inner| narrowed(outer, inner)) {
+                let settings = self.stream_named(&outer.stream).map(|stream| &stream.settings);
+                let fits =
+                    |grant: &Grant| settings.is_none_or(|settings| require_no_hidden_field(settings, grant).is_ok());
+                for grant in update.subgrants.iter().filter_map(|inner| narrowed(outer, inner)).filter(fits) {
                     let scope = grant.scope.to_string();
                     if grant.until.is_none_or(|until| now < until)
                         && (scopes.len() < MAX_SCOPES || scopes.contains(&scope))

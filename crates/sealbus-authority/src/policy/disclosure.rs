@@ -4,9 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sealbus_model::{Action, Domain, Grant, Principal, Scope, StreamName, Time, View};
+use sealbus_model::{Action, Domain, Grant, Partitioning, Principal, Scope, StreamName, Time, View};
 
-use super::tables::{Stream, is_subgrant};
+use super::access::{filled_with, standing_view};
+use super::tables::{Stream, StreamSettings, is_subgrant};
 use crate::state::{Draft, PolicyError, State};
 
 /// Refuses the steps so far if they tell another domain's publisher a secret of a grant on this stream.
@@ -44,10 +45,19 @@ fn find_disclosures(state: &State, name: &StreamName, now: Time) -> BTreeMap<(u6
         let widest =
             |scope: &Scope| Scope { filter: scope.filter.clone().filter(|_| !scope.is_template()), ..scope.clone() };
         let allowed = View::new(grants.iter().map(|grant| widest(&grant.scope)));
+        // A publisher of whole partitions learns nothing of any other prefix, even by guessing its tag.
+        let is_narrow = |settings: &&StreamSettings| {
+            let filled = View::new(grants.iter().map(|grant| filled_with(&grant.scope, "a")));
+            let is_whole =
+                |fields: &Partitioning| fields.split(&filled).prefixes.iter().all(|one| one.depth() == fields.depth());
+            settings.partition_by.as_ref().is_some_and(is_whole)
+        };
+        let narrow = state.stream_named(name).map(|stream| &stream.settings).filter(is_narrow);
         let is_told = |reader: &&Grant| {
+            let told = narrow.and_then(|settings| standing_view(settings, reader));
             (reader.action, &reader.stream) == (Action::Subscribe, name)
                 && !(is_subgrant(reader) && reader.who.domain() == domain)
-                && View::new([reader.scope.clone()]).leaks_secrets_to(&allowed)
+                && told.unwrap_or_else(|| View::new([reader.scope.clone()])).leaks_secrets_to(&allowed)
         };
         for reader in state.grants_on(name, now).chain(&subgrants).filter(is_told) {
             let refused = PolicyError::WouldDisclose {

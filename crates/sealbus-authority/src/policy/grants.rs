@@ -8,6 +8,7 @@ use sealbus_model::{Action, Filter, Grant, Principal, Scope, StreamName, Time};
 use super::capacity::{recount_views, require_room_for_grant};
 use super::delegation::{MAX_SUBGRANTS, require_delegated};
 use super::disclosure::require_no_new_disclosure;
+use super::partitions::require_no_hidden_field;
 use super::streams::own_stream;
 use super::tables::{GrantTag, OWNER};
 use crate::modes::{CARRIER_IS_FOR_ONE_DOMAIN, PIN_NEEDS_RELAYS, require_fit_for_mesh};
@@ -149,6 +150,7 @@ fn require_valid_grant(draft: &Draft<'_>, grant: &Grant) -> Result<(), PolicyErr
         require(foreign.count() < MAX_SUBGRANTS, "at most 4096 grants can be made on one other domain's streams")?;
         return require_delegated(&draft.state, grant, draft.now);
     }
+    require_no_hidden_field(&own_stream(draft, stream)?.settings, grant)?;
     if let Some(mesh) = &own_stream(draft, stream)?.settings.mesh {
         require_fit_for_mesh(&draft.state, &mesh.schema, grant)?;
     }

@@ -8,9 +8,11 @@ use sealbus_crypto::stack::Layer;
 use sealbus_model::{NodeId, NodeName, View, ViewId};
 use sealbus_proto::wire::mesh::Entitlement;
 use sealbus_proto::wire::snapshot::{
-    AccessInterval, Checks, Cutoff, Edits, FormerRight, HeldKey, KnownPublisher, ReadEdits, ReadRights, RunEnd,
+    AccessInterval, Checks, Cutoff, Edits, FormerRight, HeldKey, Keyed, KnownPublisher, ReadEdits, ReadRights, RunEnd,
 };
 
+use super::lists::edits_between;
+use super::reading_parts::PartReading;
 use super::rights::{needed_keys, reader_key};
 use super::tables::{
     IntervalRecord, KeyVersion, LostRight, PublisherRecord, ReaderRecord, RunTag, Stream, StreamRuns, ViewRecord,
@@ -30,6 +32,8 @@ pub(crate) struct Reading<'a> {
     all: Vec<AccessInterval>,
     /// The views of all those.
     views: Vec<(ViewId, &'a ViewRecord)>,
+    /// `None` unless the stream is partitioned.
+    parts: Option<PartReading<'a>>,
 }
 
 impl<'a> Reading<'a> {
@@ -37,22 +41,41 @@ impl<'a> Reading<'a> {
         let all = all_intervals(reader);
         let held: BTreeSet<ViewId> = all.iter().map(|interval| interval.view).collect();
         let views = held.into_iter().filter_map(|id| Some((id, &**stream.views.get(&id)?))).collect();
-        Self { state, stream, member, reader, readable: reader.readable(), all, views }
+        Self {
+            state,
+            stream,
+            member,
+            reader,
+            readable: reader.readable(),
+            all,
+            views,
+            parts: PartReading::new(stream, reader),
+        }
     }
 
     /// What it needs in order to open and verify events.
     pub(crate) fn rights(&self) -> ReadRights {
         let keys = self.keys().filter_map(|(view, key)| self.held_key(view, key)).collect();
-        let signers = self.signers(self.stream.publishers.iter().map(|(id, publisher)| (*id, Some(&**publisher))));
+        let Self { state, stream, .. } = self;
+        let known =
+            self.prefixed().map_or_else(|| stream.publishers.keys().copied().collect(), PartReading::publishers);
+        let signers =
+            self.signers(known.iter().map(|id| (*id, stream.publishers.get(id).map(|publisher| &**publisher))));
+        let signers = Vec::from_iter(signers.into_values().flatten());
+        let runs = match self.prefixed() {
+            Some(_) => signers.iter().flat_map(|signer| state.all_runs_of(stream.id, signer.id)).cloned().collect(),
+            None => self.runs().listed().cloned().collect(),
+        };
         ReadRights {
             keys,
-            signers: signers.into_values().flatten().collect(),
-            runs: self.runs().listed().cloned().collect(),
+            signers,
+            runs,
+            erasures: self.parts.into_iter().flat_map(PartReading::erasures).collect(),
             ..self.rights_without_lists()
         }
     }
 
-    /// The same with no keys, signers or runs.
+    /// The same with no keys, signers, runs or erasures.
     pub(crate) fn rights_without_lists(&self) -> ReadRights {
         let Self { state, stream, reader, .. } = self;
         let (present, withdrawn) = (self.present(), reader.withdrawn());
@@ -67,12 +90,17 @@ impl<'a> Reading<'a> {
             signers: Vec::new(),
             keys: Vec::new(),
             runs: Vec::new(),
+            erasures: Default::default(),
+            partitions: self.parts.map(PartReading::rights),
             entitlements: reader.intervals.iter().filter_map(mesh_entitlement).collect(),
             granted_since: reader.granted_since,
             granted_at: reader.granted_at,
             until: reader.until,
             rate: present.and_then(|(_, record)| record.view.rate()),
-            withheld: present.map_or(0, |(id, _)| state.withheld_from(stream.id, id)),
+            // The count would be of other prefixes too.
+            withheld: present
+                .filter(|_| self.prefixed().is_none())
+                .map_or(0, |(id, _)| state.withheld_from(stream.id, id)),
             intervals: self.readable.clone(),
             still_granted: granted.filter(|_| !withdrawn.is_empty()).map(View::known_to_readers),
             withdrawn,
@@ -82,6 +110,16 @@ impl<'a> Reading<'a> {
     /// What turns the earlier lists into the present ones. `None` if entries may differ whose own records do not.
     pub(crate) fn edits_since(&self, earlier: &Self) -> Option<ReadEdits> {
         let (stream, old) = (self.stream, earlier.stream);
+        // The lists of a reader of prefixes are short beside all that has changed in its stream.
+        if self.prefixed().is_some() {
+            let (had, has) = (earlier.rights(), self.rights());
+            return Some(ReadEdits {
+                keys: edits_between(had.keys, has.keys, |key| (key.view, key.version)),
+                signers: edits_between(had.signers, has.signers, |signer| signer.id),
+                runs: edits_between(had.runs, has.runs, |run| (run.publisher, run.run)),
+                erasures: edits_between(had.erasures.iter().cloned(), has.erasures.iter().cloned(), Keyed::key),
+            });
+        }
         let shown = |one: &Self| Vec::from_iter(one.views.iter().map(|(id, record)| (*id, record.view.clone())));
         let is_alike = self.reader == earlier.reader && stream.rules == old.rules && shown(self) == shown(earlier);
         (is_alike && stream.settings == old.settings && stream.settings.mesh.is_none()).then_some(())?;
@@ -105,7 +143,17 @@ impl<'a> Reading<'a> {
             let added = new.iter().filter(|run| !old.contains(run));
             edits.runs.extend(added.map(|run| ((*publisher, run.run), Some(run.clone()))));
         }
+        if let Some((parts, earlier)) = self.parts.zip(earlier.parts) {
+            let changed = || stream.prefixes.changes_since(&old.prefixes);
+            let had = changed().filter_map(|(_, old, _)| earlier.erasure(old?));
+            edits.erasures = edits_between(had, changed().filter_map(|(.., new)| parts.erasure(new?)), Keyed::key);
+        }
         Some(edits)
+    }
+
+    /// Its parts, if some interval is limited to prefixes.
+    fn prefixed(&self) -> Option<PartReading<'a>> {
+        self.parts.filter(PartReading::has_prefixes)
     }
 
     fn present(&self) -> Option<(ViewId, &'a ViewRecord)> {
@@ -125,13 +173,15 @@ impl<'a> Reading<'a> {
 
     /// The key as the reader holds it. `None` if it has no use for it.
     fn held_key(&self, view: ViewId, key: &KeyVersion) -> Option<HeldKey> {
+        let whole = Vec::from_iter(self.readable.iter().copied().filter(|interval| interval.part == 0));
         is_used_in(&self.all, view, key).then(|| HeldKey {
             from_policy: key.from_policy,
             to_policy: key.end.map(|end| end.policy),
             view,
             version: key.version,
             stack: key.stack.without_filters(),
-            key: is_used_in(&self.readable, view, key).then(|| key.key.clone()),
+            key: is_used_in(&whole, view, key).then(|| key.key.clone()),
+            prefixes: self.prefixed().map(|parts| parts.held_prefixes(view, key)).unwrap_or_default(),
             reader_key: self.member.and_then(|member| reader_key(self.stream, key, member)),
         })
     }
@@ -156,10 +206,12 @@ impl<'a> Reading<'a> {
         };
         let authenticators: BTreeSet<&Layer> = self.keys().flat_map(|(_, key)| key.stack.at(Stage::Batches)).collect();
         let checks = |allowed: &View| -> Checks {
+            let allowed = self.prefixed().map_or_else(|| allowed.clone(), |parts| parts.own_part_of(allowed));
             self.views.iter().map(|(id, record)| (*id, allowed.checkable_in(&record.view))).collect()
         };
         let own_part = |end: &RunEnd| RunEnd {
             views: end.views.iter().filter(|end| self.views.iter().any(|(id, _)| *id == end.view)).copied().collect(),
+            tail: end.tail.as_ref().zip(self.parts).map(|(tail, parts)| parts.own_tail(tail)),
             ..*end
         };
         let former = |right: &LostRight| FormerRight {
@@ -171,8 +223,10 @@ impl<'a> Reading<'a> {
                 .map(|cutoff| Cutoff { at: cutoff.at, ends: cutoff.ends.iter().map(own_part).collect() }),
         };
         let signer = |id: NodeId, publisher: &PublisherRecord| {
-            let node = state.member(id)?;
+            let (node, periods) = (state.member(id)?, self.prefixed().map(|parts| parts.periods_of(publisher)));
+            periods.iter().all(|periods| !periods.is_empty()).then_some(())?;
             Some(KnownPublisher {
+                periods,
                 id,
                 name: name_of(node.name)?,
                 keys: needed_keys(&authenticators, publisher.signing_keys(&node.keys?.signing), &publisher.module_keys),
@@ -196,5 +250,6 @@ fn is_used_in(intervals: &[AccessInterval], view: ViewId, key: &KeyVersion) -> b
 }
 
 fn mesh_entitlement(held: &IntervalRecord) -> Option<Entitlement> {
+    held.is_in_mesh().then_some(())?;
     Some(Entitlement { interval: held.interval, granted: held.granted.clone()?, closed_at: held.closed_at })
 }

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use sealbus_model::{Grant, NodeId, Time};
+use sealbus_model::{Grant, NodeId, Prefix, Time};
 
+use super::erasure::repeat_erasure;
 use super::tables::{OWNER, RecentRuns, Stream, StreamRuns};
 use crate::state::{Change, Draft, State};
 
@@ -57,7 +58,11 @@ pub(crate) fn restore_stream(draft: &mut Draft<'_>, stream: &Stream, mut runs: R
         runs if runs.0.is_empty() => _ = state.runs.edit(OWNER).remove(&stream.id),
         runs => state.runs.edit(OWNER).insert(stream.id, runs),
     }
+    // The copy may be from before an erasure that a head has brought.
+    let erased = state.stream(stream.id).into_iter().flat_map(|old| old.erased_below(Prefix::empty()));
+    let erased = Vec::from_iter(erased.filter_map(|one| Some((stream.id, one.prefix.clone(), one.erased?.policy))));
     state.streams.edit(OWNER).insert(stream.id, stream);
+    erased.iter().for_each(|erasure| repeat_erasure(draft, erasure));
 }
 
 /// Dates to now the end of these publishers' last rights. They have been publishing on their leases, and nobody meant to

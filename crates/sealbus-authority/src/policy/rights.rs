@@ -6,15 +6,20 @@ use bytes::Bytes;
 use sealbus_crypto::builtin::pairwise::{PairKey, ReaderKey};
 use sealbus_crypto::stack::Layer;
 use sealbus_crypto::{Digest, PseudonymKeys, PublicKeys, Secret, digest};
-use sealbus_model::{NodeId, StreamId, ViewId};
+use sealbus_model::{NodeId, Prefix, StreamId, ViewId};
 use sealbus_proto::wire::policy::{HeadRange, PublishPolicy};
-use sealbus_proto::wire::snapshot::{HeadRank, PolicyHead, PublishRights, SealingView};
+use sealbus_proto::wire::snapshot::{CarriedPublisher, HeadRank, PolicyHead, PublishRights, SealingView, StreamInfo};
 
-use super::tables::{KeyVersion, PublisherRecord, Stream};
+use super::lists::Lists;
+use super::partitions::MAX_WIDE_PUBLISHERS;
+use super::prefix_keys::Generations;
+use super::tables::{IntervalRecord, KeyVersion, PublisherRecord, Stream};
 use crate::state::State;
 
-/// The most bytes of publishers' policies that one relay is given. The domain's streams have equal shares of it.
+/// About the most bytes of publishers' policies that one relay is given. The domain's streams have equal shares of it.
 const MAX_POLICY_BYTES: usize = 16 << 20;
+/// No policy is smaller than this.
+const MIN_POLICY_BYTES: usize = 400;
 
 /// What a publisher needs in order to seal events. `None` if it may not publish.
 pub(crate) fn publish_rights(
@@ -22,35 +27,54 @@ pub(crate) fn publish_rights(
     stream: &Stream,
     id: NodeId,
     publisher: &PublisherRecord,
+    lists: Lists,
 ) -> Option<PublishRights> {
     let runs = state.runs_of(stream.id, id.into()).filter(|run| run.serial > 0).cloned().collect();
-    Some(PublishRights { runs, ..sealing_rights(state, stream, id, publisher)? })
+    let generations = if lists == Lists::Whole { Generations::All } else { Generations::None };
+    Some(PublishRights { runs, ..sealing_rights(state, stream, id, publisher, generations)? })
 }
 
 impl State {
-    /// The policies of a stream's publishers for which `is_wanted` is true, each encrypted to its publisher. Past a
-    /// total size, the rest are left out.
-    pub fn sealed_policies(&self, stream: &Stream, is_wanted: impl Fn(NodeId) -> bool) -> BTreeMap<NodeId, Bytes> {
-        let heads = |PolicyHead { rank, signature, .. }: &PolicyHead| HeadRange {
-            signer: signature.signer(),
-            earliest: HeadRank { number: stream.policy_head, ..*rank },
-        };
-        let (facts, heads, mut room) = (stream.facts(), self.head().as_ref().map(heads), policy_room(self));
-        let seal = |(id, publisher): (&NodeId, &PublisherRecord)| {
-            let rights = sealing_rights(self, stream, *id, publisher)?;
-            Some((*id, PublishPolicy::seal(&facts, &rights, self.node(*id).and(heads))?))
-        };
-        let wanted = stream.publishers.iter().filter(|(id, _)| is_wanted(**id));
-        let sealed = wanted.filter_map(|(id, publisher)| seal((id, publisher)));
-        sealed.take_while(|(_, policy)| room.checked_sub(policy.len()).map(|left| room = left).is_some()).collect()
+    /// The policy of each of a stream's publishers that gets one from relays or a carrier, encrypted to it.
+    pub fn sealed_policies(&self, stream: &Stream) -> BTreeMap<NodeId, Bytes> {
+        let carried = stream.publishers.keys().filter_map(|id| carried_publisher(self, stream, *id));
+        carried.filter_map(|publisher| Some((publisher.id, publisher.policy?))).collect()
     }
 }
 
-/// One stream's share of [`MAX_POLICY_BYTES`]. The number of streams is rounded up by at most an eighth, so that
-/// few new streams change it.
+/// A member's right to publish, as relays know it. `None` if it has none.
+///
+/// Each publisher has an equal share of the stream's room for policies. A policy that is too large for that is left
+/// out, unless the publisher's id is low enough to make up for it. So none depends on the others.
+pub(crate) fn carried_publisher(state: &State, stream: &Stream, id: NodeId) -> Option<CarriedPublisher> {
+    let publisher = stream.publishers.get(&id).filter(|publisher| publisher.current.is_some())?;
+    let due = stream.due_to(publisher);
+    let heads = |PolicyHead { rank, signature, .. }: &PolicyHead| HeadRange {
+        signer: signature.signer(),
+        earliest: HeadRank { number: due.head, ..*rank },
+    };
+    let most = if publisher.prefixes().iter().any(Prefix::is_empty) { MAX_WIDE_PUBLISHERS } else { usize::MAX };
+    let share = policy_room(state) / rounded_up(stream.publishers.len()).min(most);
+    let rank = 1 + usize::from(u16::from_be_bytes(*id.as_bytes().last_chunk().expect("an id has 16 bytes")));
+    let room = share.saturating_mul(1 << 16) / rank;
+    let seal = || {
+        let rights = sealing_rights(state, stream, id, publisher, Generations::Latest)?;
+        let facts = StreamInfo { policy: due.policy, ..stream.facts() };
+        PublishPolicy::seal(&facts, &rights, state.node(id).and(state.head().as_ref()).map(heads))
+    };
+    let policy =
+        (room >= MIN_POLICY_BYTES).then(seal).flatten().filter(|policy| policy.len() <= room.min(policy_room(state)));
+    Some(CarriedPublisher { id, until: publisher.until, due: stream.changed_for_all.map(|_| due.policy), policy })
+}
+
+/// One stream's share of [`MAX_POLICY_BYTES`].
 pub(crate) fn policy_room(state: &State) -> usize {
-    let count = state.streams.len().max(1);
-    MAX_POLICY_BYTES / count.next_multiple_of(1 << count.ilog2().saturating_sub(3))
+    MAX_POLICY_BYTES / rounded_up(state.streams.len())
+}
+
+/// A count, rounded up by at most an eighth, so that few additions change it.
+pub(crate) fn rounded_up(count: usize) -> usize {
+    count.max(1).next_multiple_of(1 << count.max(1).ilog2().saturating_sub(3))
 }
 
 /// The key under which a publisher is handed its policy. It is replaced with the member's pad.
@@ -62,14 +86,30 @@ fn policy_key(state: &State, stream: StreamId, id: NodeId) -> Option<Secret> {
 }
 
 /// A publisher's rights without its runs, which change too often to be left with relays.
-fn sealing_rights(state: &State, stream: &Stream, id: NodeId, publisher: &PublisherRecord) -> Option<PublishRights> {
+fn sealing_rights(
+    state: &State,
+    stream: &Stream,
+    id: NodeId,
+    publisher: &PublisherRecord,
+    generations: Generations,
+) -> Option<PublishRights> {
     let allowed = publisher.current.clone()?;
     // In broker mode it is the broker that makes the other views.
     let sealed = stream.live().filter(|(id, ..)| stream.settings.broker.is_none() || *id == ViewId::FULL);
     let views = sealed.map(|(view_id, record, key)| {
         let view = record.view.reachable_by(&allowed);
-        let own_key = (!view.scopes().is_empty()).then(|| key.key.for_publisher(id));
-        SealingView { id: view_id, view, key_version: key.version, key: own_key }
+        let sealer = (!view.scopes().is_empty()).then_some(id);
+        let prefixes = publisher.prefixes().iter().map(|prefix| stream.sealing_prefix((view_id, key), prefix, sealer));
+        let key_since = stream.settings.partition_by.as_ref().map(|_| key.from_policy);
+        let own_key = sealer.filter(|_| key_since.is_none()).map(|id| key.key.for_publisher(id));
+        SealingView {
+            id: view_id,
+            view,
+            key_version: key.version,
+            key: own_key,
+            key_since,
+            prefixes: prefixes.collect(),
+        }
     });
     let views: Vec<SealingView> = views.collect();
     Some(PublishRights {
@@ -85,6 +125,7 @@ fn sealing_rights(state: &State, stream: &Stream, id: NodeId, publisher: &Publis
         pseudonym_keys: PseudonymKeys::derive(&stream.pseudonym_seed, views.iter().map(|one| &one.view)),
         views,
         pair_keys: pair_keys(stream, id),
+        partitions: stream.publish_partitions(publisher, generations),
         registered_keys: publisher.module_keys.iter().map(|(name, key)| (*name, digest(&[key]))).collect(),
     })
 }
@@ -100,9 +141,14 @@ fn pair_keys(stream: &Stream, publisher: NodeId) -> Vec<PairKey> {
         return Vec::new();
     }
     let present = |view: ViewId| stream.views.get(&view)?.last_key();
+    let own = stream.publishers[&publisher].prefixes();
+    let is_reached = |held: &IntervalRecord| {
+        own.is_empty() || held.held_prefixes().iter().any(|prefix| own.iter().any(|one| one.overlaps(prefix)))
+    };
     let reader_keys = stream
         .readers
         .iter()
+        .filter(|(_, reader)| reader.current_interval().is_some_and(is_reached))
         .filter_map(|(id, reader)| reader_key(stream, present(reader.current_interval()?.interval.view)?, *id));
     reader_keys.map(|key| key.for_publisher(publisher)).collect()
 }

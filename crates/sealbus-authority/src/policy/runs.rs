@@ -10,10 +10,15 @@ use sealbus_model::{NodeId, RunId, SignerId, StreamId, Time, ViewId};
 use sealbus_proto::carrier::CutoffScan;
 use sealbus_proto::wire::management::{RunReport, RunStage};
 use sealbus_proto::wire::partner::{ReportContent, StreamReport};
-use sealbus_proto::wire::snapshot::{Cutoff, ListedRun, MAX_CUTOFF_RUNS, REMEMBERED_RUNS, RunEnd};
+use sealbus_proto::wire::snapshot::{
+    Cutoff, ListedRun, MAX_CUTOFF_LANES, MAX_CUTOFF_RUNS, REMEMBERED_RUNS, RunEnd, Tail,
+};
 
 use super::copies::finish_move;
-use super::tables::{CUTOFF_TIMEOUT, MAX_VIEWS, OWNER, PublisherRecord, RecentRuns, RunTag, Stream, StreamRuns};
+use super::erasure::note_erased;
+use super::tables::{
+    CUTOFF_TIMEOUT, MAX_VIEWS, OWNER, PublisherRecord, PublisherTag, RecentRuns, RunTag, Stream, StreamRuns,
+};
 use crate::state::{Change, Draft};
 
 /// The most runs that are listed for one stream, besides each publisher's mark. Past it, the one that ended first is
@@ -49,6 +54,7 @@ pub(crate) fn apply_stream_report(draft: &mut Draft<'_>, report: &StreamReport) 
         }
         ReportContent::Run { .. } => None,
         ReportContent::Moved { to } => finish_move(draft, *stream, *reporter, to),
+        ReportContent::Erased(erased) => note_erased(draft, *stream, *reporter, *erased),
         ReportContent::Runs(runs) => list_earlier_runs(draft, *reporter, *stream, runs),
         ReportContent::ModuleKey { name, key, made_from } => {
             // One that was on its way when the publisher replaced its keys is of no use.
@@ -68,9 +74,8 @@ pub(crate) fn apply_stream_report(draft: &mut Draft<'_>, report: &StreamReport) 
 /// network.
 pub(super) fn settle_cutoffs(draft: &mut Draft<'_>, stream: &mut Stream, is_up: impl Fn(&NodeId) -> Option<bool>) {
     let (state, now) = (&draft.state, draft.now);
-    stream.publishers.update_where(
-        |publisher| !publisher.former.is_empty(),
-        |id, publisher| {
+    for (id, _) in stream.publishers.clone().tagged(PublisherTag::Unsettled) {
+        stream.publishers.update(id, |publisher| {
             for right in &mut publisher.former {
                 right.awaited_relays.retain(|relay| {
                     *relay == CutoffScan::id(stream.id)
@@ -96,8 +101,8 @@ pub(super) fn settle_cutoffs(draft: &mut Draft<'_>, stream: &mut Stream, is_up: 
                     right.cutoff = Some(Cutoff { at: now, ends });
                 }
             }
-        },
-    );
+        });
+    }
 }
 
 /// Records where a relay says that a publisher's runs ended.
@@ -117,12 +122,23 @@ fn note_cutoff(
     let right = record.former.iter_mut().find(|right| right.closed.policy == closed_policy)?;
     right.awaited_relays.remove(&relay).then_some(())?;
     // Every subscriber's snapshot will carry this, so it holds no more than an honest relay could report.
+    let mut room = 2 * MAX_CUTOFF_LANES;
     let real_part = |end: &RunEnd| {
         let mut views: Vec<_> =
             end.views.iter().filter(|view| stream.views.contains_key(&view.view)).copied().collect();
         views.sort_by_key(|view| view.view);
         views.dedup_by_key(|view| view.view);
-        RunEnd { views, ..*end }
+        let tail = end.tail.clone().map(|tail| match &tail {
+            Tail::Lanes { lanes, .. } if lanes.len() > room || !lanes.is_sorted_by_key(|lane| lane.path) => {
+                Tail::Unlisted
+            }
+            Tail::Lanes { lanes, .. } => {
+                room -= lanes.len();
+                tail
+            }
+            _ => tail,
+        });
+        RunEnd { views, tail, ..*end }
     };
     let all = match &mut right.cutoff {
         Some(cutoff) => &mut cutoff.ends,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sealbus_crypto::stack::StackRequest;
 use sealbus_crypto::{Secret, digest};
-use sealbus_model::{Bandwidth, FilterRules, NodeId, NodeName, Rate, StreamId, StreamName};
+use sealbus_model::{Bandwidth, FilterRules, NodeId, NodeName, Partitioning, Rate, StreamId, StreamName};
 use sealbus_proto::relay::MIN_BANDWIDTH;
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::snapshot::{Overflow, Retention};
@@ -13,6 +13,7 @@ use sealbus_proto::wire::snapshot::{Overflow, Retention};
 use super::capacity::{recount_views, require_fit_for_pairwise};
 use super::copies::require_room_for_copies;
 use super::disclosure::require_no_new_disclosure;
+use super::partitions::apply_partitioning;
 use super::placement::set_successor;
 use super::tables::{OWNER, Stream, StreamSettings, StreamTag};
 use crate::identity::tables::Node;
@@ -43,6 +44,8 @@ pub struct StreamOptions {
     /// The most that each publisher may send. Zero for no limit.
     pub bandwidth: Option<Bandwidth>,
     pub trusts_foreign_publishers: Option<bool>,
+    /// `Some(None)` for no partitions.
+    pub partition_by: Option<Option<Partitioning>>,
     pub broker: BrokerOptions,
     pub mesh: MeshOptions,
     pub carrier: CarrierOptions,
@@ -63,6 +66,7 @@ impl StreamOptions {
             rotate_every: Some(self.rotate_every.unwrap_or_default()),
             bandwidth: Some(self.bandwidth.unwrap_or_default()),
             trusts_foreign_publishers: Some(self.trusts_foreign_publishers.unwrap_or_default()),
+            partition_by: Some(self.partition_by.clone().flatten()),
             broker: self.broker.or_defaults(),
             mesh: self.mesh.or_defaults(),
             carrier: self.carrier.or_defaults(retain != Some(Duration::ZERO)),
@@ -119,6 +123,9 @@ impl Draft<'_> {
             views: Default::default(),
             readers: Default::default(),
             publishers: Default::default(),
+            prefixes: Default::default(),
+            changed_for_all: None,
+            erased_at: BTreeMap::new(),
         };
         self.state.streams.edit(OWNER).insert(stream.id, stream);
         // Even the default stack is looked up, since part of it may be banned.
@@ -170,6 +177,7 @@ impl Draft<'_> {
         apply_broker_options(self, &mut stream, &options.broker)?;
         require(stream.settings.broker.is_none() || stream.settings.mesh.is_none(), "a stream has one mode")?;
         apply_carrier_options(&mut stream, own_stream(self, name)?, &options.carrier, options.relay.is_some())?;
+        apply_partitioning(self, &mut stream, options.partition_by.as_ref())?;
         require_fit_for_pairwise(self, &stream)?;
         require(
             stream.settings.carrier.is_none()

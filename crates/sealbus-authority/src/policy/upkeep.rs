@@ -8,7 +8,7 @@ use sealbus_model::{StreamId, Time};
 
 use super::runs::added_key_names;
 use super::signing_keys::make_foreign_rotation;
-use super::tables::{GrantTag, IntervalRecord, NARROWING_GRACE, OWNER, Stream, StreamTag};
+use super::tables::{GrantTag, IntervalRecord, NARROWING_GRACE, OWNER, PrefixRecord, Stream, StreamTag};
 use crate::audit::tables::AlarmCause;
 use crate::state::{Change, Draft, State};
 
@@ -71,17 +71,35 @@ fn forget_unneeded(stream: &mut Stream, now: Time) {
         |_, record| record.keys.retain(|_, key| key.end.is_none_or(|end| end.at >= horizon)),
     );
     stream.views.retain(|_, record| !record.keys.is_empty());
+    let is_spent = |record: &PrefixRecord| record.raises.get(1).is_some_and(|next| next.at < horizon);
+    stream.prefixes.update_where(is_spent, |_, record| {
+        while is_spent(record) {
+            record.raises.remove(0);
+            record.known_from = record.raises[0].policy;
+        }
+    });
+    // A new key of its view starts a prefix at zero again.
+    let first_key = |view| stream.views.get(&view)?.keys.values().next().map(|key| key.from_policy);
+    stream.prefixes.retain(|_, record| {
+        record.erased.is_some() || first_key(record.view).is_some_and(|first| first < record.raised_by(u64::MAX))
+    });
     let is_needed = |held: &IntervalRecord| {
         held.closed_at.is_none_or(|at| at >= horizon) && stream.views.contains_key(&held.interval.view)
     };
     stream.readers.update_where(|one| !one.intervals.iter().all(is_needed), |_, one| one.intervals.retain(is_needed));
     let needed: BTreeSet<Digest> = stream.keys().flat_map(|key| added_key_names(&key.stack)).collect();
     stream.publishers.update_where(
-        |one| !(one.module_keys.is_empty() && one.replaced_keys.is_empty() && one.former.is_empty()),
+        |one| {
+            !(one.module_keys.is_empty()
+                && one.replaced_keys.is_empty()
+                && one.former.is_empty()
+                && one.reach.len() < 2)
+        },
         |_, publisher| {
             publisher.module_keys.retain(|name, _| needed.contains(name));
             publisher.replaced_keys.retain(|replaced| replaced.at >= horizon);
             publisher.former.retain(|right| right.closed.at >= horizon);
+            publisher.reach.retain(|reach| reach.end.is_none_or(|end| end.at >= horizon));
         },
     );
     stream.publishers.retain(|_, publisher| publisher.current.is_some() || !publisher.former.is_empty());

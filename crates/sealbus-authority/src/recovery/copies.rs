@@ -57,6 +57,7 @@ fn narrowings_of(copy: &RecoveryCopy) -> Narrowings {
         narrowed_members: Default::default(),
         ended_grants: ended_grants(copy.grants.keys().map(|id| *id..id + 1), copy.grants_made),
         partners: partners.map(|one| (one.domain.clone(), (one.link, one.excluded.clone()))).collect(),
+        erased: Vec::new(),
         banned: copy.banned.clone(),
         allowances: copy.allowances.clone(),
         successions: copy.successions.clone(),

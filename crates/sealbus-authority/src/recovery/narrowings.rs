@@ -16,7 +16,7 @@ use crate::federation::tables::Partner;
 use crate::federation::{end_partnership, exclude_member};
 use crate::identity::tables::Node;
 use crate::modes::deny_all_but;
-use crate::policy::{follow_approver, revoke_grants_where, set_ban};
+use crate::policy::{follow_approver, repeat_erasure, revoke_grants_where, set_ban};
 use crate::state::{Change, Draft};
 use crate::steps::put_member;
 
@@ -79,7 +79,7 @@ fn report_repeats(draft: &mut Draft<'_>, node: NodeId, first_change: usize) {
     }
 }
 
-/// Ends the partnerships, nodes and grants that had ended.
+/// Ends the partnerships, nodes and grants that had ended, and erases what had been erased.
 fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
     let is_added = |id| draft.state.backups.recovery().is_some_and(|recovery| recovery.lost_publishers.contains(id));
     let [unknown, unknown_alone] = [&lost.revoked, &lost.revoked_alone]
@@ -95,6 +95,7 @@ fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
     }
     lost.revoked_alone.iter().for_each(|id| _ = draft.revoke_one_node(*id));
     revoke_grants_where(draft, |grant| lost.ended_grants.iter().any(|ended| ended.contains(&grant.id)));
+    lost.erased.iter().for_each(|erasure| repeat_erasure(draft, erasure));
 }
 
 /// Repeats the changes to members, the exclusions, the bans and the denials.

@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use sealbus_model::{NodeId, StreamId, Time, ViewId};
+use sealbus_model::{NodeId, NodeName, Prefix, StreamId, ViewId};
 use sealbus_proto::wire::routing::{Plan, Route, RouteRequirements};
-use sealbus_proto::wire::snapshot::{CarriedReader, ListedRun, Path, ReadRights, RelayAssignment, StreamAccess};
+use sealbus_proto::wire::snapshot::{
+    CarriedPublisher, CarriedReader, Erasure, ListedRun, Path, ReadRights, RelayAssignment, StreamAccess,
+};
 
 use super::bridge::{bridge_feeds, bridge_plan};
 use super::copying::copying_of;
@@ -14,8 +16,8 @@ use super::plan::RouteRequest;
 use super::reservations::needs_of;
 use super::tables::Routing;
 use crate::identity::tables::Node;
-use crate::policy::tables::{Stream, all_intervals, cutoff_requests};
-use crate::policy::{Reading, publish_rights};
+use crate::policy::tables::{IntervalRecord, Stream, all_intervals, cutoff_requests};
+use crate::policy::{Lists, Reading, carried_publisher, publish_rights};
 use crate::state::State;
 
 impl State {
@@ -56,13 +58,6 @@ impl State {
     }
 }
 
-/// Whether the lists that grow with a stream's members and keys are filled in. A delta has only their changes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Lists {
-    Whole,
-    Empty,
-}
-
 /// A member's rights on a stream, and how it reaches the stream. `None` if it neither publishes nor reads it.
 pub(crate) fn stream_access(
     state: &State,
@@ -72,7 +67,7 @@ pub(crate) fn stream_access(
     lists: Lists,
 ) -> Option<StreamAccess> {
     let publisher = stream.publishers.get(&member).filter(|publisher| publisher.current.is_some());
-    let publish = publisher.and_then(|publisher| publish_rights(state, stream, member, publisher));
+    let publish = publisher.and_then(|publisher| publish_rights(state, stream, member, publisher, lists));
     let reader = stream.readers.get(&member);
     (publish.is_some() || reader.is_some()).then_some(())?;
     let service = state.serving_broker(stream, state.member(member)?.name.domain());
@@ -94,7 +89,7 @@ pub(crate) fn stream_access(
         None => relays.into_iter().filter_map(path_to).collect(),
     };
     let reading = reader.map(|reader| Reading::new(state, stream, Some(member), reader));
-    let read = reading.map(|one| if lists == Lists::Whole { one.rights() } else { one.rights_without_lists() });
+    let read = reading.map(|one| if lists == Lists::Empty { one.rights_without_lists() } else { one.rights() });
     Some(StreamAccess {
         stream: stream.facts(),
         paths,
@@ -123,23 +118,15 @@ pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId, li
     let mut feeds = routing.feeds_at(relay);
     let bridge = bridge_feeds(state, stream, relay, &mut feeds);
     (!feeds.is_empty()).then_some(())?;
-    let domain = state.relay_name(relay)?.domain();
-    let publishers = stream.publishers.iter().filter(|(id, publisher)| {
-        // A publisher that has not heard of its move goes on publishing where it did.
-        let may_be_here = publisher.origins.contains(&relay) || stream.former_relays.contains_key(&relay);
-        publisher.current.is_some()
-            && may_be_here
-            && bridge.is_none()
-            && state.member(**id).is_some_and(|member| member.name.domain() == domain)
-    });
-    let readers = (lists == Lists::Whole).then(|| stream.readers()).into_iter().flatten();
-    let publishers: BTreeMap<NodeId, Option<Time>> = publishers.map(|(id, publisher)| (*id, publisher.until)).collect();
+    let is_whole = lists == Lists::Whole;
+    let readers = is_whole.then(|| stream.readers()).into_iter().flatten();
+    let publishers = is_whole.then(|| stream.publishers.keys().copied()).into_iter().flatten();
     Some(RelayAssignment {
         stream: stream.facts(),
         narrowing: stream.lineage.last(),
-        policies: state.sealed_policies(stream, |id| publishers.contains_key(&id)),
-        publishers: publishers.into_iter().collect(),
-        readers: carried_readers(state, stream, relay, readers).filter_map(|(_, reader)| reader).collect(),
+        publishers: carried_publishers(state, stream, relay, publishers).collect(),
+        readers: carried_readers(state, stream, relay, readers).collect(),
+        erasures: is_whole.then(|| carried_erasures(stream)).into_iter().flatten().collect(),
         cutoff_requests: cutoff_requests(stream, relay),
         feeds,
         copying: copying_of(state, stream, relay),
@@ -147,25 +134,49 @@ pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId, li
     })
 }
 
-/// Each of these members, with its rights as a relay knows them. `None` unless it reads the stream and can dial the
-/// relay.
+/// Those of these members that may publish the stream at a relay.
+pub(crate) fn carried_publishers(
+    state: &State,
+    stream: &Stream,
+    relay: NodeId,
+    members: impl Iterator<Item = NodeId>,
+) -> impl Iterator<Item = CarriedPublisher> {
+    let domain = state.relay_name(relay).map(NodeName::domain).filter(|_| !stream.has_bridge_at(relay));
+    let is_here = move |id: &NodeId| {
+        // A publisher that has not heard of its move goes on publishing where it did.
+        let is_origin = stream.publishers.get(id).is_some_and(|publisher| publisher.origins.contains(&relay));
+        (is_origin || stream.former_relays.contains_key(&relay))
+            && state.member(*id).is_some_and(|member| Some(member.name.domain()) == domain)
+    };
+    members.filter(is_here).filter_map(|id| carried_publisher(state, stream, id))
+}
+
+/// A stream's erasures, in the order of their keys.
+pub(crate) fn carried_erasures(stream: &Stream) -> impl Iterator<Item = Erasure> {
+    stream.erased_below(Prefix::empty()).filter_map(|record| stream.order_of(record))
+}
+
+/// Those of these members that read the stream and can dial a relay, with their rights as that knows them.
 pub(crate) fn carried_readers(
     state: &State,
     stream: &Stream,
     relay: NodeId,
     members: impl Iterator<Item = NodeId>,
-) -> impl Iterator<Item = (NodeId, Option<CarriedReader>)> {
+) -> impl Iterator<Item = CarriedReader> {
     let mut dialable = DialableRelays::new(state);
-    members.map(move |id| {
+    members.filter_map(move |id| {
         let reader = stream.readers.get(&id).filter(|_| dialable.of(id).is_some_and(|at| at.contains(&relay)));
-        let carried = reader.map(|reader| CarriedReader {
+        let paths = |held: &IntervalRecord| (held.interval.part, stream.paths_of(held.interval.view, &held.prefixes));
+        reader.map(|reader| CarriedReader {
+            parts: BTreeMap::from_iter(reader.intervals.iter().filter(|held| held.interval.part > 0).map(paths))
+                .into_iter()
+                .collect(),
             id,
             until: reader.until,
             intervals: reader.readable(),
             withdrawn: reader.withdrawn(),
             is_owner: state.node(id).is_some_and(Node::is_admin),
-        });
-        (id, carried)
+        })
     })
 }
 

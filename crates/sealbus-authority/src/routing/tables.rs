@@ -83,6 +83,11 @@ impl Stored for Reservations {
 }
 
 impl Routing {
+    /// The part that readers are told.
+    pub(crate) fn as_told(&self) -> impl PartialEq {
+        &self.outcomes
+    }
+
     /// What was planned for each group of subscribers.
     pub fn outcomes(&self) -> impl Iterator<Item = (&RouteRequest, &RoutePlan)> {
         self.outcomes.iter()

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use sealbus_model::{Domain, NodeId};
 
+use crate::policy::tables::concerned_members;
+use crate::routing::tables::Routing;
 use crate::state::State;
 
 /// The members whose snapshots may differ between two states in a way that they must hear of at once, or `None` for
@@ -17,6 +19,12 @@ pub(super) fn audience<'a>(
     let mut members = state.changed_nodes(before);
     members.extend(state.reservations.changes_since(&before.reservations).map(|(id, ..)| *id));
     for id in state.changed_streams(before) {
+        let routes = [before, state].map(|state| state.routing(id).map(Routing::as_told));
+        let both = before.stream(id).zip(state.stream(id)).filter(|_| routes[0] == routes[1]);
+        if let Some(concerned) = both.and_then(|(old, new)| concerned_members(old, new)) {
+            members.extend(concerned);
+            continue;
+        }
         for stream in [before.stream(id), state.stream(id)].into_iter().flatten() {
             match stream.readers.len() + stream.publishers.len() > connected.len() {
                 true => members.extend(connected.clone().filter(|id| stream.has_member(**id))),

@@ -9,16 +9,16 @@ use sealbus_model::{NodeId, StreamId, Time};
 use sealbus_proto::wire::enrol::NodeKind;
 use sealbus_proto::wire::partner::Export;
 use sealbus_proto::wire::snapshot::{
-    AccessChange, AssignmentChange, Delta, Edits, RelayAssignment, StreamAccess, StreamInfo,
+    AccessChange, AssignmentChange, AssignmentEdits, Delta, Edits, Keyed, RelayAssignment, StreamAccess, StreamInfo,
 };
 
 use super::general::general_config;
 use super::snapshots::own_access;
 use crate::federation::{assignments_for, imports_for};
 use crate::identity::tables::Node;
-use crate::policy::tables::Stream;
-use crate::policy::{Reading, policy_room};
-use crate::routing::{Lists, carried_readers, relay_assignment, streams_at};
+use crate::policy::tables::{Stream, concerned_members};
+use crate::policy::{Lists, Reading, edits_between, policy_room, rounded_up};
+use crate::routing::{carried_erasures, carried_publishers, carried_readers, relay_assignment, streams_at};
 use crate::state::State;
 
 /// A member with no more streams than this has each compared. For one with more, the domain's changes are gone through.
@@ -108,14 +108,23 @@ impl<'a> Comparison<'a> {
             Some(Reading::new(state, stream?, Some(node), stream?.readers.get(&node)?))
         };
         let mut edits = reading(state, new).zip(reading(before, old)).and_then(|(new, old)| new.edits_since(&old));
-        let lists = if edits.is_some() { Lists::Empty } else { Lists::Whole };
+        let generations = new.zip(old).and_then(|(new, old)| new.generation_edits(old, node));
+        let has_generations =
+            new.is_some_and(|new| new.settings.partition_by.is_some() && new.publishers.contains_key(&node));
+        edits.take_if(|_| has_generations && generations.is_none());
+        let lists = match (&edits, &generations) {
+            (Some(_), _) => Lists::Empty,
+            (None, Some(_)) => Lists::ForReading,
+            (None, None) => Lists::Whole,
+        };
         let access: Option<StreamAccess> = new.and_then(|stream| own_access(state, stream, node, lists));
         // A broker's readers have no keys.
         edits.iter_mut().filter(|_| access.iter().any(|one| one.broker.is_some())).for_each(|edits| edits.keys.clear());
         let is_changed = edits.as_ref().is_some_and(|edits| *edits != Default::default())
+            || generations.as_ref().is_some_and(|edits| !edits.is_empty())
             || (access.is_some() && old.map(|old| old.policy) != new.map(|new| new.policy))
             || access != old.and_then(|stream| own_access(before, stream, node, lists));
-        is_changed.then(|| access.map(|access| AccessChange { access, lists: edits }))
+        is_changed.then(|| access.map(|access| AccessChange { access, lists: edits, generations }))
     }
 
     /// The streams whose assignments may differ, each with the members whose own records have changed. `None` stands
@@ -145,12 +154,23 @@ impl<'a> Comparison<'a> {
         if let (Some(mut members), Some(old), Some(new)) = (members, old, new)
             && let [Some(earlier), Some(assignment)] = assignments(Lists::Empty)
         {
+            let is_resized = rounded_up(old.publishers.len()) != rounded_up(new.publishers.len());
+            let concerned = concerned_members(old, new).filter(|_| !is_resized);
+            let all = || old.publishers.keys().chain(new.publishers.keys()).copied().collect();
+            let publishers = &concerned.unwrap_or_else(all) | &members;
             members.extend(new.readers.changes_since(&old.readers).map(|(id, ..)| *id));
-            let had = carried_readers(before, old, node, members.iter().copied());
-            let has = carried_readers(state, new, node, members.iter().copied());
-            let readers: Edits<_, _> = has.zip(had).filter(|(has, had)| has != had).map(|(has, _)| has).collect();
-            let is_changed = assignment != earlier || !readers.is_empty();
-            return is_changed.then_some(Some(AssignmentChange { assignment, readers: Some(readers) }));
+            let readers = |state, stream| carried_readers(state, stream, node, members.iter().copied());
+            let publishers = |state, stream| carried_publishers(state, stream, node, publishers.iter().copied());
+            let is_alike =
+                old.views == new.views && old.latest_erasure() == new.latest_erasure() && !state.is_recovering();
+            let erasures = |stream| (!is_alike).then(|| carried_erasures(stream)).into_iter().flatten();
+            let edits = AssignmentEdits {
+                readers: edits_between(readers(before, old), readers(state, new), Keyed::key),
+                publishers: edits_between(publishers(before, old), publishers(state, new), Keyed::key),
+                erasures: edits_between(erasures(old), erasures(new), Keyed::key),
+            };
+            let is_changed = assignment != earlier || edits != AssignmentEdits::default();
+            return is_changed.then_some(Some(AssignmentChange { assignment, lists: Some(edits) }));
         }
         let [earlier, assignment] = assignments(Lists::Whole);
         (assignment != earlier).then(|| assignment.map(whole_assignment))
@@ -158,7 +178,7 @@ impl<'a> Comparison<'a> {
 }
 
 fn whole_assignment(assignment: RelayAssignment) -> AssignmentChange {
-    AssignmentChange { assignment, readers: None }
+    AssignmentChange { assignment, lists: None }
 }
 
 /// The edits between two lists about other domains' streams. When each domain was heard from goes to `heard_at`, and is

@@ -6,7 +6,7 @@ use sealbus_model::{NodeId, NodeName, StreamId, StreamName, Time};
 
 use super::presence::Presence;
 use crate::identity::tables::Node;
-use crate::policy::tables::Stream;
+use crate::policy::tables::{Stream, concerned_members};
 use crate::routing::tables::Routing;
 use crate::state::State;
 
@@ -68,9 +68,18 @@ impl<'a> PendingChange<'a> {
 
     /// The nodes whose processes may have to act on it: its streams' publishers, and all relays and brokers.
     pub fn nodes(&self) -> BTreeSet<NodeId> {
-        let earlier = self.streams().filter_map(|id| self.before.stream(id));
-        let publishers = earlier.flat_map(|stream| stream.publishers.keys().copied());
+        let publishers = self.streams.iter().flat_map(|stream| self.publishers_of(stream));
         publishers.chain(self.before.relays().chain(self.before.brokers()).map(|node| node.id)).collect()
+    }
+
+    /// The members that have published a stream, and that the change concerns.
+    fn publishers_of(&self, stream: &Stream) -> Vec<NodeId> {
+        let Some(old) = self.before.stream(stream.id) else { return Vec::new() };
+        let is_same_root = self.before.settings().root == self.after.settings().root;
+        match concerned_members(old, stream).filter(|_| is_same_root) {
+            Some(members) => members.into_iter().filter(|id| old.publishers.contains_key(id)).collect(),
+            None => old.publishers.keys().copied().collect(),
+        }
     }
 
     /// How far it has come, given the present state and what the processes of [`Self::nodes`] have reported.
@@ -91,8 +100,8 @@ impl<'a> PendingChange<'a> {
             .collect();
         for stream in &self.streams {
             stragglers.extend(absent.iter().filter_map(|relay| self.absent_relay(relay, stream, now)));
-            let earlier = self.before.stream(stream.id).into_iter().flat_map(|old| old.publishers.keys());
-            let concerned = earlier.filter_map(|id| publishing.get(id)).flatten().chain(&servers);
+            let concerned =
+                self.publishers_of(stream).into_iter().filter_map(|id| publishing.get(&id)).flatten().chain(&servers);
             stragglers.extend(concerned.filter_map(|one| self.straggler(one, stream, now)));
         }
         stragglers.sort();
@@ -168,7 +177,8 @@ impl<'a> PendingChange<'a> {
         let could_seal = |id: &&NodeId| {
             [old, stream].iter().all(|one| one.publishers.get(*id).is_some_and(|own| own.current.is_some()))
         };
-        let members = stream.publishers.keys().filter(could_seal).filter_map(|id| self.after.member(*id));
+        let publishers = self.publishers_of(stream);
+        let members = publishers.iter().filter(could_seal).filter_map(|id| self.after.member(*id));
         // `admin` may publish on every stream, and seldom does.
         let members =
             members.filter(|member| !member.is_admin || self.after.all_runs_of(stream.id, member.id).next().is_some());

@@ -19,14 +19,14 @@ use crate::federation::{imports_for, neighbour_roots};
 use crate::identity::tables::Node;
 use crate::modes::{broker_neighbours, broker_proxies};
 use crate::policy::tables::{ReaderRecord, Stream, StreamTag, cutoff_requests};
-use crate::policy::{Reading, policy_room};
+use crate::policy::{Reading, carried_publisher, policy_room};
 use crate::state::State;
 
 /// The least that a bundle is padded to. The host sees its length, which would otherwise change with each member's
 /// roles.
 const MIN_PADDED_BYTES: usize = 32 << 10;
 /// The access interval that covers the full view for all time.
-const EVERYTHING: AccessInterval = AccessInterval { view: ViewId::FULL, from: 0, to: None };
+const EVERYTHING: AccessInterval = AccessInterval { view: ViewId::FULL, from: 0, to: None, part: 0 };
 
 /// The part of a broker's snapshot that is for its enclave. `outer` is the snapshot that it travels in.
 pub(super) fn provisioning_for(state: &State, broker: &Node, outer: &Snapshot) -> Provisioning {
@@ -117,13 +117,12 @@ fn full_access(state: &State, stream: &Stream) -> StreamAccess {
 /// The broker's part as the store of the stream's log. Only the broker itself and the stream's owner read the log as it
 /// is.
 fn broker_relay_assignment(state: &State, stream: &Stream, broker: NodeId) -> RelayAssignment {
-    let current = stream.publishers.iter().filter(|(_, publisher)| publisher.current.is_some());
     let readers = state.admin().map(|node| node.id).into_iter().chain([broker]);
     RelayAssignment {
         stream: stream.facts(),
         narrowing: stream.lineage.last(),
-        policies: state.sealed_policies(stream, |_| true),
-        publishers: current.map(|(id, publisher)| (*id, publisher.until)).collect(),
+        publishers: stream.publishers.keys().filter_map(|id| carried_publisher(state, stream, *id)).collect(),
+        erasures: Default::default(),
         readers: readers
             .map(|id| CarriedReader {
                 id,
@@ -131,6 +130,7 @@ fn broker_relay_assignment(state: &State, stream: &Stream, broker: NodeId) -> Re
                 intervals: vec![EVERYTHING],
                 withdrawn: Vec::new(),
                 is_owner: true,
+                parts: Vec::new(),
             })
             .collect(),
         cutoff_requests: cutoff_requests(stream, broker),

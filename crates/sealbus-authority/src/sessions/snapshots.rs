@@ -7,8 +7,9 @@ use sealbus_proto::wire::snapshot::{NodeConfig, Snapshot, StreamAccess};
 use super::general::general_config;
 use super::provisioning::provisioning_for;
 use crate::federation::{assignments_for, imports_for};
+use crate::policy::Lists;
 use crate::policy::tables::Stream;
-use crate::routing::{Lists, path_to_relay, relay_assignment, stream_access, streams_at};
+use crate::routing::{path_to_relay, relay_assignment, stream_access, streams_at};
 use crate::state::State;
 
 impl State {

@@ -1,4 +1,4 @@
-//! What a relay's reports of its logs lead to: alarms, and the ends of moves.
+//! What a relay's reports of its logs lead to: alarms, the ends of moves, and confirmed erasures.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use sealbus_proto::wire::partner::{ReportContent, StreamReport};
 
 use super::observation::Observation;
 use crate::audit::tables::AlarmCause;
+use crate::policy::tables::Stream;
 use crate::state::State;
 
 /// How often a report is looked at again while time alone may make it a cause for an alarm.
@@ -62,6 +63,12 @@ impl StorageWatch {
             let Some(stream) = name_of(state, log.stream) else { continue };
             let lacks = lacks_copy(state, relay, log, is_cut_off, now);
             all.extend(lacks.and_then(|holds| condition(state, relay, AlarmCause::FewCopies { stream }, holds)));
+            let is_unrecorded = |own: &Stream| {
+                let through = log.erased.through.min(own.latest_erasure());
+                own.erased_at.get(&relay).map_or(0, |known| known.through) < through
+                    && state.yet_to_erase(own, through).contains(&relay)
+            };
+            state.stream(log.stream).filter(|own| is_unrecorded(own)).inspect(|_| all.push(erased(relay, log)));
             if !log.moved_to.is_empty() {
                 let content = ReportContent::Moved { to: log.moved_to.clone() };
                 all.push(Observation::StreamReport(StreamReport { reporter: relay, stream: log.stream, content }));
@@ -89,6 +96,10 @@ impl StorageWatch {
         for log in &report.logs {
             let Some(stream) = name_of(state, log.stream) else { continue };
             let has_grown = |count: fn(&LogReport) -> u64| count(log) > earlier.get(&log.stream).map_or(0, count);
+            // Another domain's record cannot be seen, so it is told of each change.
+            all.extend(
+                (state.stream(log.stream).is_none() && has_grown(|log| log.erased.through)).then(|| erased(relay, log)),
+            );
             let losses = [
                 has_grown(|log| log.evicted_bytes).then(|| AlarmCause::RetentionCut { stream: stream.clone() }),
                 has_grown(|log| log.damaged_bytes).then(|| AlarmCause::LogDamaged { stream: stream.clone() }),
@@ -97,6 +108,14 @@ impl StorageWatch {
         }
         all
     }
+}
+
+fn erased(relay: NodeId, log: &LogReport) -> Observation {
+    Observation::StreamReport(StreamReport {
+        reporter: relay,
+        stream: log.stream,
+        content: ReportContent::Erased(log.erased),
+    })
 }
 
 /// The observation that an alarm is to begin or to end, unless it has.

@@ -118,6 +118,10 @@ pub(crate) enum Change {
     Rotated {
         stream: StreamName,
     },
+    Erased {
+        stream: StreamName,
+        prefixes: u64,
+    },
     Granted(Grant),
     GrantRevoked(Grant),
     GrantExpired(Grant),

@@ -7,6 +7,7 @@ use sealbus_model::mesh::{InexpressibleFilter, SchemaError};
 use sealbus_model::{Action, Domain, FilterError, NodeName, Rate, StreamName};
 use sealbus_proto::wire::enrol::NodeKind;
 
+use crate::policy::MAX_WIDE_PUBLISHERS;
 use crate::policy::tables::{MAX_MODULES, MAX_VIEWS};
 
 /// The reason why a step of a draft was refused.
@@ -123,7 +124,22 @@ pub enum PolicyError {
     #[error("a capsule shows its cell to whoever opens it, so a grant on this stream must show {} \
      plainly", .0.join(", "))]
     HidesIndexed(Vec<String>),
-    #[error("grant {0} would not fit such a mesh: {1}")]
+    #[error(
+        "the stream is partitioned by {0}, and its readers can tell which events agree in that, so a grant must show it, \
+             fix it to one value or pseudonymise it"
+    )]
+    HidesPartition(String),
+    #[error("{} has been published on, so its partitions are fixed", .0.local())]
+    PartitionsFixed(StreamName),
+    #[error("{} is not partitioned, so its keys and its log do not follow any field", .0.local())]
+    NotPartitioned(StreamName),
+    #[error("only whole partitions can be erased, so the filter may test only {}, with = or IN{}", .0.join(", "),
+            if .0.len() > 1 { ", and none without those before it" } else { "" })]
+    NotAPrefix(Vec<String>),
+    #[error("{} would have more than {MAX_WIDE_PUBLISHERS} publishers that are wider than one partition, and each of \
+             its readers needs a key for each", .0.local())]
+    TooManyWidePublishers(StreamName),
+    #[error("grant {0} would not fit such a stream: {1}")]
     GrantWouldNotFit(u64, Box<PolicyError>),
     #[error("that measurement is not on the list")]
     NoSuchMeasurement,

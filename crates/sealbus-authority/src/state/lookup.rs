@@ -10,7 +10,7 @@ use sealbus_proto::wire::snapshot::ListedRun;
 use super::domain::State;
 use super::error::PolicyError;
 use crate::identity::tables::{ADMIN, Node, NodeTag};
-use crate::policy::tables::{RunTag, Stream, StreamTag};
+use crate::policy::tables::{PublisherTag, RunTag, Stream, StreamTag};
 
 impl State {
     /// All nodes, including revoked ones.
@@ -113,7 +113,11 @@ impl State {
 
     /// Whether some publisher has lost a right, and relays have yet to report where its runs ended.
     pub fn awaits_cutoff(&self, stream: &Stream) -> bool {
-        stream.publishers.values().flat_map(|publisher| &publisher.former).any(|right| right.cutoff.is_none())
+        stream
+            .publishers
+            .tagged(PublisherTag::Unsettled)
+            .flat_map(|(_, publisher)| &publisher.former)
+            .any(|right| right.cutoff.is_none())
     }
 
     /// One node's runs on a stream that are listed.

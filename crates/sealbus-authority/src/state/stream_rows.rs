@@ -5,6 +5,7 @@
 //! | `stream/ID` | The settings and the counters |
 //! | `stream/ID/reader/NODE`, `stream/ID/publisher/NODE` | One member's part |
 //! | `stream/ID/view/VIEW`, `stream/ID/view/VIEW/VERSION` | A view, and one of its keys |
+//! | `stream/ID/prefix/TAG` | One prefix of one view |
 //! | `runs/ID/NODE` | One home's runs |
 //! | `runs/ID/NODE/PAGE` | The runs of some of a reusable invite's nodes |
 
@@ -38,7 +39,8 @@ impl State {
                     match (&mut loaded, earlier.take().filter(|_| !was_unsplit)) {
                         (Some(new), _) if !new.views.is_empty() => _ = self.unsplit_streams.insert(id),
                         (Some(new), Some(old)) => {
-                            (new.views, new.readers, new.publishers) = (old.views, old.readers, old.publishers)
+                            (new.views, new.readers, new.publishers, new.prefixes) =
+                                (old.views, old.readers, old.publishers, old.prefixes)
                         }
                         _ => {}
                     }
@@ -48,6 +50,7 @@ impl State {
                 (_, None) => return Err(StoredError::Damaged),
                 (Some(("reader", node)), Some(stream)) => stream.readers.load(node, value)?,
                 (Some(("publisher", node)), Some(stream)) => stream.publishers.load(node, value)?,
+                (Some(("prefix", tag)), Some(stream)) => stream.prefixes.load(tag, value)?,
                 (Some(("view", rest)), Some(stream)) => load_view(&mut stream.views, rest, value)?,
                 _ => return Err(StoredError::OtherKind),
             }
@@ -99,6 +102,9 @@ impl State {
             let [old_publishers, publishers] =
                 [old, new].map(|one| one.map(|one| one.publishers.clone()).unwrap_or_default());
             publishers.diff(&old_publishers, &format!("{key}/publisher"), &mut rows);
+            let [old_prefixes, prefixes] =
+                [old, new].map(|one| one.map(|one| one.prefixes.clone()).unwrap_or_default());
+            prefixes.diff(&old_prefixes, &format!("{key}/prefix"), &mut rows);
             let [old_views, views] = [old, new].map(|one| one.map(|one| one.views.clone()).unwrap_or_default());
             for (ViewId(view), old, new) in views.changes_since(&old_views) {
                 let key = format!("{key}/view/{view}");

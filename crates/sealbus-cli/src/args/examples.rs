@@ -40,6 +40,7 @@ stream add grid --via tls://nats.example --via-setup-credentials authority.creds
 stream set weather --retain 7d --rotate-every 24h
 stream set weather --retain 1h --discard
 stream set weather --copies 2
+stream add readings --partition-by customer,device
 stream permissions grid
 stream remove weather --discard
 grant role:analyst subscribe weather --where "location = 'Seattle'" --fields date,temp_max
@@ -49,6 +50,7 @@ revoke bob --node 5f0c19e2
 revoke bob
 readmit alice@clinic
 rotate weather
+erase readings --where "customer = 'globex'" --discard
 export > policy.toml
 apply policy.toml --dry-run
 module add modules/example-chacha.wasm

@@ -37,7 +37,7 @@ pub(crate) use network::{Attach, Broker, Drain, LinkCommand, LinkEnds, Serve, St
 pub(crate) use ops::{AuditCommand, AuditSource, Backup, Doctor, Period, Restore};
 pub(crate) use policy::grants::{Action, Apply, Grant, GrantLimits, Preview, Revoke};
 pub(crate) use policy::modules::{ModuleCommand, ModuleFiles};
-pub(crate) use policy::streams::{CarrierDangers, CarrierFlags, Mode, Overflow, Stream, StreamCommand};
+pub(crate) use policy::streams::{CarrierDangers, CarrierFlags, Erase, Mode, Overflow, Stream, StreamCommand};
 
 const AFTER_HELP: &str = "\
 Getting started:
@@ -170,6 +170,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         json: Json,
     },
+    /// Delete all events of some partitions wherever they are stored, and refuse any more
+    Erase(Erase),
     /// Print the domain's streams and grants, as TOML
     Export,
     /// Make the streams and grants what a file says, in one change. Grants that it lacks are revoked

@@ -143,7 +143,21 @@ impl From<PolicyError> for Failure {
                     .into()
             }
             PolicyError::TooManyViews(_) => {
-                "give members the same limits, through a role, so that they share a view".into()
+                "give members the same limits, through a role, so that they share a view; or, for many tenants, use a \
+                 stream with --partition-by".into()
+            }
+            PolicyError::HidesPartition(field) => {
+                format!("add {field} to --fields, and to --pseudonym as well if its values must stay unknown")
+            }
+            PolicyError::PartitionsFixed(_) => "add a new stream with those partitions, and publish on that".into(),
+            PolicyError::TooManyWidePublishers(_) => {
+                "limit each to its own partitions, as in --where 'device = $member', on every partition field".into()
+            }
+            PolicyError::NotPartitioned(name) => format!(
+                "only a stream that was added with --partition-by can be erased from; to delete all of this one, run: \
+                 sealbus stream remove {} --discard", name.local()),
+            PolicyError::NotAPrefix(fields) => {
+                format!("name whole partitions, as in --where \"{} IN ('a', 'b')\"; other events go when they expire", fields[0])
             }
             PolicyError::Stack(StackError::Unknown(_)) => {
                 "`sealbus module list` lists them, and `sealbus module add` adds one".into()

@@ -11,6 +11,8 @@ use crate::Digest;
 const UNNUMBERED: u8 = 1;
 const NUMBERED: u8 = 2;
 const OF_INSTANCE: u8 = 3;
+/// The version of a batch of a partitioned stream.
+const PARTITIONED: u8 = 4;
 /// The highest number of a run. It leaves room to add to any number without overflow.
 pub const MAX_SERIAL: u64 = 1 << 62;
 
@@ -34,6 +36,17 @@ pub struct BatchHeader {
     pub began_policy: u64,
     /// The run's place among its publisher's runs. `None` in a mesh, and in logs from before runs had numbers.
     pub link: Option<RunLink>,
+    /// `None` unless the stream is partitioned.
+    pub partitioned: Option<RunActivity>,
+}
+
+/// What the readers of a prefix must know of the whole run, since they are sent little of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RunActivity {
+    /// When it last sealed events before this batch.
+    pub active_at: Time,
+    /// The number of the last batch with a loss of unknown partitions, and when that was sealed.
+    pub last_loss: Option<(u64, Time)>,
 }
 
 /// A run's number, and the run before it. Together they let a subscriber notice a run of which nothing arrived.
@@ -86,6 +99,8 @@ pub enum BatchKind {
     Switch {
         previous: u64,
     },
+    /// The run is about to end, and this shows some of its lanes.
+    Ending,
     End,
 }
 
@@ -109,6 +124,11 @@ pub struct ChunkHeader {
 }
 
 impl ChunkHeader {
+    /// The mark that follows this chunk, given its link and when it was sealed.
+    pub fn mark_after(&self, link: Digest, sealed_at: Time) -> Self {
+        Self { first: self.end(), count: 0, ticks: self.ticks_after(), prior_at: sealed_at, prior: link, ..*self }
+    }
+
     /// The sequence number after this chunk.
     pub fn end(&self) -> u64 {
         self.first.saturating_add(self.count.into())
@@ -126,11 +146,18 @@ impl ChunkHeader {
 }
 
 pub(super) fn put_batch_header(out: &mut Vec<u8>, header: &BatchHeader) {
-    out.put_u8(header.link.map_or(UNNUMBERED, |link| if link.instance == 0 { NUMBERED } else { OF_INSTANCE }));
+    let version = match header.link {
+        None => UNNUMBERED,
+        Some(_) if header.partitioned.is_some() => PARTITIONED,
+        Some(link) if link.instance == 0 => NUMBERED,
+        Some(_) => OF_INSTANCE,
+    };
+    out.put_u8(version);
     match header.kind {
         BatchKind::Events => out.put_u8(0),
         BatchKind::Heartbeat => out.put_u8(1),
         BatchKind::End => out.put_u8(2),
+        BatchKind::Ending => out.put_u8(4),
         BatchKind::Switch { previous } => {
             out.put_u8(3);
             out.put_u64(previous);
@@ -145,7 +172,7 @@ pub(super) fn put_batch_header(out: &mut Vec<u8>, header: &BatchHeader) {
     out.put_i64(header.began_at.unix_nanos());
     out.put_u64(header.began_policy);
     let Some(RunLink { instance, serial, previous }) = header.link else { return };
-    (instance > 0).then(|| out.put_u64(instance));
+    (version != NUMBERED).then(|| out.put_u64(instance));
     out.put_u64(serial);
     out.put_u64(previous.map_or(0, |previous| previous.serial));
     if let Some(previous) = previous {
@@ -154,9 +181,14 @@ pub(super) fn put_batch_header(out: &mut Vec<u8>, header: &BatchHeader) {
         out.put_i64(previous.at.unix_nanos());
         out.put_u64(previous.policy);
     }
+    if let Some(RunActivity { active_at, last_loss }) = header.partitioned {
+        out.put_i64(active_at.unix_nanos());
+        out.put_u64(last_loss.map_or(0, |(batch, _)| batch + 1));
+        last_loss.inspect(|(_, at)| out.put_i64(at.unix_nanos()));
+    }
 }
 
-pub(super) fn put_chunk_header(out: &mut Vec<u8>, header: &ChunkHeader) {
+pub(super) fn put_chunk_header(out: &mut impl BufMut, header: &ChunkHeader) {
     out.put_u32(header.view.0);
     out.put_u32(header.key_version);
     out.put_u64(header.first);
@@ -175,7 +207,7 @@ pub(super) fn put_chunk_header(out: &mut Vec<u8>, header: &ChunkHeader) {
 
 pub(super) fn get_batch_header(input: &mut Bytes) -> Result<BatchHeader, Malformed> {
     let version = match input.try_get_u8()? {
-        known @ UNNUMBERED..=OF_INSTANCE => known,
+        known @ UNNUMBERED..=PARTITIONED => known,
         other => return Err(Malformed::Version(other)),
     };
     let header = BatchHeader {
@@ -184,6 +216,7 @@ pub(super) fn get_batch_header(input: &mut Bytes) -> Result<BatchHeader, Malform
             1 => BatchKind::Heartbeat,
             2 => BatchKind::End,
             3 => BatchKind::Switch { previous: input.try_get_u64()? },
+            4 if version == PARTITIONED => BatchKind::Ending,
             _ => return Err(Malformed::Structure),
         },
         stream: StreamId::from_bytes(get_array(input)?),
@@ -194,14 +227,21 @@ pub(super) fn get_batch_header(input: &mut Bytes) -> Result<BatchHeader, Malform
         policy: input.try_get_u64()?,
         began_at: Time::from_unix_nanos(input.try_get_i64()?),
         began_policy: input.try_get_u64()?,
-        link: (version != UNNUMBERED).then(|| get_run_link(input, version == OF_INSTANCE)).transpose()?,
+        link: (version != UNNUMBERED).then(|| get_run_link(input, version)).transpose()?,
+        partitioned: (version == PARTITIONED).then(|| get_activity(input)).transpose()?,
     };
     require(header.signer_id().run_id(*header.run.as_bytes()) == header.run).map(|()| header)
 }
 
-fn get_run_link(input: &mut Bytes, has_instance: bool) -> Result<RunLink, Malformed> {
-    let instance = if has_instance { input.try_get_u64()? } else { 0 };
-    require(has_instance == (instance > 0))?;
+fn get_activity(input: &mut Bytes) -> Result<RunActivity, Malformed> {
+    let (active_at, batch) = (Time::from_unix_nanos(input.try_get_i64()?), input.try_get_u64()?.checked_sub(1));
+    let last_loss = batch.map(|batch| input.try_get_i64().map(|at| (batch, Time::from_unix_nanos(at)))).transpose()?;
+    Ok(RunActivity { active_at, last_loss })
+}
+
+fn get_run_link(input: &mut Bytes, version: u8) -> Result<RunLink, Malformed> {
+    let instance = if version == NUMBERED { 0 } else { input.try_get_u64()? };
+    require(version != OF_INSTANCE || instance > 0)?;
     let (serial, previous_serial) = (input.try_get_u64()?, input.try_get_u64()?);
     require(previous_serial < serial && serial <= MAX_SERIAL)?;
     if previous_serial == 0 {

@@ -7,30 +7,36 @@ mod chunk;
 mod codec;
 mod header;
 mod input;
+mod lane;
+mod part;
 mod payload;
+mod prune;
+mod table;
 #[cfg(test)]
 mod tests;
 mod ticks;
 mod tree;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use chunk::sealing_context;
 use header::put_batch_header;
-use sealbus_model::{Event, ViewId};
-use tree::Slot;
+use sealbus_model::{Event, TagPath, ViewId};
+use tree::{Slot, Tree};
 
 use crate::builtin::pairwise::PairKey;
 use crate::module::Failure;
 use crate::stack::{Authenticators, Signers};
-use crate::{ChunkCipher, PublicKeys};
+use crate::{ChunkCipher, Digest, PublicKeys};
 
 pub use chunk::Chunk;
-pub use codec::{MAX_BATCH_BYTES, MAX_CHUNKS, MAX_SEALED_BYTES};
-pub use header::{BatchHeader, BatchKind, ChunkHeader, MAX_SERIAL, NO_PRIOR, PreviousRun, RunLink};
+pub use codec::{MAX_BATCH_BYTES, MAX_CHUNKS, MAX_MARKS, MAX_SEALED_BYTES};
+pub use header::{BatchHeader, BatchKind, ChunkHeader, MAX_SERIAL, NO_PRIOR, PreviousRun, RunActivity, RunLink};
 pub use input::Malformed;
+pub use lane::{Audience, LaneProof, LaneState, Levels};
+pub use part::{SlotPlace, StoredLayout};
 pub use payload::Payload;
+pub use table::{MAX_LANES, SMALL_TABLE, Table};
 pub use ticks::{Keep, Ticks};
 
 /// A well-formed batch whose proofs have not been checked. Nothing in it can be trusted yet.
@@ -38,68 +44,80 @@ pub use ticks::{Keep, Ticks};
 pub struct Batch {
     header: BatchHeader,
     proofs: codec::Proofs,
+    audience: Audience,
     slots: Vec<Slot>,
+    /// Its encoding without `hashes`, and in a partitioned stream where each slot begins in that.
     encoded: Bytes,
+    places: Vec<u32>,
+    /// What a relay stores after it, which nothing here trusts. Mostly empty.
+    hashes: Bytes,
+    /// The tree, and each chunk's [`TagPath::key`] with its slot. They are made on first use, for all readers.
+    tree: OnceLock<Tree>,
+    by_path: OnceLock<Vec<(u64, u32)>>,
 }
 
 impl Batch {
-    /// Signs and encodes 1 to `MAX_CHUNKS` chunks, at most one for each view. If an authenticator fails, the error
-    /// holds the batch with that proof empty, which tells subscribers of the failure.
+    /// Signs and encodes 1 to `MAX_CHUNKS` chunks, at most one for each view unless they have levels. If an
+    /// authenticator fails, the error holds the batch with that proof empty, which tells subscribers of the failure.
     pub fn sign(header: BatchHeader, chunks: Vec<Chunk>, signers: &Signers) -> Result<Bytes, Bytes> {
         let slots: Vec<Slot> = chunks.into_iter().map(Slot::Chunk).collect();
-        let proofs = signers.sign(&statement(&header, &slots).expect("a batch has at least one chunk"));
-        let encoded = codec::encode(&header, &proofs, &slots);
-        if proofs.iter().any(|(_, proof)| proof.is_empty()) { Err(encoded) } else { Ok(encoded) }
+        sign_slots(&header, &Audience::default(), &slots, (slots.len() as u64, Tree::of(&slots).root()), signers)
     }
 
     /// Parses a batch, and checks only its structure.
     pub fn decode(encoded: Bytes) -> Result<Self, Malformed> {
-        let (header, proofs, slots) = codec::decode(&encoded)?;
-        Ok(Self { header, proofs, slots, encoded })
+        codec::decode(encoded)
     }
 
     pub fn header(&self) -> &BatchHeader {
         &self.header
     }
 
+    pub fn audience(&self) -> &Audience {
+        &self.audience
+    }
+
     pub fn encoded(&self) -> &Bytes {
         &self.encoded
     }
 
-    pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {
-        tree::chunks(&self.slots)
+    pub fn chunks(&self) -> impl DoubleEndedIterator<Item = &Chunk> {
+        self.slots.iter().filter_map(Slot::chunk)
     }
 
-    /// Whether it is as its publisher made it, with nothing replaced by a hash.
+    /// The lanes of its run's table that it shows.
+    pub fn lanes(&self) -> impl DoubleEndedIterator<Item = &LaneProof> {
+        self.slots.iter().filter_map(Slot::lane)
+    }
+
+    /// The root of its Merkle tree.
+    pub fn root(&self) -> Digest {
+        self.tree().root()
+    }
+
+    /// Whether nothing in it has been replaced by a hash.
     pub fn is_whole(&self) -> bool {
-        self.slots.iter().all(|slot| matches!(slot, Slot::Chunk(Chunk { body: Some(_), .. })))
+        self.slots
+            .iter()
+            .all(|slot| slot.lane().is_some() || slot.chunk().is_some_and(|one| one.ciphertext().is_some()))
     }
 
-    /// The batch with only the chunks that `keep` chooses.
-    pub fn pruned(&self, keep: impl Fn(&ChunkHeader) -> bool) -> Bytes {
-        self.reduced(|header| if keep(header) { Keep::All } else { Keep::Nothing })
-    }
-
-    /// The batch with each chunk's header but no ciphertext: signed evidence of what it held.
-    pub fn outline(&self) -> Bytes {
-        self.reduced(|_| Keep::Header)
-    }
-
-    /// The batch with as much of each chunk as `keep` chooses. It needs no key, and the result still verifies.
-    pub fn reduced(&self, keep: impl Fn(&ChunkHeader) -> Keep) -> Bytes {
-        if self.chunks().all(|chunk| keep(&chunk.header) == Keep::All) {
-            return self.encoded.clone();
+    /// Whether a log may hold it: it lacks only what a publisher leaves out, or what has been erased.
+    pub fn is_storable(&self) -> bool {
+        let is_kept = |slot: &Slot| slot.chunk().is_some_and(|chunk| chunk.ciphertext().is_some() || chunk.is_erased());
+        match self.header.kind {
+            BatchKind::Events => self.slots.iter().all(is_kept),
+            kind => kind == BatchKind::Heartbeat || self.header.partitioned.is_some() || self.is_whole(),
         }
-        let mut slots = tree::prune(&self.slots, &|header| keep(header) != Keep::Nothing);
-        for slot in &mut slots {
-            if let Slot::Chunk(chunk) = slot
-                && chunk.header.count > 0
-                && keep(&chunk.header) == Keep::Header
-            {
-                *chunk = Chunk::outline(chunk.header, chunk.body_hash());
-            }
-        }
-        codec::encode(&self.header, &self.proofs, &slots)
+    }
+
+    /// Whether it is a heartbeat of a run with a large table, of which it shows no lane.
+    pub fn is_summary(&self) -> bool {
+        self.header.kind == BatchKind::Heartbeat && self.lanes().next().is_none() && !self.is_whole()
+    }
+
+    fn tree(&self) -> &Tree {
+        self.tree.get_or_init(|| Tree::of(&self.slots))
     }
 
     /// Checks the proofs. Every authenticator must have given a good one.
@@ -115,7 +133,7 @@ impl Batch {
         pair_key: Option<&PairKey>,
         authenticators: &Authenticators,
     ) -> Result<VerifiedBatch<'_>, Failure> {
-        let statement = statement(&self.header, &self.slots).ok_or(Failure::NotAuthentic)?;
+        let statement = statement(&self.header, self.tree().shape.leaves(), self.root());
         authenticators
             .verify((self.header.signer_id(), keys), pair_key, &statement, &self.proofs)
             .map(|()| VerifiedBatch(self))
@@ -143,12 +161,28 @@ impl<'a> VerifiedBatch<'a> {
 
     /// Decrypts the view's events: exactly as many as its chunk's header says, each within the limits.
     pub fn open(&self, view: ViewId, cipher: &mut ChunkCipher) -> Result<Vec<Event>, Failure> {
-        let chunk = self.chunk(view).ok_or(Failure::NotAuthentic)?;
+        self.open_chunk(self.chunk(view).ok_or(Failure::NotAuthentic)?, cipher)
+    }
+
+    /// Like [`Self::open`], for `chunk`, which must be one of this batch's.
+    pub fn open_chunk(&self, chunk: &Chunk, cipher: &mut ChunkCipher) -> Result<Vec<Event>, Failure> {
         Payload::decode(self.open_bytes(chunk, cipher)?, chunk.header.count).ok_or(Failure::NotAuthentic)
     }
 
-    pub fn chunks(&self) -> impl Iterator<Item = &'a Chunk> + use<'a> {
+    pub fn chunks(&self) -> impl DoubleEndedIterator<Item = &'a Chunk> + use<'a> {
         self.0.chunks()
+    }
+
+    pub fn root(&self) -> Digest {
+        self.0.root()
+    }
+
+    /// What the batch proves of the state of one lane, or with the empty path of a view. It must have no events.
+    pub fn lane(&self, view: ViewId, path: &TagPath) -> Option<LaneState> {
+        match path.is_empty() {
+            true => self.chunk(view).map(|mark| mark.lane_before(0, self.header())),
+            false => self.0.lanes().find_map(|lane| lane.state_of(path)),
+        }
     }
 
     /// Decrypts `chunk`, which must be one of this batch's.
@@ -156,8 +190,8 @@ impl<'a> VerifiedBatch<'a> {
         if chunk.is_lost() {
             return Err(Failure::Module);
         }
-        let mut data = chunk.body.as_ref().ok_or(Failure::NotAuthentic)?.to_vec();
-        cipher.open(chunk.header.first, &sealing_context(self.header(), &chunk.header), &mut data)?;
+        let mut data = chunk.ciphertext().ok_or(Failure::NotAuthentic)?.to_vec();
+        chunk.with_context(self.header(), |context| cipher.open(chunk.header.first, context, &mut data))?;
         Ok(data.into())
     }
 }
@@ -176,11 +210,24 @@ impl SharedBatch {
     }
 }
 
-/// The bytes that authenticators sign: the header, the number of chunks and their Merkle root.
-fn statement(header: &BatchHeader, slots: &[Slot]) -> Option<Vec<u8>> {
+/// Signs and encodes slots, given the number of leaves that they stand for and their root.
+fn sign_slots(
+    header: &BatchHeader,
+    audience: &Audience,
+    slots: &[Slot],
+    (leaves, root): (u64, Digest),
+    signers: &Signers,
+) -> Result<Bytes, Bytes> {
+    let proofs = signers.sign(&statement(header, leaves, root));
+    let encoded = codec::encode(header, &proofs, audience, slots);
+    if proofs.iter().any(|(_, proof)| proof.is_empty()) { Err(encoded) } else { Ok(encoded) }
+}
+
+/// The bytes that authenticators sign: the header, the number of leaves and their Merkle root.
+fn statement(header: &BatchHeader, leaves: u64, root: Digest) -> Vec<u8> {
     let mut statement = b"sealbus/v1/batch".to_vec();
     put_batch_header(&mut statement, header);
-    statement.extend((tree::leaves(slots) as u16).to_be_bytes());
-    statement.extend(tree::root(slots)?.0);
-    Some(statement)
+    statement.extend(&leaves.to_be_bytes()[if header.partitioned.is_some() { 4 } else { 6 }..]);
+    statement.extend(root.0);
+    statement
 }

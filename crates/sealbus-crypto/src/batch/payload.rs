@@ -32,6 +32,12 @@ impl Payload {
         std::mem::replace(self, Self { bytes, count: 0 })
     }
 
+    /// An empty payload with room for this one event, its padding and a cipher's tag.
+    pub fn sized_for(event: &Event) -> Self {
+        let bytes = sealed_size(event) + 16 + event.topic().map_or(0, str::len);
+        Self { bytes: Vec::with_capacity(bytes.next_multiple_of(256) + 16), count: 0 }
+    }
+
     pub fn push(&mut self, event: &Event) {
         let flag = |flag, is_set| if is_set { flag } else { 0 };
         let (out, shares) = (&mut self.bytes, share::shares(event));

@@ -45,6 +45,7 @@ fn events() -> Vec<Event> {
 fn sample(views: u8, stack: &Stack) -> Batch {
     let header = BatchHeader {
         link: None,
+        partitioned: None,
         kind: BatchKind::Events,
         stream: StreamId::from_bytes([1; 16]),
         signer: SIGNER,

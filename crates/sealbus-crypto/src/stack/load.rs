@@ -54,7 +54,8 @@ impl Modules {
 
     pub fn transforms(&self, stack: &Stack) -> Result<Transforms, Unusable> {
         let modules = stack.at(Stage::Chunks).map(|layer| self.transform(layer)).collect::<Result<_, _>>()?;
-        Ok(Transforms { stack: format!("{:#}", stack.without_filters()), modules })
+        let stack = format!("{:#}", stack.without_filters());
+        Ok(Transforms { stack_hash: crate::digest(&[stack.as_bytes()]), stack, modules })
     }
 
     pub fn authenticators(&self, stack: &Stack) -> Result<Authenticators, Unusable> {

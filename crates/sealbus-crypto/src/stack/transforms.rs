@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::Digest;
 use crate::module::Transform;
 
 /// The loaded transforms of a stack, in the order in which a publisher applies them.
@@ -9,6 +10,7 @@ use crate::module::Transform;
 pub struct Transforms {
     /// The stack as text, without its filters. It is bound into the keys of a run.
     pub(crate) stack: String,
+    pub(crate) stack_hash: Digest,
     pub(crate) modules: Vec<Arc<dyn Transform>>,
 }
 

@@ -37,10 +37,15 @@ impl GatewayContext {
         self.client.internal_agent().clock().now()
     }
 
-    /// Locks the hub, and first gives it the member's present grants to subscribe.
+    /// Locks the hub, and first gives it the member's present grants to subscribe, and any erasures.
     pub(super) fn hub_with_current_grants(&self) -> MutexGuard<'_, Hub> {
         let mut hub = self.hub.lock();
         hub.set_coverage(coverage(&self.client, &self.name), self.now());
+        let snapshot = self.client.internal_agent().snapshot();
+        snapshot
+            .stream_named(&self.name)
+            .and_then(|access| access.read.as_ref())
+            .inspect(|read| hub.apply_erasures(read));
         hub
     }
 }

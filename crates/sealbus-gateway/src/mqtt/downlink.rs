@@ -147,6 +147,7 @@ impl Downlink {
                 Delivery::Event(_) => {}
                 Delivery::Notice(notice) => {
                     tracing::warn!("{notice}");
+                    matches!(notice, Notice::Erased { .. }).then(|| hub.repeat_erasures());
                     hub.notify(notice, now);
                 }
             }

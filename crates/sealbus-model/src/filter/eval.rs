@@ -155,6 +155,9 @@ impl<'a> Evaluator<'a> {
                 Some(Value::of(found.map_or(Json::Null, Raw::open)))
             }
             Operand::Topic => Some(self.event.topic().map_or(Value::Null, |topic| Value::Text(topic.into()))),
+            Operand::TopicLevel(level) => {
+                Some(self.event.topic_level(*level).map_or(Value::Null, |text| Value::Text(text.into())))
+            }
             Operand::Time => Some(self.event.time.map_or(Value::Null, Value::Instant)),
             Operand::TimeText(time) if self.purpose == Purpose::PublishedUnderV1 => {
                 Some(Value::Text(time.text.as_str().into()))

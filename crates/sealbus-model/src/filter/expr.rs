@@ -58,6 +58,8 @@ pub(crate) enum LikeToken {
 pub(crate) enum Operand {
     Field(Path),
     Topic,
+    /// `$topic.N`: the topic's Nth level, counted from 1.
+    TopicLevel(u16),
     Time,
     /// `$member`, or with a key `$member.KEY`. It has no value until it is filled in.
     Member(Option<String>),
@@ -80,14 +82,20 @@ impl Operand {
         (rest.is_empty() || key.is_some()).then(|| Self::Member(key.map(String::from)))
     }
 
+    /// Reads `$topic.N`. `None` for any other text.
+    pub(crate) fn topic_level(text: &str) -> Option<Self> {
+        let digits = text.strip_prefix("$topic.").filter(|digits| !digits.starts_with(['0', '+']))?;
+        digits.parse().ok().map(Self::TopicLevel)
+    }
+
     pub(crate) fn is_literal(&self) -> bool {
-        !matches!(self, Self::Field(_) | Self::Topic | Self::Time | Self::Member(_))
+        !matches!(self, Self::Field(_) | Self::Topic | Self::TopicLevel(_) | Self::Time | Self::Member(_))
     }
 
     /// The operand's value if it is a literal, and otherwise `None`.
     pub(crate) fn literal(&self) -> Option<Value<'_>> {
         Some(match self {
-            Self::Field(_) | Self::Topic | Self::Time | Self::Member(_) => return None,
+            Self::Field(_) | Self::Topic | Self::TopicLevel(_) | Self::Time | Self::Member(_) => return None,
             Self::Null => Value::Null,
             Self::Bool(value) => Value::Bool(*value),
             Self::Number(text) => Value::number(text),

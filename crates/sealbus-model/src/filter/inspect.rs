@@ -58,7 +58,7 @@ impl Expr {
                 for operand in operands {
                     match operand {
                         Operand::Field(path) => _ = read.paths.insert(Path([base, &path.0].concat())),
-                        Operand::Topic => read.topic = true,
+                        Operand::Topic | Operand::TopicLevel(_) => read.topic = true,
                         Operand::Time => read.time = true,
                         _ => {}
                     }

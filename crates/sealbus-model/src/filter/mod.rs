@@ -1,7 +1,7 @@
 //! Filters: SQL `WHERE` expressions over an event's fields, topic and time. docs/policy.md defines the language.
 //!
 //! `sql` and `parse` turn text into the tree in `expr`, `print` turns it back, and `eval` runs it on an event.
-//! `inspect`, `relate` and `weaken` reason about filters without an event.
+//! `inspect`, `relate`, `split` and `weaken` reason about filters without an event.
 
 pub(crate) mod comparison;
 pub(crate) mod eval;
@@ -11,6 +11,7 @@ mod inspect;
 mod parse;
 mod print;
 mod relate;
+pub(crate) mod split;
 mod sql;
 #[cfg(feature = "full")]
 mod template;

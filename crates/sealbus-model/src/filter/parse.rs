@@ -203,6 +203,10 @@ impl Translator<'_> {
             ast::Expr::Nested(inner) => self.operand(inner, context),
             _ if is_time(tree) => Ok(Operand::Time),
             ast::Expr::Identifier(name) if name.quote_style.is_none() && name.value == "$topic" => Ok(Operand::Topic),
+            ast::Expr::Identifier(name) if name.quote_style.is_none() && name.value.starts_with("$topic.") => {
+                Operand::topic_level(&name.value)
+                    .ok_or_else(|| fail("a topic's levels are $topic.1, $topic.2 and so on"))
+            }
             ast::Expr::Identifier(name) if name.quote_style.is_none() && name.value.starts_with("$member") => {
                 let member = Operand::member(&name.value).ok_or_else(|| fail("expected $member, or $member.KEY"))?;
                 (context != LiteralContext::Instant)

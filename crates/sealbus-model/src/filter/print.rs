@@ -70,6 +70,7 @@ impl Display for Operand {
         match self {
             Self::Field(path) => path.fmt(f),
             Self::Topic => f.write_str("$topic"),
+            Self::TopicLevel(level) => write!(f, "$topic.{level}"),
             Self::Time => f.write_str("$time"),
             Self::Member(None) => f.write_str("$member"),
             Self::Member(Some(key)) => write!(f, "$member.{key}"),

@@ -8,7 +8,7 @@ use super::comparison::Comparison;
 use super::expr::{Expr, LikeToken, Operand, Test, literal_start};
 use super::truth::{Truth, UnknownCause};
 use super::value::Value;
-use crate::Fields;
+use crate::{Fields, TopicFilter};
 
 /// An expression, and whether it is negated.
 type MaybeNegated<'a> = (&'a Expr, bool);
@@ -56,6 +56,11 @@ pub(super) fn implies(narrow: MaybeNegated<'_>, wide: MaybeNegated<'_>) -> bool 
         }
         (NormalForm::All(terms), _) => terms.into_iter().any(|term| implies(term, wide)),
         (_, NormalForm::Either(terms)) => terms.into_iter().any(|term| implies(narrow, term)),
+        (NormalForm::Positive(Operand::Topic, Test::Topic(pattern)), NormalForm::Positive(level, outer))
+            if let Some(inner) = level_test(pattern, level) =>
+        {
+            is_subset(&inner, outer)
+        }
         (NormalForm::Positive(one, inner), NormalForm::Positive(other, outer)) => {
             one == other && is_subset(inner, outer)
         }
@@ -127,6 +132,12 @@ fn excludes(grant: MaybeNegated<'_>, reader: MaybeNegated<'_>) -> bool {
         (_, NormalForm::Either(terms)) => terms.into_iter().all(|term| excludes(grant, term)),
         (NormalForm::All(terms), _) => terms.into_iter().any(|term| excludes(term, reader)),
         (_, NormalForm::All(terms)) => terms.into_iter().any(|term| excludes(grant, term)),
+        (NormalForm::Positive(Operand::Topic, Test::Topic(pattern)), NormalForm::Positive(level, test))
+        | (NormalForm::Positive(level, test), NormalForm::Positive(Operand::Topic, Test::Topic(pattern)))
+            if let Some(own) = level_test(pattern, level) =>
+        {
+            is_disjoint(&own, test)
+        }
         (NormalForm::Positive(one, own), NormalForm::Positive(other, test)) => {
             one == other && (is_disjoint(own, test) || is_disjoint(test, own))
         }
@@ -137,6 +148,12 @@ fn excludes(grant: MaybeNegated<'_>, reader: MaybeNegated<'_>) -> bool {
         }
         _ => false,
     }
+}
+
+/// The test of `$topic.N` that a topic filter implies. `None` for any other subject, or a level with a wildcard.
+fn level_test(pattern: &TopicFilter, subject: &Operand) -> Option<Test> {
+    let Operand::TopicLevel(level) = subject else { return None };
+    Some(Test::Compare(Comparison::Eq, Operand::Text(pattern.literal_level(*level)?.into())))
 }
 
 /// Whether every value that satisfies the positive form of `inner` satisfies that of `outer`.

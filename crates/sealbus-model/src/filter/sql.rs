@@ -52,7 +52,13 @@ impl SqlText<'_> {
                 _ if negations > MAX_FILTER_DEPTH => return Err(self.too_deep(span.start)),
                 Token::Word(word) if word.quote_style.is_none() && is_reserved(&word.value) => Token::Word(word),
                 Token::Word(word) => plain_word(word.value, word.quote_style),
-                Token::Placeholder(name) if name == "$topic" || name == "$time" => plain_word(name, None),
+                Token::Placeholder(name) if name == "$topic" => {
+                    // The tokenizer takes the `.2` of `$topic.2` for a number.
+                    let is_level = |token: &Token| matches!(token, Token::Number(text, _) if text.starts_with('.'));
+                    let level = rest.next_if(|next| next.span.start == span.end && is_level(&next.token));
+                    plain_word(level.map_or(name, |level| format!("$topic{}", level.token)), None)
+                }
+                Token::Placeholder(name) if name == "$time" => plain_word(name, None),
                 Token::Placeholder(name) if name == "$member" => {
                     let key = rest.next_if(|next| next.token == Token::Period).map(|_| rest.next());
                     plain_word(

@@ -41,7 +41,7 @@ fn survives(expr: &Expr, negated: bool, base: &[String], list: &Fields) -> bool 
                     }
                     // Inside ANY, a test that reads no field may hold for an element that projection drops.
                     _ if index == 0 && !base.is_empty() && !whole_object(base) => false,
-                    Operand::Topic => list.topic,
+                    Operand::Topic | Operand::TopicLevel(_) => list.topic,
                     Operand::Time => list.time,
                     _ => true,
                 }

@@ -139,7 +139,7 @@ impl BrokerSubscriber {
                 self.delivered.insert(one.run, (one.order, seq.saturating_add(1)));
                 self.views.insert(one.run, view);
                 let (publisher, run, event) = (one.publisher, one.run, one.event);
-                Ok(Some(Delivery::Event(Received { publisher, run, seq, event, view, order })))
+                Ok(Some(Delivery::Event(Received { publisher, run, seq, event, view, order, number: seq })))
             }
             ToSubscriber::Control(ControlMessage::Notice(mut notice)) => {
                 match &mut notice {

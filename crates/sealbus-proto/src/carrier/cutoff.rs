@@ -12,7 +12,7 @@ use crate::relay::CUTOFF_GRACE;
 use crate::wire::partner::{ReportContent, StreamReport};
 use crate::wire::snapshot::{CutoffRequest, FormerKeys, MAX_CUTOFF_RUNS, RunEnd, ViewEnd};
 
-const MAX_VIEWS_PER_RUN: usize = 1024;
+const MAX_VIEWS_PER_RUN: usize = sealbus_crypto::batch::MAX_MARKS;
 
 /// A scan of a carrier's log for one publisher's cutoff. Pass it each stored batch, and then take its report.
 pub struct CutoffScan {
@@ -86,6 +86,7 @@ impl CutoffScan {
             last_batch,
             policy,
             views: views.into_values().map(|(_, end)| end).collect(),
+            tail: None,
         };
         let CutoffRequest { publisher, closed_policy, .. } = self.awaited;
         let content = ReportContent::Ends { publisher, closed_policy, ends: self.runs.into_iter().map(end).collect() };

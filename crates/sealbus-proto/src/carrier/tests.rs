@@ -38,6 +38,7 @@ fn signed(keys: &SigningKeys, number: u64, views: &[u32]) -> Batch {
     let (kind, sealed_at, began_at) = (BatchKind::Events, second(number), second(0));
     let header = BatchHeader {
         link: None,
+        partitioned: None,
         kind,
         stream: STREAM,
         signer: SIGNER,
@@ -50,7 +51,7 @@ fn signed(keys: &SigningKeys, number: u64, views: &[u32]) -> Batch {
     };
     let chunk = |view: &u32| {
         let (view, prior_at, prior) = (ViewId(*view), Time::MIN, NO_PRIOR);
-        Chunk::lost(ChunkHeader { view, key_version: 1, first: number, count: 1, ticks: None, prior_at, prior })
+        Chunk::lost(ChunkHeader { view, key_version: 1, first: number, count: 1, ticks: None, prior_at, prior }, None)
     };
     let authenticators = Modules::default().authenticators(&Stack::default()).unwrap();
     let signers = authenticators.signers(keys, STREAM).unwrap();

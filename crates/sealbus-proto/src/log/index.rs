@@ -7,9 +7,13 @@ use sealbus_model::{NodeId, RunId, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::record::Record;
+use super::tags::{Entry, entries_of};
 use crate::wire::copy::Span;
 use crate::wire::demand::Demand;
 use crate::wire::stored::Stored;
+
+/// The view under which heartbeats without marks are listed, which concern every view.
+const ALL_VIEWS: ViewId = ViewId(u32::MAX);
 
 /// A summary of a segment's records, from which a reader can tell which of them it needs. It can always be made again
 /// from the segment.
@@ -27,6 +31,9 @@ pub(crate) struct Index {
     /// The place in `spans` of each run's last.
     #[serde(skip)]
     last_spans: BTreeMap<(NodeId, RunId), usize>,
+    /// The entries by tag, which have a file of their own. `None` unless a record is of a partitioned stream.
+    #[serde(skip)]
+    pub(super) tags: Option<Vec<Entry>>,
 }
 
 impl Stored for Index {
@@ -43,13 +50,18 @@ struct ViewRecords {
 }
 
 impl Index {
-    /// Adds the segment's next record.
-    pub(super) fn note(&mut self, record: &Record) {
+    /// Adds the next record of the segment that begins at `base`.
+    pub(super) fn note(&mut self, record: &Record, base: u64) {
+        if record.batch.header().partitioned.is_some() {
+            self.tags.get_or_insert_default().extend(entries_of(record, base));
+        }
         let (header, size) = (record.batch.header(), record.end() - record.offset);
         (self.record_bytes, self.policy) = (self.record_bytes + size, self.policy.max(header.policy));
-        for chunk in record.batch.chunks() {
-            let view = self.views.entry(chunk.header().view).or_default();
+        let is_for_all = record.batch.is_summary() && record.batch.chunks().next().is_none();
+        for view in record.batch.chunks().map(|chunk| chunk.header().view).chain(is_for_all.then_some(ALL_VIEWS)) {
+            let view = self.views.entry(view).or_default();
             match view.stretches.last_mut().filter(|_| view.end == record.offset) {
+                _ if view.end == record.end() => {}
                 Some((_, length)) => *length += size,
                 None => view.stretches.push((record.offset - view.end, size)),
             }
@@ -81,6 +93,7 @@ impl Index {
     pub(crate) fn select(&self, demand: &Demand, is_wanted: impl Fn(&Span) -> bool) -> Vec<Range<u64>> {
         let of_runs = union(self.spans.iter().filter(|span| is_wanted(span)).map(|span| span.offsets.clone()));
         let Some(views) = demand.views_up_to(self.policy) else { return of_runs };
+        let views = views.chain([ALL_VIEWS]);
         let mut selected = Vec::new();
         for stretch in union(views.filter_map(|view| self.views.get(&view)).flat_map(ViewRecords::offsets)) {
             let later = &of_runs[of_runs.partition_point(|range| range.end <= stretch.start)..];

@@ -7,11 +7,13 @@
 //! and no lock is held meanwhile.
 
 mod disk;
+mod erase;
 mod index;
 mod layout;
 mod reader;
 mod record;
 mod segment;
+mod tags;
 mod writer;
 
 use std::io;
@@ -24,12 +26,14 @@ use segment::SEGMENT_MAGIC;
 use crate::wire::snapshot::Retention;
 
 pub use disk::Disk;
+pub(crate) use erase::ErasedPaths;
 pub(crate) use index::union;
 pub(crate) use layout::Layout;
 pub(crate) use reader::{READ_BYTES, SegmentReader};
 pub use record::Record;
 pub(crate) use segment::COPIES_START;
 pub use segment::Segment;
+pub(crate) use tags::Wanted;
 pub(crate) use writer::SegmentWriter;
 
 pub(crate) const MAX_SEGMENT_BYTES: u64 = 32 << 20;
@@ -215,7 +219,7 @@ impl<D: Disk> Log<D> {
 
 /// Removes a segment's files, if they exist.
 pub(crate) fn remove_files(disk: &impl Disk, segment: &Segment) -> io::Result<()> {
-    [segment.index_file(), segment.file()].iter().try_for_each(|name| match disk.remove(name) {
+    [segment.tags_file(), segment.index_file(), segment.file()].iter().try_for_each(|name| match disk.remove(name) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed,
     })

@@ -5,17 +5,22 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
+use sealbus_model::TagPath;
 
 use super::disk::Disk;
-use super::index::Index;
-use super::record::{MAX_RECORD_BYTES, Record};
+use super::index::{Index, union};
+use super::record::{HEADER_BYTES, MAX_RECORD_BYTES, Record};
 use super::segment::{SEGMENT_MAGIC, Segment};
+use super::tags::{self, RecordPart, Tags, Wanted};
 use crate::wire::stored::Stored;
 
 /// How much is read at a time, unless one record is larger.
 pub(crate) const READ_BYTES: usize = 512 << 10;
 /// How much is given up when the disk cannot read a place.
 const BAD_BLOCK_BYTES: u64 = 4 << 10;
+
+/// The widest gap between two wanted parts of a record that is read with them.
+const MAX_PART_GAP: u64 = 256;
 
 /// A reader of one segment, as far as it was written when the reader was made. It borrows nothing, so it can run on
 /// another thread while the log is appended to.
@@ -65,6 +70,37 @@ impl<D: Disk> SegmentReader<D> {
         })
     }
 
+    /// The records that a reader of these lanes needs, in order. `None` if the segment has no tags that can be used.
+    pub(crate) fn select_lanes(&self, lanes: &[(TagPath, TagPath)]) -> Option<Vec<Wanted>> {
+        let base = self.segment.base;
+        match &self.open_index {
+            Some(_) => self.with_index(|index| Tags::<D>::Open(index.tags.as_ref()?).select(lanes, base))?,
+            None => Tags::stored(&self.disk, &self.segment)?.select(lanes, base),
+        }
+    }
+
+    /// Reads only the wanted part of a record. `None` if it has to be read whole, as when some of it is damaged.
+    pub(crate) fn read_part(&self, Wanted { offsets, part }: &Wanted) -> Option<Record> {
+        let RecordPart { layout, slots, head_checksum } = part.as_ref().filter(|_| offsets.end <= self.segment.end)?;
+        let in_record = |range: Range<usize>| (HEADER_BYTES + range.start) as u64..(HEADER_BYTES + range.end) as u64;
+        let stamps = 8..HEADER_BYTES as u64;
+        let ranges = Vec::from_iter([stamps].into_iter().chain(layout.ranges(slots).into_iter().map(in_record)));
+        ranges.iter().all(|range| range.start < range.end && offsets.start + range.end <= offsets.end).then_some(())?;
+        let joined = union(ranges.iter().map(|range| range.start..range.end + MAX_PART_GAP));
+        let read =
+            |range: &Range<u64>| self.bytes(offsets.start + range.start, range.end - MAX_PART_GAP - range.start).ok();
+        let stretches = joined.iter().map(read).collect::<Option<Vec<_>>>()?;
+        let cut = |range: &Range<u64>| {
+            let at = joined.partition_point(|one| one.end <= range.start);
+            let within = (range.start - joined[at].start) as usize..(range.end - joined[at].start) as usize;
+            (within.end <= stretches[at].len()).then(|| stretches[at].slice(within))
+        };
+        let parts = ranges.iter().map(cut).collect::<Option<Vec<_>>>()?;
+        let batch = layout.assemble(slots, &parts[1..])?;
+        (tags::head_checksum(&parts[0], &parts[1]) == *head_checksum)
+            .then(|| Record::with_stamps(offsets.start, &parts[0], batch))
+    }
+
     /// Runs `work` on the segment's index. `None` if it has none that can be used.
     pub(crate) fn with_index<T>(&self, work: impl FnOnce(&Index) -> T) -> Option<T> {
         match &self.open_index {
@@ -86,6 +122,10 @@ impl<D: Disk> SegmentReader<D> {
         if stored.is_none_or(|stored| stored.record_bytes != index.record_bytes) {
             self.disk.replace(&self.segment.index_file(), &index.to_stored())?;
         }
+        let has_tags = || Tags::stored(&self.disk, &self.segment).and_then(|tags| tags.chunk_keys()).is_some();
+        if let Some(entries) = index.tags.filter(|_| !has_tags()) {
+            self.disk.replace(&self.segment.tags_file(), &tags::encode(entries, self.segment.end))?;
+        }
         Ok(expected.saturating_sub(index.record_bytes))
     }
 
@@ -97,7 +137,7 @@ impl<D: Disk> SegmentReader<D> {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => break,
                 records => records?,
             };
-            records.iter().for_each(|record| index.note(record));
+            records.iter().for_each(|record| index.note(record, self.segment.base));
             intact_to = records.last().map_or(intact_to, Record::end);
         }
         index.end = self.segment.end;

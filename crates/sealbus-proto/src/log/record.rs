@@ -35,16 +35,26 @@ impl Record {
     }
 
     pub fn end(&self) -> u64 {
-        self.offset + (HEADER_BYTES + self.batch.encoded().len()) as u64
+        self.offset + (HEADER_BYTES + self.batch.stored_len()) as u64
     }
 
     /// The bytes that come before its batch.
     pub(super) fn header(&self) -> Vec<u8> {
-        let (batch, durable_to) = (self.batch.encoded(), self.durable_to | if self.is_copy { COPY_BIT } else { 0 });
-        let stamps = [self.stored_at.unix_nanos().to_be_bytes(), durable_to.to_be_bytes()].concat();
-        let mut checksum = crc32fast::Hasher::new();
-        [&stamps[..], batch].iter().for_each(|part| checksum.update(part));
-        [&(batch.len() as u32).to_be_bytes()[..], &checksum.finalize().to_be_bytes(), &stamps].concat()
+        let (stamps, [batch, hashes], mut checksum) = (self.stamps(), self.batch.stored(), crc32fast::Hasher::new());
+        [&stamps[..], batch, hashes].iter().for_each(|part| checksum.update(part));
+        [&(self.batch.stored_len() as u32).to_be_bytes()[..], &checksum.finalize().to_be_bytes(), &stamps].concat()
+    }
+
+    /// The end of its header: when it was stored, and what was durable then.
+    pub(super) fn stamps(&self) -> Vec<u8> {
+        let durable_to = self.durable_to | if self.is_copy { COPY_BIT } else { 0 };
+        [self.stored_at.unix_nanos().to_be_bytes(), durable_to.to_be_bytes()].concat()
+    }
+
+    /// A record of this batch, given its [`Self::stamps`].
+    pub(super) fn with_stamps(offset: u64, mut stamps: &[u8], batch: Batch) -> Self {
+        let (stored_at, flagged) = (Time::from_unix_nanos(stamps.get_i64()), stamps.get_u64());
+        Self { offset, stored_at, durable_to: flagged & !COPY_BIT, is_copy: flagged & COPY_BIT != 0, batch }
     }
 
     /// The size that the record at the start of `input` claims, if a record could have that size.
@@ -57,12 +67,9 @@ impl Record {
     /// undamaged one does.
     pub(super) fn parse(input: &Bytes, at: usize, offset: u64) -> Option<Self> {
         let end = Self::claimed_size(input.get(at..)?).map(|size| at + size).filter(|end| *end <= input.len())?;
-        let mut header = &input[at + 4..];
-        let (checksum, stored_at, flagged) = (header.get_u32(), header.get_i64(), header.get_u64());
+        let checksum = (&input[at + 4..]).get_u32();
         // The checksum comes last, so that a search through damage is quick.
         let batch = Batch::decode(input.slice(at + HEADER_BYTES..end)).ok()?;
-        let (stored_at, durable_to) = (Time::from_unix_nanos(stored_at), flagged & !COPY_BIT);
-        let record = Self { offset, stored_at, durable_to, is_copy: flagged & COPY_BIT != 0, batch };
-        (crc32fast::hash(&input[at + 8..end]) == checksum).then_some(record)
+        (crc32fast::hash(&input[at + 8..end]) == checksum).then(|| Self::with_stamps(offset, &input[at + 8..], batch))
     }
 }

@@ -35,6 +35,10 @@ impl Segment {
         format!("{:016x}.index", self.base)
     }
 
+    pub(super) fn tags_file(&self) -> String {
+        format!("{:016x}.tags", self.base)
+    }
+
     /// Takes in the times of one of its records.
     pub(super) fn note(&mut self, stored_at: Time, time: Time) {
         self.first_stored_at = self.first_stored_at.min(stored_at);

@@ -9,6 +9,7 @@ use super::index::Index;
 use super::reader::SegmentReader;
 use super::record::Record;
 use super::segment::{SEGMENT_MAGIC, Segment};
+use super::tags;
 use crate::wire::stored::Stored;
 
 /// A segment that is being appended to. Clones share its index, and only one of them may write.
@@ -37,7 +38,10 @@ impl<D: Disk> SegmentWriter<D> {
     pub(crate) fn append(&mut self, records: &[impl Borrow<Record>]) -> io::Result<()> {
         let records = || records.iter().map(Borrow::borrow);
         let headers: Vec<Vec<u8>> = records().map(Record::header).collect();
-        let parts = headers.iter().zip(records()).flat_map(|(header, record)| [&header[..], record.batch.encoded()]);
+        let parts = headers.iter().zip(records()).flat_map(|(header, record)| {
+            let [batch, hashes] = record.batch.stored();
+            [&header[..], batch, hashes].into_iter().filter(|part| !part.is_empty())
+        });
         self.disk.append(&self.segment.file(), &parts.collect::<Vec<_>>())?;
         records().for_each(|record| self.note(record));
         Ok(())
@@ -46,7 +50,7 @@ impl<D: Disk> SegmentWriter<D> {
     pub(super) fn note(&mut self, record: &Record) {
         self.segment.note(record.stored_at, record.time());
         self.segment.end = self.segment.end.max(record.end());
-        self.index().note(record);
+        self.index().note(record, self.segment.base);
     }
 
     pub(crate) fn sync(&self) -> io::Result<()> {
@@ -59,11 +63,12 @@ impl<D: Disk> SegmentWriter<D> {
 
     /// Writes the index of a segment that gets no more records.
     pub(crate) fn write_index(&self) -> io::Result<()> {
-        let stored = {
+        let (stored, tags) = {
             let mut index = self.index();
             index.end = self.segment.end;
-            index.to_stored()
+            (index.to_stored(), index.tags.clone())
         };
+        tags.map_or(Ok(()), |all| self.disk.replace(&self.segment.tags_file(), &tags::encode(all, self.segment.end)))?;
         self.disk.replace(&self.segment.index_file(), &stored)
     }
 

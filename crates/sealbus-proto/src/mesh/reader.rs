@@ -167,6 +167,7 @@ impl RunReader {
             publisher: self.publisher.clone(),
             run: self.id,
             seq,
+            number: seq,
             event,
             view,
             order: None,

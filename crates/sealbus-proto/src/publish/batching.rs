@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_crypto::batch::BatchKind;
 use sealbus_model::event::{has_fields, sealed_size};
 use sealbus_model::rate::tick_at;
 use sealbus_model::{Event, NodeId, ParsedEvent, Time, share};
 
 use super::error::PublishError;
 use super::limits::{FULL_BATCH_BYTES, SIGNING_GAP};
+use super::partitions::Location;
 use super::run::PublisherRun;
 use super::view_writer::ViewWriter;
 use crate::wire::data::HEARTBEAT_INTERVAL;
@@ -23,6 +23,8 @@ const LONGEST_GAP: Duration = Duration::from_millis(3);
 const WAKING_TIME: Duration = Duration::from_millis(500);
 /// How many views' worth of plaintext fills a batch, even if no one view is full.
 const FULL_VIEWS: usize = 4;
+/// How many chunks fill a batch, however small they are.
+const FULL_CHUNKS: usize = 512;
 
 impl PublisherRun {
     /// Adds an event to each view that may see it, and seals a batch if one is due. After an error the run goes on,
@@ -36,30 +38,41 @@ impl PublisherRun {
         assert!(self.starting.is_none(), "a run takes no events before it has started");
         let time = event.time().unwrap_or(now);
         let event = event.with_time(time);
-        self.check_event(&event)?;
-        if self.held.is_empty() && self.window.has_relay_up() {
-            self.add(event, now);
-        } else {
-            self.held_bytes += sealed_size(&event);
-            self.held.push_back(event);
+        if self.is_table_full() {
+            return self.check_event(&event).and(Err(PublishError::TableFull));
         }
+        if self.held.is_empty() && self.window.has_relay_up() {
+            return self.add(event, now);
+        }
+        self.check_event(&event)?;
+        self.held_bytes += sealed_size(&event);
+        self.held.push_back(event);
         Ok(())
+    }
+
+    /// Whether the events that it has accepted may have taken all its lanes.
+    pub fn is_table_full(&self) -> bool {
+        let Some(partitions) = &self.partitions else { return false };
+        let chunks = self.unsealed_chunks + self.held.len() * self.writers.len();
+        self.table.lane_count() + chunks * partitions.rights().fields.depth() >= self.max_lanes
     }
 
     /// Fails if the present policy refuses the event.
     pub fn check_event(&self, event: &Event) -> Result<(), PublishError> {
+        self.admit(&ParsedEvent::new(event)).map(drop)
+    }
+
+    /// The same. In a partitioned stream it returns the event's partition.
+    fn admit<'a>(&self, parsed: &ParsedEvent<'a>) -> Result<Option<Location<'a>>, PublishError> {
+        let event = parsed.event();
         if sealed_size(event) > self.max_content_bytes {
             return Err(PublishError::TooLarge { limit: self.max_content_bytes });
         }
         if !self.takes_shares && !share::shares(event).is_empty() {
             return Err(PublishError::SharesNeedBroker);
         }
-        if !self.allowed.is_full()
-            && !self.allowed.admits(&ParsedEvent::new(event).in_stream(self.rate, &self.pseudonym_keys))
-        {
-            return Err(PublishError::OutsideGrant);
-        }
-        Ok(())
+        let location = self.partitions.as_ref().map(|own| own.locate(parsed, &self.views[0])).transpose()?;
+        (self.allowed.is_full() || self.allowed.admits(parsed)).then_some(location).ok_or(PublishError::OutsideGrant)
     }
 
     /// Whether there are events that could be sealed under the present policy.
@@ -71,13 +84,15 @@ impl PublisherRun {
     fn release_held(&mut self, should: impl Fn(&Self) -> bool, now: Time) {
         while let Some(event) = (self.has_sealable() && should(self)).then(|| self.held.pop_front()).flatten() {
             self.held_bytes -= sealed_size(&event);
-            match self.check_event(&event) {
-                Ok(()) => self.add(event, now),
+            let tick = self.tick_of(&event, now);
+            match self.add(event, now) {
+                Ok(()) => {}
+                Err(PublishError::Erased) => self.skip_erased(1, now),
                 Err(refusal) => {
                     self.seal_events(now);
                     // The views no longer say what they want outside the grant, so each hears of the loss.
                     self.writers.iter_mut().for_each(ViewWriter::note_loss);
-                    self.tick = self.tick_of(&event, now);
+                    self.tick = tick;
                     (self.accepted, self.refusal) = (self.accepted + 1, Some(refusal));
                     self.seal_with_loss(now);
                 }
@@ -89,23 +104,32 @@ impl PublisherRun {
         self.rate.map_or(0, |rate| tick_at(rate, event.time().unwrap_or(now)))
     }
 
-    /// Offers the views an event that has been accepted.
-    pub(super) fn add(&mut self, event: Event, now: Time) {
-        let tick = self.tick_of(&event, now);
+    /// Offers the views an event, unless the present policy refuses it.
+    pub(super) fn add(&mut self, event: Event, now: Time) -> Result<(), PublishError> {
+        let (parsed, tick) = (ParsedEvent::new(&event), self.tick_of(&event, now));
+        let location = self.admit(&parsed)?;
         if tick != self.tick || self.unsealed_bytes + sealed_size(&event) > self.max_content_bytes {
             self.seal_events(now);
             self.tick = tick;
         }
-        let parsed = ParsedEvent::new(&event).in_stream(self.rate, &self.pseudonym_keys);
+        let parsed = parsed.in_stream(self.rate, &self.pseudonym_keys);
         if self.unsealed_bytes == 0 {
             self.gathering_since = now;
         }
-        self.unsealed_bytes += self.writers.iter_mut().map(|writer| writer.offer(&parsed)).sum::<usize>();
+        self.selector.find(&parsed, &mut self.found);
+        let mut has_loss = false;
+        for &place in &self.found {
+            let writer = &mut self.writers[place];
+            let (bytes, chunks) = writer.offer(&parsed, location.as_ref());
+            (self.unsealed_bytes, self.unsealed_chunks) = (self.unsealed_bytes + bytes, self.unsealed_chunks + chunks);
+            self.active.extend(writer.activate().then_some(place));
+            has_loss |= writer.has_loss();
+        }
         self.accepted += 1;
         self.opaque += u64::from(self.takes_shares && !has_fields(&event));
-        drop(parsed);
+        drop((parsed, location));
         self.unsealed.push(event);
-        if self.writers.iter().any(ViewWriter::has_loss) {
+        if has_loss {
             self.refusal = None;
             self.seal_with_loss(now);
         } else if self.is_full() || self.is_overdue(now) {
@@ -115,6 +139,7 @@ impl PublisherRun {
             self.sealed = self.accepted;
             self.window.complete(self.accepted);
         }
+        Ok(())
     }
 
     /// Whether `end` may be called. If not, wait as for `is_ready`.
@@ -129,7 +154,7 @@ impl PublisherRun {
         if !self.ended {
             self.release_held(|_| true, now);
             self.seal_events(now);
-            self.sign_marks(BatchKind::End, Vec::new(), now);
+            self.sign_end(now);
             self.ended = true;
         }
     }
@@ -145,12 +170,13 @@ impl PublisherRun {
             if self.has_sealable() {
                 self.seal_events(now);
             } else {
-                self.sign_marks(BatchKind::Heartbeat, Vec::new(), now);
+                self.sign_heartbeat(now);
             }
         }
         // A run that is always busy must still mark the views that get none of its events.
-        if !self.ended && now.distance(self.marked_at) >= HEARTBEAT_INTERVAL && self.window.has_room() {
-            self.sign_marks(BatchKind::Heartbeat, Vec::new(), now);
+        let is_due = now.distance(self.marked_at) >= HEARTBEAT_INTERVAL || self.is_table_due(now);
+        if !self.ended && is_due && self.window.has_room() {
+            self.sign_heartbeat(now);
         }
         self.window.next_unsent(relay)
     }
@@ -183,10 +209,11 @@ impl PublisherRun {
 
     fn is_full(&self) -> bool {
         let is_slowed = self.full_batch_bytes < FULL_BATCH_BYTES;
-        self.unsealed_bytes >= self.full_batch_bytes
+        let has_bytes = self.unsealed_bytes >= self.full_batch_bytes
             && (is_slowed
                 || self.unsealed_bytes >= FULL_VIEWS * FULL_BATCH_BYTES
-                || self.writers.iter().any(|writer| writer.unsealed_bytes() >= FULL_BATCH_BYTES))
+                || self.found.iter().any(|place| self.writers[*place].unsealed_bytes() >= FULL_BATCH_BYTES));
+        has_bytes || self.unsealed_chunks >= FULL_CHUNKS
     }
 
     /// Seals the newest event at once, if events have been coming one by one. Call this after waking the thread that
@@ -211,7 +238,7 @@ impl PublisherRun {
 
     /// How long to gather events before the next signature.
     fn gap(&self) -> Duration {
-        LONGEST_GAP.min(SIGNING_GAP + GAP_PER_KIB * ((self.unsealed_bytes * self.writers.len()) >> 10) as u32)
+        LONGEST_GAP.min(SIGNING_GAP + GAP_PER_KIB * ((self.unsealed_bytes * self.active.len()) >> 10) as u32)
     }
 }
 
@@ -220,7 +247,17 @@ pub fn check_event(event: &Event, rights: &PublishRights, stream: &StreamInfo) -
     if stream.broker.is_none() && !share::shares(event).is_empty() {
         return Err(PublishError::SharesNeedBroker);
     }
-    let is_allowed = rights.allowed.is_full()
-        || rights.allowed.admits(&ParsedEvent::new(event).in_stream(stream.rate, &rights.pseudonym_keys));
-    if is_allowed { Ok(()) } else { Err(PublishError::OutsideGrant) }
+    let parsed = ParsedEvent::new(event);
+    locate(&parsed, rights)?;
+    (rights.allowed.is_full() || rights.allowed.admits(&parsed)).then_some(()).ok_or(PublishError::OutsideGrant)
+}
+
+/// Whether these rights say that the event's partition has been erased.
+pub fn is_erased(event: &Event, rights: &PublishRights) -> bool {
+    locate(&ParsedEvent::new(event), rights) == Err(PublishError::Erased)
+}
+
+fn locate(event: &ParsedEvent<'_>, rights: &PublishRights) -> Result<(), PublishError> {
+    let Some(partitions) = &rights.partitions else { return Ok(()) };
+    Location::of(event, partitions, &rights.views[0], |tag| partitions.is_erased(tag)).map(drop)
 }

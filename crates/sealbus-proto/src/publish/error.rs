@@ -1,6 +1,7 @@
 //! The errors of publishing.
 
 use sealbus_crypto::stack::Unusable;
+use sealbus_model::UnusableValue;
 use sealbus_model::mesh::OutsideIndexError;
 
 use crate::wire::snapshot::Expiry;
@@ -13,6 +14,12 @@ pub enum PublishError {
     OutsideGrant,
     /// In a mesh: a value of the event lies outside the stream's index.
     OutsideIndex(OutsideIndexError),
+    /// The event has no partition.
+    NoPartition(UnusableValue),
+    /// The event's partition has been erased.
+    Erased,
+    /// The run has as many lanes as one may. End it, and give the event to the next.
+    TableFull,
     /// The event has shares, which only a broker can apply.
     SharesNeedBroker,
     /// A module of the stream's stack cannot be used.

@@ -15,7 +15,8 @@ use super::keys::PublisherKeys;
 /// that a filter dropped are not counted.
 pub fn events_proved(evidence: Bytes, run: RunId, own_keys: &PublisherKeys, modules: &Modules) -> Option<u64> {
     let batch = Batch::decode(evidence).ok().filter(|batch| batch.header().run == run)?;
-    Some(verify_own(&batch, own_keys, modules)?.chunk(ViewId::FULL)?.header().end())
+    let last = verify_own(&batch, own_keys, modules)?.chunks().rfind(|chunk| chunk.header().view == ViewId::FULL);
+    Some(last?.header().end())
 }
 
 /// Verifies a batch as one of this publisher's own, which it may have signed with keys that it has since replaced.

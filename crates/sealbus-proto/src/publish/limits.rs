@@ -13,8 +13,8 @@ pub(crate) const FULL_BATCH_BYTES: usize = 128 << 10;
 pub(crate) const SIGNING_GAP: Duration = Duration::from_micros(250);
 /// The most that an event's time, topic, metadata, shares and framing add to its content.
 pub(super) const EVENT_OVERHEAD_BYTES: usize = 22 << 10;
-/// The room that a chunk's header and framing take in a batch.
-pub(crate) const CHUNK_OVERHEAD_BYTES: usize = 160;
+/// The most room that a chunk's header, levels and framing take in a batch.
+pub(crate) const CHUNK_OVERHEAD_BYTES: usize = 400;
 
 /// The largest event that still fits a batch once the transforms have made it longer.
 pub(crate) fn max_content_bytes(transforms: &Transforms) -> usize {

@@ -18,8 +18,8 @@
 //! 7. Calls [`PublisherRun::end`], goes on sending until [`PublisherRun::stage`] says that the run has finished, and
 //!    records it again.
 //!
-//! `run.rs` has the state, `numbering.rs` numbers the run, `policy.rs` applies policies, `batching.rs` takes events and decides when to seal, and
-//! `seal.rs` seals and signs.
+//! `run.rs` has the state, `numbering.rs` numbers the run, `policy.rs` applies policies, `batching.rs` takes events and
+//! decides when to seal, `seal.rs` seals and signs them, and `marks.rs` signs the batches that have none.
 
 mod batching;
 pub(crate) mod counts;
@@ -28,16 +28,19 @@ mod evidence;
 mod keys;
 mod ledger;
 pub(crate) mod limits;
+pub(crate) mod marks;
 mod numbering;
+mod partitions;
 mod policy;
 mod run;
 mod seal;
 mod sealer;
+mod selector;
 mod starting;
 mod view_writer;
 mod window;
 
-pub use batching::check_event;
+pub use batching::{check_event, is_erased};
 pub use counts::ViewCount;
 pub use error::PublishError;
 pub use evidence::events_proved;

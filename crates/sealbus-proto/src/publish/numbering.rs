@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, MAX_SERIAL, PreviousRun, RunLink};
+use sealbus_crypto::batch::{Batch, BatchHeader, MAX_SERIAL, PreviousRun, RunLink};
 use sealbus_crypto::stack::Modules;
 use sealbus_model::{SignerId, Time};
 
@@ -48,7 +48,7 @@ impl PublisherRun {
         self.next.link = Some(RunLink { instance: self.instance(), serial: ledger.highest, previous });
         (self.next.began_at, self.next.began_policy) = (now, self.next.policy);
         self.polled_at = now;
-        self.sign_marks(BatchKind::Heartbeat, Vec::new(), now);
+        self.sign_heartbeat(now);
     }
 
     /// Records the run in the ledger, unless nothing of it has been acknowledged.

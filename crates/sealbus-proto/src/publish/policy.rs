@@ -1,9 +1,9 @@
 //! Beginning a run, and moving it to the keys and views of each new policy, from the authority or from a relay.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use sealbus_crypto::PseudonymKeys;
-use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
+use sealbus_crypto::batch::{BatchHeader, BatchKind, ChunkHeader, MAX_LANES, RunActivity, Table};
 use sealbus_crypto::stack::Filters;
 use sealbus_model::event::{has_fields, sealed_size};
 use sealbus_model::{NodeId, Rate, RunId, StreamId, Time};
@@ -11,14 +11,16 @@ use sealbus_model::{NodeId, Rate, RunId, StreamId, Time};
 use super::batching::check_event;
 use super::error::PublishError;
 use super::limits::FULL_BATCH_BYTES;
+use super::partitions::Partitions;
 use super::run::PublisherRun;
 use super::sealer::{Sealer, SigningContext, content_limit};
+use super::selector::ViewSelector;
 use super::starting::Starting;
 use super::view_writer::ViewWriter;
 use super::window::SendWindow;
 use crate::wire::data::PolicyOffer;
 use crate::wire::policy::PublishPolicy;
-use crate::wire::snapshot::{Expiry, Path, PublishRights, Snapshot, StreamAccess, Validity};
+use crate::wire::snapshot::{Expiry, Path, PublishPartitions, PublishRights, Snapshot, StreamAccess, Validity};
 
 /// The error for a relay that has heard of a later policy, and cannot hand it over.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -56,6 +58,7 @@ impl PublisherRun {
                 began_at: now,
                 began_policy: policy,
                 link: None,
+                partitioned: rights.partitions.as_ref().map(|_| RunActivity { active_at: Time::MIN, last_loss: None }),
             },
             starting: Some(Starting::new(rights.runs.clone())),
             heard,
@@ -77,6 +80,15 @@ impl PublisherRun {
             max_content_bytes: 0,
             validity: Ok(validity),
             writers: Vec::new(),
+            selector: ViewSelector::default(),
+            found: Vec::new(),
+            active: Vec::new(),
+            partitions: rights.partitions.as_ref().map(Partitions::new),
+            table: Table::new(rights.partitions.is_some()),
+            max_lanes: MAX_LANES,
+            is_relayed: access.via.is_none() && access.stream.broker.is_none(),
+            is_table_wanted: false,
+            table_shown_at: Time::MIN,
             ended_views: Vec::new(),
             window: SendWindow::default(),
             accepted: 0,
@@ -85,6 +97,7 @@ impl PublisherRun {
             first_loss: None,
             refusal: None,
             unsealed_bytes: 0,
+            unsealed_chunks: 0,
             gathering_since: now,
             was_single_event: false,
             marked_at: now,
@@ -111,7 +124,11 @@ impl PublisherRun {
         let issued =
             snapshot.stream(self.next.stream).and_then(|access| Some((&access.stream, access.publish.as_ref()?)));
         let later = heard.map(|heard| (&heard.stream, &heard.rights)).or(issued).and_then(|(stream, rights)| {
-            let new = PublishPolicy::open(&offer, rights.policy_key.as_ref()?)?;
+            let mut new = PublishPolicy::open(&offer, rights.policy_key.as_ref()?)?;
+            if let Some((offered, known)) = new.rights.partitions.as_mut().zip(rights.partitions.as_ref()) {
+                *offered = offered.clone().completed_from(known, stream.policy)?;
+            }
+            new.rights.partitions.iter().all(|own| own.listed_after == 0).then_some(())?;
             let is_later =
                 new.stream.id == stream.id && new.stream.policy > stream.policy && new.is_later_than(snapshot);
             (is_later && new.rights.lineage.includes(&rights.lineage)).then_some(new)
@@ -149,9 +166,20 @@ impl PublisherRun {
             return;
         }
         // Going on could ignore a revocation, or number a view from zero again under a key that it has used.
-        let revives_view = rights.views.iter().any(|view| self.ended_views.iter().any(|ended| ended.id == view.id));
+        let revives_view =
+            rights.views.iter().any(|view| self.ended_views.binary_search_by_key(&view.id, |ended| ended.id).is_ok());
+        let fields = |partitions: &PublishPartitions| partitions.fields.clone();
+        if rights.partitions.as_ref().map(fields) != self.partitions.as_ref().map(|own| fields(own.rights())) {
+            // A run's batches are all of one kind. Until it has signed any, it can still become another.
+            self.validity =
+                self.validity.and_then(|valid| self.starting.as_ref().map(|_| valid).ok_or(Expiry::Rewound));
+            self.partitions = rights.partitions.as_ref().map(Partitions::new);
+            self.next.partitioned =
+                self.partitions.as_ref().map(|_| RunActivity { active_at: Time::MIN, last_loss: None });
+            self.table = Table::new(self.partitions.is_some());
+        }
         let has_forked = stream.policy == self.next.policy && rights.views != self.views;
-        if stream.policy < self.next.policy || has_forked || revives_view {
+        if stream.policy < self.next.policy || has_forked || revives_view || self.validity.is_err() {
             self.validity = Err(Expiry::Rewound);
             return;
         }
@@ -187,7 +215,7 @@ impl PublisherRun {
         let moved = if can_move { std::mem::take(&mut self.unsealed) } else { Vec::new() };
         if can_move {
             self.writers.iter_mut().for_each(ViewWriter::discard_unsealed);
-            (self.unsealed_bytes, self.accepted) = (0, self.accepted - moved.len() as u64);
+            (self.unsealed_bytes, self.unsealed_chunks, self.accepted) = (0, 0, self.accepted - moved.len() as u64);
             let opaque = moved.iter().filter(|event| self.takes_shares && !has_fields(event)).count();
             self.opaque = self.opaque.saturating_sub(opaque as u64);
         }
@@ -195,13 +223,16 @@ impl PublisherRun {
         (self.sealer, self.blocked_by) = (sealer, None);
         let previous = std::mem::replace(&mut self.next.policy, stream.policy);
         self.apply_settings(access);
+        let switched = self.partitions.as_mut().zip(rights.partitions.as_ref());
+        let audience =
+            switched.map(|(own, new)| own.switch((previous, &self.views), (new, &rights.views), &self.table));
         let last_marks = self.apply_rights(rights, filters);
         if self.starting.is_none() {
-            self.sign_marks(BatchKind::Switch { previous }, last_marks, now);
-            self.writers.iter_mut().for_each(|writer| writer.note_switch(now));
+            self.sign_switch(previous, last_marks, &audience.unwrap_or_default(), now);
+            self.writers.iter_mut().filter(|_| self.partitions.is_none()).for_each(|writer| writer.note_switch(now));
         }
         self.set_rate(stream.rate);
-        moved.into_iter().for_each(|event| self.add(event, now));
+        moved.into_iter().for_each(|event| self.add(event, now).expect("the new policy takes each of them"));
     }
 
     /// Applies the settings that can change within one policy version.
@@ -223,12 +254,12 @@ impl PublisherRun {
     }
 
     /// Makes a writer for each view of the new policy. Returns the last marks of the views that end here.
-    fn apply_rights(&mut self, rights: &PublishRights, filters: Vec<Filters>) -> Vec<Chunk> {
-        let mut old = std::mem::take(&mut self.writers);
-        let last_active_at = old.iter().map(ViewWriter::last_active_at).max().unwrap_or(Time::MIN);
+    fn apply_rights(&mut self, rights: &PublishRights, filters: Vec<Filters>) -> Vec<ChunkHeader> {
+        let mut old = BTreeMap::from_iter(self.writers.drain(..).map(|writer| (writer.id(), writer)));
+        let last_active_at = old.values().map(ViewWriter::last_active_at).max().unwrap_or(Time::MIN);
         for (view, filters) in rights.views.iter().zip(filters) {
-            let earlier = old.iter().position(|writer| writer.id() == view.id).map(|index| old.swap_remove(index));
-            let is_new = earlier.is_none();
+            let earlier = old.remove(&view.id);
+            let is_new = earlier.is_none() && self.partitions.is_none();
             let cipher = view.key.as_ref().map(|key| key.for_run(self.next.run, &self.sealer.transforms));
             let mut writer = ViewWriter::new(view, filters, cipher, earlier);
             // A new reader can then tell whether the run had events after its grant, and before this switch.
@@ -236,9 +267,11 @@ impl PublisherRun {
             self.writers.push(writer);
         }
         self.writers.sort_by_key(|writer| std::cmp::Reverse(writer.id()));
+        self.selector = ViewSelector::new(self.writers.iter().map(ViewWriter::view));
         (self.allowed, self.views) = (rights.allowed.clone(), rights.views.clone());
         self.pseudonym_keys = rights.pseudonym_keys.clone();
-        self.ended_views.extend(old.iter().filter(|_| self.starting.is_none()).map(ViewWriter::count));
-        old.into_iter().map(ViewWriter::into_last_mark).collect()
+        self.ended_views.extend(old.values().filter(|_| self.starting.is_none()).map(ViewWriter::count));
+        self.ended_views.sort_by_key(|view| view.id);
+        old.into_values().map(ViewWriter::into_last_mark).collect()
     }
 }

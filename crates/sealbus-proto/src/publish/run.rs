@@ -3,14 +3,16 @@
 use std::collections::VecDeque;
 
 use sealbus_crypto::PseudonymKeys;
-use sealbus_crypto::batch::BatchHeader;
+use sealbus_crypto::batch::{BatchHeader, Table};
 use sealbus_crypto::module::LoadError;
 use sealbus_crypto::stack::Unusable;
 use sealbus_model::{Event, NodeId, Rate, Time, View, ViewId};
 
 use super::counts::ViewCount;
 use super::error::PublishError;
+use super::partitions::Partitions;
 use super::sealer::{Sealer, SigningContext};
+use super::selector::ViewSelector;
 use super::starting::Starting;
 use super::view_writer::ViewWriter;
 use super::window::SendWindow;
@@ -55,6 +57,20 @@ pub struct PublisherRun {
     /// One writer for each view. The full view comes last, so that a relay which has an event there has it in every
     /// view.
     pub(super) writers: Vec<ViewWriter>,
+    pub(super) selector: ViewSelector,
+    /// The writers to which the last event was offered, and those to which any unsealed one was.
+    pub(super) found: Vec<usize>,
+    pub(super) active: Vec<usize>,
+    /// `None` unless the stream is partitioned.
+    pub(super) partitions: Option<Partitions>,
+    pub(super) table: Table,
+    pub(super) max_lanes: usize,
+    /// Whether its batches go to relays, which can fill in a heartbeat.
+    pub(super) is_relayed: bool,
+    /// Whether a relay has asked for the whole table since that was last shown, and when it was.
+    pub(super) is_table_wanted: bool,
+    pub(super) table_shown_at: Time,
+    /// In the order of their ids.
     pub(super) ended_views: Vec<ViewCount>,
     pub(super) window: SendWindow,
     /// How many events have been offered to the views.
@@ -66,6 +82,7 @@ pub struct PublisherRun {
     /// Why a new policy refused a held event, if that was the last loss.
     pub(super) refusal: Option<PublishError>,
     pub(super) unsealed_bytes: usize,
+    pub(super) unsealed_chunks: usize,
     /// When the first of the unsealed events came.
     pub(super) gathering_since: Time,
     /// Whether the last batch of events held just one, which came after a pause.
@@ -88,6 +105,11 @@ impl PublisherRun {
     /// Sets how many bytes may be unacknowledged before the run has no room. The default is 8 MiB.
     pub fn set_window_bytes(&mut self, bytes: usize) {
         self.window.limit_bytes = Some(bytes);
+    }
+
+    /// Lowers the number of lanes at which the run is full.
+    pub fn set_max_lanes(&mut self, lanes: usize) {
+        self.max_lanes = self.max_lanes.min(lanes);
     }
 
     /// Whether `publish` may be called. If not, wait for an acknowledgement, for a snapshot, or for a moment.

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use sealbus_model::{Bandwidth, NodeId, Rate, Time};
 
-use crate::wire::data::{RelayError, SubscribeRequest};
+use crate::wire::data::{Lane, RelayError, SubscribeRequest};
 use crate::wire::demand::Demand;
-use crate::wire::snapshot::{CarriedReader, RelayAssignment, SortedList, StreamInfo};
+use crate::wire::snapshot::{CarriedPublisher, CarriedReader, RelayAssignment, SortedList, StreamInfo};
 
 /// A relay's assignment for one stream, arranged for checking requests.
 #[derive(Debug)]
@@ -20,7 +21,7 @@ pub(super) struct AccessTable {
     lease: Option<(StreamInfo, Time)>,
     /// A count of updates, by which a requester's demand is known to be stale.
     version: u64,
-    publishers: BTreeMap<NodeId, Option<Time>>,
+    publishers: SortedList<CarriedPublisher>,
     readers: SortedList<CarriedReader>,
     /// For each upstream route, the relays that may fetch it, and whether capacity is reserved for each.
     feeds: BTreeMap<Vec<NodeId>, BTreeMap<NodeId, bool>>,
@@ -32,6 +33,7 @@ pub struct Requester {
     id: NodeId,
     upstream: Vec<NodeId>,
     rate: Option<Rate>,
+    lanes: Vec<Lane>,
     is_unpruned: bool,
     is_relay: bool,
     demand: Arc<Demand>,
@@ -45,6 +47,7 @@ impl Requester {
             id,
             upstream: start.upstream.clone(),
             rate: start.rate,
+            lanes: start.lanes.clone(),
             is_unpruned: start.unpruned,
             is_relay: start.demand.is_some(),
             demand: start.demand.clone().unwrap_or_default().into(),
@@ -85,7 +88,7 @@ impl AccessTable {
             late_arrival_window: assignment.stream.late_arrival_window(),
             lease: Some((assignment.stream.clone(), assignment.stream.lease_end(issued_at))),
             version: earlier.version + 1,
-            publishers: assignment.publishers.iter().copied().collect(),
+            publishers: assignment.publishers.clone(),
             readers: assignment.readers.clone(),
             feeds: feeds.collect(),
         }
@@ -101,7 +104,7 @@ impl AccessTable {
 
     pub(super) fn check_publisher(&self, publisher: NodeId, now: Time) -> Result<(), RelayError> {
         self.check_lease(now)?;
-        self.check_right(self.publishers.get(&publisher).copied(), now)
+        self.check_right(self.publishers.get(publisher).map(|own| own.until), now)
     }
 
     pub(super) fn check_requester(&self, requester: &mut Requester, now: Time) -> Result<(), RelayError> {
@@ -117,7 +120,7 @@ impl AccessTable {
         if let Some(reader) = reader.filter(|_| requester.checked_version != self.version) {
             let demand = match requester.is_unpruned && reader.is_owner {
                 true => Demand::everything(),
-                false => Demand::of_reader(&reader.intervals, &reader.withdrawn, self.policy, requester.rate),
+                false => Demand::of_reader(reader, &requester.lanes, self.policy, requester.rate),
             };
             if *requester.demand != demand {
                 requester.demand = demand.into();
@@ -128,12 +131,18 @@ impl AccessTable {
     }
 
     pub(super) fn has_publisher(&self, id: NodeId) -> bool {
-        self.publishers.contains_key(&id)
+        self.publishers.get(id).is_some()
+    }
+
+    /// The latest policy version that concerns a publisher, and that policy as it is sealed to it.
+    pub(super) fn policy_for(&self, id: NodeId) -> (u64, Option<&Bytes>) {
+        let own = self.publishers.get(id);
+        (own.and_then(|own| own.due).unwrap_or(self.policy), own.and_then(|own| own.policy.as_ref()))
     }
 
     /// Whether it has a publisher that an earlier table lacked.
     pub(super) fn has_publisher_beyond(&self, earlier: &Self) -> bool {
-        self.publishers.keys().any(|id| !earlier.has_publisher(*id))
+        self.publishers.not_shared_with(&earlier.publishers).any(|own| !earlier.has_publisher(own.id))
     }
 
     pub(super) fn may_read_log(&self, id: NodeId) -> bool {

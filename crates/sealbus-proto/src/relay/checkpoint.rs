@@ -31,6 +31,9 @@ pub(super) struct Checkpoint {
     /// The move for which the log was closed, if it was.
     #[serde(default)]
     pub(super) closed_for: Option<Time>,
+    /// The segments have nothing of the erasures up to this policy version.
+    #[serde(default)]
+    pub(super) erased_through: u64,
 }
 
 impl Stored for Checkpoint {

@@ -7,6 +7,7 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, Time};
 
 use super::StreamRelay;
+use super::erasing::for_storing;
 use super::source::{CopyJob, bytes_after};
 use crate::log::Disk;
 use crate::wire::copy::{CopyMark, CopyRequest, MAX_SPANS, Span};
@@ -113,7 +114,7 @@ impl<D: Disk> StreamRelay<D> {
         if !self.make_room(&batch, now) {
             return Appended::NoRoom(batch.into());
         }
-        self.store.append(batch, stored_at, true);
+        self.store.append(for_storing(batch, &self.erasing.all), stored_at, true);
         self.tick_soon();
         Appended::Taken
     }

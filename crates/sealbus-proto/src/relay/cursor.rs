@@ -10,7 +10,8 @@ use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, RunId, Time};
 
 use super::access::Requester;
-use crate::log::{COPIES_START, Disk, READ_BYTES, Record, SegmentReader};
+use super::tables::{Heartbeats, Tables};
+use crate::log::{COPIES_START, Disk, ErasedPaths, READ_BYTES, Record, SegmentReader, Wanted};
 use crate::wire::copy::Span;
 use crate::wire::data::{Bookmark, RelayError, RelayFrame, Signal, SubscribeRequest};
 use crate::wire::demand::Demand;
@@ -43,6 +44,8 @@ pub struct Cursor {
     /// Whether it began at the subscriber's bookmark, and so is owed all from there on.
     pub(super) is_resumed: bool,
     selection: Option<Selection>,
+    tables: Tables,
+    heartbeats: Heartbeats,
     /// The segment in which the last read found damage, if it did.
     pub(super) suspect: Option<u64>,
     /// The last segment whose file was not found.
@@ -63,7 +66,7 @@ pub(super) struct Behind {
 struct Selection {
     end: u64,
     demand: Arc<Demand>,
-    stretches: VecDeque<Range<u64>>,
+    stretches: VecDeque<Wanted>,
 }
 
 /// A cursor's next read. It borrows nothing, so that disks and pruning hold up no one else.
@@ -74,6 +77,8 @@ pub struct PendingRead<D> {
     pub(super) offsets: Range<u64>,
     /// The position before which everything was on disk when the read was made.
     pub(super) secured: u64,
+    /// What the disk may still have, and must not be sent.
+    pub(super) erased: Arc<ErasedPaths>,
 }
 
 /// The place from which a [`PendingRead`] takes its frames.
@@ -104,7 +109,7 @@ impl<D> PendingRead<D> {
 
 impl Cursor {
     /// Makes a cursor at the start of an empty log.
-    pub(super) fn new(id: u64, reader: NodeId, requester: Requester, start: SubscribeRequest) -> Self {
+    pub(super) fn new(id: u64, reader: NodeId, requester: Requester, start: SubscribeRequest, tables: Tables) -> Self {
         Self {
             id,
             reader,
@@ -120,6 +125,8 @@ impl Cursor {
             is_caught_up: false,
             is_resumed: false,
             selection: None,
+            tables,
+            heartbeats: Heartbeats::default(),
             suspect: None,
             missing: None,
         }
@@ -150,21 +157,28 @@ impl Cursor {
 
     /// Does the read, moves past it, and returns the frames to send.
     pub fn advance<D: Disk>(&mut self, reading: PendingRead<D>) -> Result<Vec<RelayFrame>, RelayError> {
-        let PendingRead { source, offsets, secured } = reading;
+        let PendingRead { source, offsets, secured, erased } = reading;
         let (frames, next) = match source {
             ReadSource::Memory(records) => {
-                let frames = records.iter().filter_map(|record| self.frame(record, offsets.start, secured)).collect();
+                let mut frames = Vec::new();
+                records.iter().for_each(|one| self.add_frames((one, one.end()), offsets.start, secured, &mut frames));
                 (frames, records.last().map_or(offsets.end, |last| last.end()))
             }
             ReadSource::Disk(reader) => {
                 let (records, next) = self.read(&reader, offsets.clone())?;
-                (records.iter().filter_map(|record| self.frame(record, offsets.start, secured)).collect(), next)
+                let mut frames = Vec::new();
+                for (mut record, end) in records {
+                    record.batch = erased.apply(&record.batch).unwrap_or(record.batch);
+                    self.add_frames((&record, end), offsets.start, secured, &mut frames);
+                }
+                (frames, next)
             }
             ReadSource::Expired { evidence, is_accounted } => {
                 let (resume, end) = (self.resume_at(self.position), self.position + (offsets.end - offsets.start));
                 let batches = evidence.into_iter().filter_map(|encoded| Batch::decode(encoded).ok());
                 let wanted = batches.filter(|batch| batch.header().sealed_at >= self.start.since);
-                let frames = wanted.filter_map(|batch| self.prune(&batch, Time::MIN));
+                let new = wanted.filter(|batch| self.is_new(batch));
+                let frames = new.filter_map(|batch| self.requester.demand().reduce(&batch, Time::MIN));
                 let frames = frames.map(|batch| RelayFrame::Batch { resume, end, batch });
                 (frames.chain((!is_accounted).then_some(RelayFrame::Signal(Signal::Expired))).collect(), offsets.end)
             }
@@ -191,12 +205,13 @@ impl Cursor {
         Ok(frames)
     }
 
-    /// Reads some of the wanted records among these offsets, and returns them with the offset to go on from.
+    /// Reads some of the wanted records among these offsets. Returns each with its end, since it may be only a part,
+    /// and then the offset to go on from.
     fn read<D: Disk>(
         &mut self,
         reader: &SegmentReader<D>,
         offsets: Range<u64>,
-    ) -> Result<(Vec<Record>, u64), RelayError> {
+    ) -> Result<(Vec<(Record, u64)>, u64), RelayError> {
         let (base, end) = (reader.segment.base, offsets.end.min(reader.segment.end));
         let known = self
             .selection
@@ -205,7 +220,15 @@ impl Cursor {
         let mut selection = known.unwrap_or_else(|| self.select(reader, offsets.start..end));
         let (mut records, mut bytes) = (Vec::new(), 0);
         for _ in 0..MAX_STRETCHES {
-            let Some(stretch) = selection.stretches.front_mut().filter(|_| bytes < READ_BYTES as u64) else { break };
+            let Some(wanted) = selection.stretches.front_mut().filter(|_| bytes < READ_BYTES as u64) else { break };
+            if let Some(record) = reader.read_part(wanted) {
+                bytes += record.batch.stored_len() as u64;
+                records.push((record, wanted.offsets.end));
+                selection.stretches.pop_front();
+                continue;
+            }
+            wanted.part = None;
+            let stretch = &mut wanted.offsets;
             let fetched = match reader.read(stretch.clone()) {
                 Ok(fetched) => fetched,
                 // The segment may have expired just now, which the next read will find. If not, its file is lost.
@@ -217,11 +240,12 @@ impl Cursor {
                 Err(_) => return Err(RelayError::Storage),
             };
             self.suspect = self.suspect.or(fetched.has_skipped.then_some(base));
-            records.extend(fetched.records.into_iter().filter(|record| record.offset < end));
+            let whole = fetched.records.into_iter().map(|record| (record.end(), record));
+            records.extend(whole.filter(|(_, record)| record.offset < end).map(|(end, record)| (record, end)));
             bytes += fetched.next - std::mem::replace(&mut stretch.start, fetched.next);
-            selection.stretches.pop_front_if(|stretch| stretch.is_empty());
+            selection.stretches.pop_front_if(|wanted| wanted.offsets.is_empty());
         }
-        let next = selection.stretches.front().map_or(end, |stretch| stretch.start);
+        let next = selection.stretches.front().map_or(end, |wanted| wanted.offsets.start);
         self.selection = Some(selection).filter(|_| next < end);
         Ok((records, next))
     }
@@ -237,16 +261,25 @@ impl Cursor {
                 && !is_had
                 && finished.is_none_or(|(serials, at)| !serials.contains(&span.serial) || span.sealed_at > *at)
         };
+        let by_views = || {
+            let all = reader.with_index(|index| index.select(&demand, is_wanted)).unwrap_or(vec![offsets.clone()]);
+            all.into_iter().map(|offsets| Wanted { offsets, part: None }).collect()
+        };
+        let lanes = demand.only_lanes();
         let selected = match reader.segment.last_sealed_at < since && base < COPIES_START {
             true => Vec::new(),
-            false => reader.with_index(|index| index.select(&demand, is_wanted)).unwrap_or(vec![offsets.clone()]),
+            false => lanes.as_ref().and_then(|lanes| reader.select_lanes(lanes)).unwrap_or_else(by_views),
         };
-        let mut stretches = VecDeque::<Range<u64>>::new();
-        for stretch in selected.into_iter().map(|one| one.start.max(offsets.start)..one.end.min(offsets.end)) {
-            match stretches.back_mut().filter(|last| stretch.start <= last.end + MAX_READ_GAP) {
+        let (mut stretches, max_gap) = (VecDeque::<Wanted>::new(), if lanes.is_some() { 0 } else { MAX_READ_GAP });
+        for Wanted { offsets: all, part } in selected {
+            let stretch = all.start.max(offsets.start)..all.end.min(offsets.end);
+            let joins = |last: &&mut Wanted| {
+                last.part.is_none() && part.is_none() && stretch.start <= last.offsets.end + max_gap
+            };
+            match stretches.back_mut().filter(joins) {
                 _ if stretch.is_empty() => {}
-                Some(last) => last.end = stretch.end,
-                None => stretches.push_back(stretch),
+                Some(last) => last.offsets.end = stretch.end,
+                None => stretches.push_back(Wanted { part: part.filter(|_| stretch == all), offsets: stretch }),
             }
         }
         Selection { end: offsets.end, demand, stretches }
@@ -265,22 +298,25 @@ impl Cursor {
         offset >= COPIES_START && self.have.contains_key(&(signer, run))
     }
 
-    /// The frame for a record, if any of it is wanted. `first` is the offset at the cursor's position.
-    fn frame(&self, record: &Record, first: u64, secured: u64) -> Option<RelayFrame> {
-        let (position, end) = (self.position + (record.offset - first), self.position + (record.end() - first));
+    /// Adds the frames for what is wanted of a record, given with its end. `first` is the offset at the cursor's position.
+    fn add_frames(&mut self, (record, end): (&Record, u64), first: u64, secured: u64, frames: &mut Vec<RelayFrame>) {
+        let (position, end) = (self.position + (record.offset - first), self.position + (end - first));
         let header = record.batch.header();
         let is_wanted = (self.goes_on(record.offset, header.signer, header.run)
             || record.time() >= self.wanted_since(record.offset, position))
             && (position < self.backlog_end || self.start.follow);
-        let batch = is_wanted.then(|| self.prune(&record.batch, record.stored_at))??;
-        // What a power cut could still undo must be read again after one, since other records may take its place.
-        Some(RelayFrame::Batch { resume: self.resume_at(end.min(secured)), end, batch })
+        if is_wanted && self.is_new(&record.batch) {
+            // What a power cut could still undo must be read again after one, since other records may take its place.
+            let resume = self.resume_at(end.min(secured));
+            let batches =
+                self.heartbeats.frames(&record.batch, record.stored_at, self.requester.demand(), &self.tables);
+            frames.extend(batches.into_iter().map(|batch| RelayFrame::Batch { resume, end, batch }));
+        }
     }
 
-    fn prune(&self, batch: &Batch, stored_at: Time) -> Option<Bytes> {
+    fn is_new(&self, batch: &Batch) -> bool {
         let header = batch.header();
-        let is_new = self.have.get(&(header.signer, header.run)).is_none_or(|had| header.number >= *had);
-        is_new.then(|| self.requester.demand().reduce(batch, stored_at)).flatten()
+        self.have.get(&(header.signer, header.run)).is_none_or(|had| header.number >= *had)
     }
 
     /// The offset for the subscriber's bookmark, once it has all before this position.

@@ -11,10 +11,13 @@ use sealbus_model::{RunId, StreamId, Time};
 use super::store::StreamStore;
 use crate::log::{COPIES_START, Disk, Log, Record};
 use crate::wire::management::ToAuthority;
-use crate::wire::snapshot::{CutoffRequest, MAX_CUTOFF_RUNS, RunEnd};
+use crate::wire::snapshot::{CutoffRequest, LaneEnd, MAX_CUTOFF_LANES, MAX_CUTOFF_RUNS, RunEnd, Tail};
 
 /// How long after a right was lost a batch may arrive and still count: time for the news to reach a relay.
 pub(crate) const CUTOFF_GRACE: Duration = Duration::from_secs(1);
+
+/// The most unfinished runs with many lanes for which the log is read, each time in full.
+const MAX_SCANNED_RUNS: usize = 16;
 
 /// A job that finds one publisher's cutoff. It borrows nothing, because a relay that heard late must read its whole log
 /// to answer.
@@ -76,7 +79,8 @@ impl<D: Disk> CutoffJob<D> {
                 Boundary { finished_at: finished.and_then(|run| run.end_offset), closed_at: awaited.closed_at, clock };
             let (settled, late): (Vec<_>, Vec<_>) =
                 table.of(awaited.publisher).partition(|run| boundary.admits(run.last_offset, run.last_stored_at));
-            needs_log |= !late.is_empty() || store.first_kept(0..table.forgotten_to).is_some();
+            let has_unlisted = settled.iter().any(|run| run.end.tail == Some(Tail::Unlisted));
+            needs_log |= has_unlisted || !late.is_empty() || store.first_kept(0..table.forgotten_to).is_some();
             Part { boundary, settled: settled.iter().map(|run| (run.end.run, run.end.clone())).collect() }
         });
         let queue = if store.is_logged { store.unwritten.clone() } else { store.tail.records().cloned().collect() };
@@ -87,7 +91,7 @@ impl<D: Disk> CutoffJob<D> {
     pub fn run(self) -> io::Result<ToAuthority> {
         let CutoffRequest { publisher, closed_policy, .. } = self.awaited;
         let mut rebuilt = BTreeMap::new();
-        let mut note = |record: &Record| {
+        let note = |record: &Record| {
             let (&BatchHeader { signer, run, number, .. }, part) =
                 (record.batch.header(), &self.parts[usize::from(record.is_copy)]);
             let has_room =
@@ -98,6 +102,37 @@ impl<D: Disk> CutoffJob<D> {
                 (number >= end.last_batch).then(|| end.advance(&record.batch));
             }
         };
+        self.scan(note)?;
+        let settled = self.parts.iter().flat_map(|part| part.settled.values().cloned());
+        let mut ends: Vec<RunEnd> = settled.chain(rebuilt.into_values()).collect();
+        self.list_lanes(&mut ends)?;
+        Ok(ToAuthority::Ends { stream: self.stream, publisher, closed_policy, ends })
+    }
+
+    /// Finds the lanes of the runs that have too many to be remembered, as far as one report has room.
+    fn list_lanes(&self, ends: &mut [RunEnd]) -> io::Result<()> {
+        let mut room = MAX_CUTOFF_LANES;
+        for end in ends.iter_mut().filter(|end| end.tail == Some(Tail::Unlisted)).take(MAX_SCANNED_RUNS) {
+            let (mut lanes, mut last_loss) = (BTreeMap::<_, LaneEnd>::new(), None);
+            self.scan(|Record { batch, .. }| {
+                let BatchHeader { signer, run, number, partitioned, .. } = *batch.header();
+                if (signer, run) == (self.awaited.publisher, end.run) && number <= end.last_batch && lanes.len() <= room
+                {
+                    last_loss = last_loss.max(partitioned.and_then(|activity| activity.last_loss));
+                    for lane in LaneEnd::all_of(batch) {
+                        let known = lanes.entry(lane.path).or_insert(lane);
+                        *known = if known.next < lane.next { lane } else { *known };
+                    }
+                }
+            })?;
+            if let Some(left) = room.checked_sub(lanes.len()) {
+                (room, end.tail) = (left, Some(Tail::Lanes { lanes: lanes.into_values().collect(), last_loss }));
+            }
+        }
+        Ok(())
+    }
+
+    fn scan(&self, mut note: impl FnMut(&Record)) -> io::Result<()> {
         for records in self.log.iter().flat_map(Log::scan) {
             match records {
                 // The segment has expired since the job was made.
@@ -106,8 +141,6 @@ impl<D: Disk> CutoffJob<D> {
             }
         }
         self.queue.iter().for_each(|record| note(record));
-        let ends =
-            self.parts.into_iter().flat_map(|part| part.settled.into_values()).chain(rebuilt.into_values()).collect();
-        Ok(ToAuthority::Ends { stream: self.stream, publisher, closed_policy, ends })
+        Ok(())
     }
 }

@@ -60,6 +60,7 @@ impl<D: Disk> StreamRelay<D> {
             let horizon = now - retention.time - RUN_MEMORY;
             self.store.runs.forget_before(horizon);
             self.store.copied_runs.forget_before(horizon);
+            self.store.tables.expire(now);
             self.writing.upkeep_at = now;
             self.writing.is_upkeep_due |= self.writing.has_failed || self.next_cut(&retention, now) <= now;
             self.deadline = self.deadline.max(self.next_work(now));
@@ -74,7 +75,11 @@ impl<D: Disk> StreamRelay<D> {
     /// When there will next be something to do, if nothing happens meanwhile.
     fn next_work(&self, now: Time) -> Time {
         // A repair and a move change the report without a write.
-        if self.writing.has_failed || !self.copying.sources.is_empty() || self.copying.moving_since.is_some() {
+        if self.writing.has_failed
+            || self.is_erasing()
+            || !self.copying.sources.is_empty()
+            || self.copying.moving_since.is_some()
+        {
             return now;
         }
         let (store, retention) = (&self.store, self.soonest_retention());
@@ -87,6 +92,7 @@ impl<D: Disk> StreamRelay<D> {
             self.clock_jump.map(|(_, until)| until),
             oldest_run.map(|at| at + retention.time + RUN_MEMORY),
             lingers_until,
+            store.tables.next_expiry(now),
             self.writing.appended_at.map(|at| at.min(now) + IDLE_TIME),
             store.readable_log().map(|_| self.scrub.next_check(now)),
             (rate > 0).then(|| next_multiple(now, RATE_INTERVALS[usize::from(rate < FAST_RATE)])),

@@ -98,7 +98,7 @@ impl Forwarding {
 
     /// The request for all that the origin has after the bookmark.
     pub fn replay_request(&self, demand: &Demand) -> SubscribeRequest {
-        SubscribeRequest { follow: false, demand: Some(demand.clone()), ..self.start.clone() }
+        SubscribeRequest { follow: false, demand: Some(Demand::union([demand].into_iter())), ..self.start.clone() }
     }
 
     /// Takes a frame of a replay, which ends with `CaughtUp`. Returns whether to pass it on.

@@ -16,6 +16,8 @@ pub struct Ingress {
     pub(super) run: Option<RunId>,
     /// How many times the relay had shown a run when the connection began.
     pub(super) times_shown: usize,
+    /// Whether the publisher is to be asked for its run's table.
+    pub(super) lacks_table: bool,
     /// For each acknowledgement: the offset that must be secured, and the batch that may then be acknowledged.
     pending: VecDeque<(u64, u64)>,
     /// A token by which the relay counts its publishers' connections.
@@ -24,12 +26,17 @@ pub struct Ingress {
 
 impl Ingress {
     pub(super) fn new(publisher: NodeId, times_shown: usize, _connected: Arc<()>) -> Self {
-        Self { publisher, run: None, times_shown, pending: VecDeque::new(), _connected }
+        Self { publisher, run: None, times_shown, lacks_table: false, pending: VecDeque::new(), _connected }
     }
 
     pub(super) fn owe(&mut self, offset: u64, batch: u64) {
         self.pending.truncate(MAX_PENDING - 1);
         self.pending.push_back((offset, batch));
+    }
+
+    /// Whether to tell the publisher now that the relay lacks its table.
+    pub fn poll_lacks_table(&mut self) -> bool {
+        std::mem::take(&mut self.lacks_table)
     }
 
     /// Whether some batch has yet to be acknowledged.

@@ -153,6 +153,11 @@ impl Mirror {
         !self.is_full()
     }
 
+    /// Drops all that it holds, after an erasure. Followers that lacked some of that get it from the origin.
+    pub fn clear(&mut self) {
+        self.evict_while(|_, _, _| true);
+    }
+
     pub fn is_full(&self) -> bool {
         self.bytes >= CACHE_BYTES
     }

@@ -29,6 +29,7 @@ mod copying;
 mod cursor;
 mod cutoff;
 mod deadline;
+mod erasing;
 mod fair_queue;
 #[cfg(feature = "full")]
 mod forwarding;
@@ -49,6 +50,7 @@ mod source;
 mod staged;
 mod status;
 mod store;
+mod tables;
 mod tail;
 mod upkeep;
 mod write;
@@ -61,6 +63,7 @@ use std::time::Duration;
 
 use access::AccessTable;
 use bytes::Bytes;
+use erasing::{Erasing, for_storing};
 use scrub::Scrub;
 use sealbus_crypto::batch::{Batch, BatchKind};
 use sealbus_model::{NodeId, RunId, StreamId, Time};
@@ -114,8 +117,8 @@ pub struct StreamRelay<D> {
     /// The bandwidth limiter of each publisher, which all its runs share.
     buckets: BTreeMap<NodeId, TokenBucket>,
     cutoff_requests: Vec<CutoffRequest>,
-    /// Each publisher's policy, encrypted to it, and the head under which those were made.
-    policies: BTreeMap<NodeId, Bytes>,
+    erasing: Erasing,
+    /// The head under which the publishers' policies were made.
     head: Option<PolicyHead>,
     /// The relay's status, as the stream last took it in.
     status: RelayStatus,
@@ -191,7 +194,7 @@ impl<D: Disk> StreamRelay<D> {
             is_withdrawn: false,
             buckets: BTreeMap::new(),
             cutoff_requests: Vec::new(),
-            policies: BTreeMap::new(),
+            erasing: Erasing::default(),
             head: None,
             status: RelayStatus::default(),
             ticked_at: Time::MIN,
@@ -240,7 +243,8 @@ impl<D: Disk> StreamRelay<D> {
 
         // A revoked subscriber that has stopped reading must not hold up a stream that blocks.
         self.cursors.retain(|_, (reader, _)| self.access.may_read_log(*reader));
-        (self.policies, self.head) = (assignment.policies.clone(), snapshot.head.clone());
+        self.head = snapshot.head.clone();
+        self.set_erasures(&assignment.erasures);
         (self.cutoff_requests, self.issued_at) = (assignment.cutoff_requests.clone(), snapshot.issued_at);
         let (store, is_origin) = (&mut self.store, assignment.feeds.iter().any(|feed| feed.upstream.is_empty()));
         let is_reopened = store.closed_for.take_if(|id| is_origin && copying.moving_since != Some(*id)).is_some();
@@ -280,19 +284,19 @@ impl<D: Disk> StreamRelay<D> {
         self.cutoff_requests.drain(..).map(job).collect()
     }
 
-    /// What to tell a publisher when it connects, and when [`Self::policy`] has changed.
+    /// What to tell a publisher when it connects, and when [`Self::policy_for`] has changed.
     pub fn offer_for(&self, publisher: NodeId, now: Time) -> Result<PolicyOffer, RelayError> {
         self.check_publisher(publisher, now)?;
         let known = self.store.tables().into_iter().rev().flat_map(|table| table.of(publisher));
         let last_run = known.filter(|run| run.serial > 0).max_by_key(|run| run.serial);
         let last_run = last_run.and_then(|run| run.evidence().last());
-        let sealed = self.policies.get(&publisher).cloned();
-        Ok(PolicyOffer { version: self.policy(), sealed, head: self.head.clone(), last_run })
+        let (version, sealed) = self.access.policy_for(publisher);
+        Ok(PolicyOffer { version, sealed: sealed.cloned(), head: self.head.clone(), last_run })
     }
 
-    /// The stream's policy version, as far as this relay has heard.
-    pub fn policy(&self) -> u64 {
-        self.access.policy
+    /// The latest policy version that concerns a publisher, as far as this relay has heard.
+    pub fn policy_for(&self, publisher: NodeId) -> u64 {
+        self.access.policy_for(publisher).0
     }
 
     /// Admits a publisher's connection, if it has the right.
@@ -323,7 +327,7 @@ impl<D: Disk> StreamRelay<D> {
         let header = *batch.header();
         let is_own = (header.stream, header.signer, header.run)
             == (self.stream, ingress.publisher, *ingress.run.get_or_insert(header.run));
-        if !is_own || !batch.is_whole() {
+        if !is_own || !batch.is_storable() {
             return Err(RelayError::Malformed.into());
         }
         if self.shown.iter().take(self.times_shown - ingress.times_shown).any(|one| *one == (header.signer, header.run))
@@ -349,7 +353,7 @@ impl<D: Disk> StreamRelay<D> {
             if let Some(bandwidth) = self.access.bandwidth {
                 self.buckets.entry(header.signer).or_default().charge(batch.encoded().len(), bandwidth, now);
             }
-            self.store.append(batch, now, false);
+            ingress.lacks_table |= self.store.append(for_storing(batch, &self.erasing.all), now, false);
             self.tick_soon();
         }
         ingress.owe(self.store.end, header.number);

@@ -24,7 +24,8 @@ impl<D: Disk> StreamRelay<D> {
         self.access.check_requester(&mut requester, now)?;
         let has_earlier = self.has_events_before(start.since, |view, policy| requester.demand().wants(view, policy));
         self.cursors_made += 1;
-        let (store, mut cursor) = (&self.store, Cursor::new(self.cursors_made, reader, requester, start));
+        let (store, mut cursor) =
+            (&self.store, Cursor::new(self.cursors_made, reader, requester, start, self.store.tables.clone()));
         (cursor.revision, cursor.backlog_end) = (store.layout.revision(), self.end().offset);
         let resumed = cursor.start.bookmark.and_then(|bookmark| Some((bookmark, store.resolve(bookmark)?)));
         (cursor.is_resumed, cursor.expirations) = (resumed.is_some(), store.expirations);
@@ -77,7 +78,7 @@ impl<D: Disk> StreamRelay<D> {
         } else {
             self.source_of(offsets, cursor, now)
         };
-        Ok(Some(PendingRead { source, offsets, secured }))
+        Ok(Some(PendingRead { source, offsets, secured, erased: self.erasing.all.clone() }))
     }
 
     /// A sign of life for a subscriber that has been sent nothing for a while.

@@ -3,20 +3,18 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use sealbus_crypto::batch::{Batch, BatchKind};
+use sealbus_crypto::batch::{Batch, BatchKind, Keep, MAX_MARKS, SMALL_TABLE};
 use sealbus_model::{NodeId, RunId, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::log::Record;
-use crate::wire::snapshot::{RunEnd, ViewEnd};
+use crate::wire::snapshot::{LaneEnd, RunEnd, Tail, ViewEnd};
 
 /// The most runs remembered for one publisher on one stream, by a relay and by a subscriber. Past it the oldest is
 /// forgotten.
 pub const MAX_RUNS_PER_PUBLISHER: usize = 16_384;
 /// The most bytes that a relay keeps for those runs. It is the tighter limit only on streams with many views.
 const MAX_BYTES_PER_PUBLISHER: usize = 16 << 20;
-/// The most views remembered for one run. A run that has seen more forgets those that it marked first.
-const MAX_VIEWS_PER_RUN: usize = 1024;
 
 /// The summaries of all the runs that a relay remembers on one stream.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -97,10 +95,10 @@ impl RunTable {
         run.end.advance(&record.batch);
         (run.last_offset, run.last_stored_at) = (record.offset, record.stored_at);
         run.end_offset = run.end_offset.or((header.kind == BatchKind::End).then_some(record.offset));
-        let outline = Some(record.batch.outline());
         match header.kind {
-            BatchKind::Events => run.last_events = outline,
-            _ => (run.last_marks, run.last_events) = (outline, None),
+            BatchKind::Events => run.last_events = Some(last_chunks(&record.batch)),
+            _ if record.batch.chunks().next().is_none() => {}
+            _ => (run.last_marks, run.last_events) = (Some(record.batch.outline()), None),
         }
         runs.bytes += run.bytes();
         while runs.by_id.len() > MAX_RUNS_PER_PUBLISHER
@@ -122,7 +120,7 @@ impl RunTable {
 impl RunEnd {
     /// The point before a run's first batch.
     pub(super) fn before(run: RunId) -> Self {
-        Self { run, last_batch: 0, policy: 0, views: Vec::new() }
+        Self { run, last_batch: 0, policy: 0, views: Vec::new(), tail: None }
     }
 
     /// Moves past the run's next batch.
@@ -136,11 +134,55 @@ impl RunEnd {
                 Err(index) => self.views.insert(index, end),
             }
         }
-        if self.views.len() > MAX_VIEWS_PER_RUN {
-            // The full view sorts first, and never ends.
-            self.views.drain(1..=self.views.len() - MAX_VIEWS_PER_RUN);
+        // A run that has seen very many views forgets the oldest. The full view sorts first, and never ends.
+        if self.views.len() > MAX_MARKS {
+            self.views.drain(1..=self.views.len() - MAX_MARKS);
+        }
+        self.advance_tail(batch);
+    }
+
+    /// Follows the lanes of a partitioned run, for as long as they are few.
+    fn advance_tail(&mut self, batch: &Batch) {
+        let Some(activity) = batch.header().partitioned else { return };
+        let tail = self.tail.get_or_insert(Tail::Lanes { lanes: Vec::new(), last_loss: None });
+        if batch.header().kind == BatchKind::End {
+            *tail = Tail::Ended(batch.root());
+        }
+        let Tail::Lanes { lanes, last_loss } = tail else { return };
+        *last_loss = activity.last_loss;
+        for end in LaneEnd::all_of(batch) {
+            match lanes.binary_search_by_key(&end.path, |known| known.path) {
+                Ok(index) => lanes[index] = end,
+                Err(_) if lanes.len() >= SMALL_TABLE => return *tail = Tail::Unlisted,
+                Err(index) => lanes.insert(index, end),
+            }
         }
     }
+}
+
+impl LaneEnd {
+    /// The points that a batch shows its lanes to have reached, in the order of the run.
+    pub(super) fn all_of(batch: &Batch) -> impl Iterator<Item = Self> {
+        let of_chunks = batch.chunks().flat_map(|chunk| {
+            (1..=chunk.path().depth())
+                .map(|depth| (chunk.path().truncated(depth), chunk.lane_after(depth, batch.header())))
+        });
+        let shown = batch.lanes().filter_map(|lane| Some((lane.path, lane.state_of(&lane.path)?)));
+        let used = of_chunks.chain(shown).filter(|(_, state)| state.next > 0);
+        used.map(|(path, state)| Self {
+            path,
+            next: state.next,
+            link: state.prior,
+            last: (state.prior_at, state.prior_policy),
+        })
+    }
+}
+
+/// The outline of each view's last chunk in a batch of events.
+fn last_chunks(batch: &Batch) -> Bytes {
+    let mut last: Vec<_> = batch.numbered_chunks().rev().map(|(slot, chunk)| (chunk.header().view, slot)).collect();
+    last.dedup_by_key(|(view, _)| *view);
+    batch.select(&Vec::from_iter(last.into_iter().rev().map(|(_, slot)| (slot, Keep::Header))), batch.audience())
 }
 
 impl RunSummaries {

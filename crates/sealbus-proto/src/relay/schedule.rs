@@ -144,5 +144,5 @@ fn rounded(space: DiskSpace) -> DiskSpace {
 /// The parts of a log's report of whose change the authority is told at once.
 fn condition(log: &LogReport) -> impl PartialEq {
     let sources: Vec<_> = log.sources.iter().map(|(id, progress)| (*id, std::mem::discriminant(progress))).collect();
-    (log.bytes > 0, log.evicted_bytes > 0, log.damaged_bytes, log.is_failing, sources, &log.moved_to)
+    (log.bytes > 0, log.evicted_bytes > 0, log.damaged_bytes, log.is_failing, sources, &log.moved_to, log.erased)
 }

@@ -9,6 +9,7 @@ use sealbus_model::{NodeId, RunId, Time};
 
 use super::checkpoint::Checkpoint;
 use super::runs::{RunSummary, RunTable};
+use super::tables::Tables;
 use super::tail::Tail;
 use crate::log::{COPIES_START, Disk, Layout, Log, Record, Segment, remove_files};
 use crate::wire::data::{Bookmark, LogId};
@@ -47,6 +48,9 @@ pub(super) struct StreamStore<D> {
     pub(super) damaged_bytes: u64,
     /// How many segments have expired since it was opened.
     pub(super) expirations: u64,
+    /// The disk has nothing of the erasures up to this policy version.
+    pub(super) erased_through: u64,
+    pub(super) tables: Tables,
 }
 
 impl<D: Disk> StreamStore<D> {
@@ -72,6 +76,8 @@ impl<D: Disk> StreamStore<D> {
             is_checkpoint_due: false,
             damaged_bytes: 0,
             expirations: 0,
+            erased_through: 0,
+            tables: Tables::default(),
         };
         if log.segments().next().is_none() {
             return Ok(store);
@@ -97,7 +103,8 @@ impl<D: Disk> StreamStore<D> {
 
     /// Takes over a checkpoint, counts what it lists and the disk lacks, and returns its offset.
     fn take_checkpoint(&mut self, checkpoint: Checkpoint, log: &mut Log<D>) -> io::Result<u64> {
-        let Checkpoint { id, offset, segments, runs, copied_runs, layout, retention, closed_for } = checkpoint;
+        let Checkpoint { id, offset, segments, runs, copied_runs, layout, retention, closed_for, erased_through } =
+            checkpoint;
         let is_unfinished_copy =
             |found: &Segment| found.base >= COPIES_START && segments.iter().all(|known| known.base != found.base);
         log.take_if(is_unfinished_copy).iter().try_for_each(|segment| remove_files(&self.disk, segment))?;
@@ -107,7 +114,7 @@ impl<D: Disk> StreamStore<D> {
             self.damaged_bytes = self.damaged_bytes.saturating_add(known.end.saturating_sub(end));
         }
         (self.id, self.runs, self.copied_runs, self.layout) = (id, runs, copied_runs, layout);
-        (self.retention, self.closed_for) = (retention, closed_for);
+        (self.retention, self.closed_for, self.erased_through) = (retention, closed_for, erased_through);
         Ok(offset)
     }
 
@@ -121,6 +128,7 @@ impl<D: Disk> StreamStore<D> {
             layout: self.layout.clone(),
             retention: self.retention,
             closed_for: self.closed_for,
+            erased_through: self.erased_through,
         }
     }
 
@@ -131,8 +139,10 @@ impl<D: Disk> StreamStore<D> {
         }
     }
 
-    /// Adds a record, which readers get at once. It is secured by a later write.
-    pub(super) fn append(&mut self, batch: Batch, stored_at: Time, is_copy: bool) {
+    /// Adds a record, which readers get at once. It is secured by a later write. Returns whether it is a heartbeat whose
+    /// run's table is lacking.
+    pub(super) fn append(&mut self, batch: Batch, stored_at: Time, is_copy: bool) -> bool {
+        let lacks_table = self.tables.note(&batch, stored_at);
         let record = Arc::new(Record { offset: self.end, stored_at, durable_to: self.secured, is_copy, batch });
         self.end = record.end();
         match self.is_logged {
@@ -141,6 +151,7 @@ impl<D: Disk> StreamStore<D> {
         }
         self.table_of(&record).note(&record);
         self.tail.push(record);
+        lacks_table
     }
 
     fn table_of(&mut self, record: &Record) -> &mut RunTable {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use sealbus_crypto::batch::Batch;
 use sealbus_model::{NodeId, Time};
 
-use crate::log::Record;
+use crate::log::{ErasedPaths, Record};
 
 /// The memory for the newest records of a stream with a log, and for a mirror.
 pub(super) const CACHE_BYTES: usize = 4 << 20;
@@ -74,6 +74,15 @@ impl Tail {
         }
     }
 
+    /// Takes the ciphertext of erased prefixes out of its records.
+    pub(super) fn erase(&mut self, erased: &ErasedPaths) {
+        for (record, _) in &mut self.records {
+            if let Some(batch) = erased.apply(&record.batch) {
+                *record = Arc::new(Record { batch, ..**record });
+            }
+        }
+    }
+
     /// The first offset sealed at or after `since`, or `end`. `None` if it may lie before the tail.
     pub(super) fn seek(&self, since: Time, end: u64) -> Option<u64> {
         let index = self.records.partition_point(|(_, latest)| *latest < since);
@@ -98,5 +107,6 @@ impl Tail {
 
 /// The memory that a batch takes, with an allowance for bookkeeping.
 pub(super) fn cost(batch: &Batch) -> usize {
-    batch.encoded().len() + 1280 + 400 * batch.chunks().count()
+    let for_each_chunk = if batch.header().partitioned.is_some() { 640 } else { 400 };
+    batch.stored_len() + 1280 + for_each_chunk * batch.chunks().count() + 400 * batch.lanes().count()
 }

@@ -23,18 +23,25 @@ const OVERFILL_DIVISORS: [u64; 2] = [128, 16];
 impl<D: Disk> StreamRelay<D> {
     /// Returns the next job for the disk, if there is work and no job is under way.
     pub fn poll_write(&mut self, now: Time) -> Option<WriteJob<D>> {
+        self.writing.job_end.is_none().then_some(())?;
+        let erase = self.poll_erase();
         let (store, writing) = (&self.store, &self.writing);
         let has_work = match store.is_logged {
             true => {
-                store.log.is_none() || !store.unwritten.is_empty() || store.is_checkpoint_due || self.staged.is_some()
+                let is_erasing = erase.is_some() || self.must_roll_to_erase();
+                let is_changed = !store.unwritten.is_empty() || store.is_checkpoint_due || self.staged.is_some();
+                store.log.is_none() || is_changed || is_erasing
             }
             false => store.log.is_some(),
         };
         let is_due = (has_work && !writing.has_failed) || (writing.is_upkeep_due && (has_work || store.log.is_some()));
-        (is_due && writing.job_end.is_none()).then_some(())?;
+        is_due.then_some(())?;
         self.commit_staged();
         let retention = self.retention_at(now);
-        let (is_upkeep, rolls) = (std::mem::take(&mut self.writing.is_upkeep_due), self.wants_roll(&retention, now));
+        let (is_upkeep, rolls) = (
+            std::mem::take(&mut self.writing.is_upkeep_due),
+            self.wants_roll(&retention, now) || self.must_roll_to_erase(),
+        );
         let store = &mut self.store;
         let expiring = store.log.as_mut().filter(|_| is_upkeep && store.is_logged);
         let expired = expiring.map_or_else(Vec::new, |log| log.expire(&retention, now));
@@ -62,6 +69,7 @@ impl<D: Disk> StreamRelay<D> {
             end: store.end,
             rolls,
             checkpoint,
+            erase: erase.filter(|job| !expired.contains(&job.reader.segment)),
             expired,
             appended: None,
         })
@@ -69,7 +77,7 @@ impl<D: Disk> StreamRelay<D> {
 
     /// Takes the result of a job. After [`WriteError::Sync`] there is no further job, and nothing more is acknowledged.
     pub fn handle_written(&mut self, written: Written<D>) -> Result<(), WriteError> {
-        let Written { log, secured, checkpoint, has_checkpoint_failed, space, error } = written;
+        let Written { log, secured, checkpoint, has_checkpoint_failed, space, erased, error } = written;
         if let Some(fatal @ WriteError::Sync(_)) = error {
             self.writing.is_refusing = true;
             return Err(fatal);
@@ -86,6 +94,7 @@ impl<D: Disk> StreamRelay<D> {
             (checkpoint.layout.revision() > store.layout.revision()).then(|| store.layout.publish());
             writing.saved_closed_for = checkpoint.closed_for;
         }
+        erased.inspect(|(job, events)| self.handle_erased(job, *events));
         self.note_space(space);
         self.tick_soon();
         error.map_or(Ok(()), Err)
@@ -197,6 +206,7 @@ impl<D: Disk> StreamRelay<D> {
             damaged_bytes: self.store.damaged_bytes,
             is_failing: self.writing.is_refusing,
             sources: self.copying.sources.iter().map(|source| (source.id, self.progress_of(source.id))).collect(),
+            erased: self.erased(),
             moved_to: if is_moved && self.is_copied_by_all() {
                 self.copying.copiers.clone()
             } else {

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::checkpoint::Checkpoint;
+use super::erasing::EraseJob;
 use crate::log::{Disk, Log, Record, Segment, remove_files};
 use crate::wire::management::DiskSpace;
 
@@ -23,6 +24,7 @@ pub struct WriteJob<D> {
     /// The checkpoint to write, which still lacks its list of segments.
     pub(super) checkpoint: Option<Checkpoint>,
     pub(super) expired: Vec<Segment>,
+    pub(super) erase: Option<EraseJob<D>>,
     /// The outcome of `append`, once that has run.
     pub(super) appended: Option<Result<(), WriteError>>,
 }
@@ -37,6 +39,8 @@ pub struct Written<D> {
     pub(super) checkpoint: Option<Checkpoint>,
     pub(super) has_checkpoint_failed: bool,
     pub(super) space: Option<DiskSpace>,
+    /// The segment that was erased from, and how many events that took.
+    pub(super) erased: Option<(EraseJob<D>, u64)>,
     pub(super) error: Option<WriteError>,
 }
 
@@ -64,7 +68,8 @@ impl<D: Disk> WriteJob<D> {
         if self.removes_log {
             let error = self.disk.remove_all().err().map(WriteError::Write);
             let log = self.log.filter(|_| error.is_some());
-            return Written { log, secured: None, checkpoint: None, has_checkpoint_failed: false, space: None, error };
+            let (secured, checkpoint, space, erased) = Default::default();
+            return Written { log, secured, checkpoint, has_checkpoint_failed: false, space, erased, error };
         }
         self.append();
         let synced = self.appended.take().unwrap_or(Ok(())).and_then(|()| self.sync());
@@ -73,8 +78,12 @@ impl<D: Disk> WriteJob<D> {
         let saved = synced.and_then(|()| Ok(self.save().map(|saved| checkpoint = saved)?));
         // Expiry goes ahead after a failure, since it frees space on a full disk.
         let removed = self.expired.iter().try_for_each(|segment| remove_files(&self.disk, segment));
+        let mut erased = None;
+        let erase = |job: EraseJob<D>| job.reader.erase(&job.paths).map(|events| erased = Some((job, events)));
+        let removed = removed.and(self.erase.map_or(Ok(()), erase));
         Written {
             secured,
+            erased,
             has_checkpoint_failed: had_checkpoint && checkpoint.is_none(),
             checkpoint,
             space: self.disk.space().ok(),

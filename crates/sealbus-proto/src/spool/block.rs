@@ -26,6 +26,8 @@ pub enum Entry {
     Dropped(u32),
     /// The process was killed here, and may have lost what it had last been given.
     Interrupted,
+    /// An event whose partition has been erased.
+    Erased,
 }
 
 /// What a spool must remember besides its entries.
@@ -65,6 +67,7 @@ enum Part {
     Events { count: u32, payload: Bytes },
     Dropped(u32),
     Interrupted,
+    Erased,
 }
 
 impl Entry {
@@ -75,6 +78,11 @@ impl Entry {
 
     pub(super) fn is_event(&self) -> bool {
         matches!(self, Self::Event(_))
+    }
+
+    /// Erases it if it is an event for which `is_erased` holds, and returns whether it was.
+    pub(super) fn erase_if(&mut self, is_erased: impl Fn(&Event) -> bool) -> bool {
+        matches!(self, Self::Event(event) if is_erased(event)).then(|| *self = Self::Erased).is_some()
     }
 
     /// The bytes that it counts as.
@@ -92,6 +100,7 @@ impl Part {
                 Entry::Event(event) => payload.push(event),
                 Entry::Dropped(count) => return Self::Dropped(*count),
                 Entry::Interrupted => return Self::Interrupted,
+                Entry::Erased => return Self::Erased,
             }
         }
         Self::Events { count: payload.count(), payload: payload.into_bytes().into() }
@@ -154,6 +163,7 @@ impl Block {
                 }
                 Part::Dropped(count) => entries.push(Entry::Dropped(count)),
                 Part::Interrupted => entries.push(Entry::Interrupted),
+                Part::Erased => entries.push(Entry::Erased),
             }
         }
         Some(Self { marks, gaps, first, entries })

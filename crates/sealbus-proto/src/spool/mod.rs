@@ -15,6 +15,7 @@
 
 mod block;
 mod delivery;
+mod erasing;
 mod files;
 mod writes;
 
@@ -29,8 +30,10 @@ use sealbus_crypto::exchange::Envelope;
 use sealbus_model::{Event, NodeId, Time};
 
 use crate::log::Disk;
+use crate::wire::snapshot::{Generation, SortedList};
 
 pub use block::Entry;
+pub use erasing::{SpoolErased, SpoolErasure};
 pub use files::{SpoolEntries, SpoolRead, SpoolWrite, SpoolWritten};
 pub use writes::WRITE_INTERVAL;
 
@@ -75,6 +78,8 @@ pub struct Spool<D> {
     /// How many events have been dropped for lack of room since it was opened, and how many found damaged.
     dropped: u64,
     damaged: u64,
+    /// The generations whose erasures it has carried out.
+    erased: SortedList<Generation>,
 }
 
 /// An entry in memory, with its index and when it came.
@@ -160,6 +165,7 @@ impl<D: Disk> Spool<D> {
             delivery: Delivery::AwaitingRun,
             dropped: 0,
             damaged: 0,
+            erased: SortedList::default(),
         };
         spool.abandon_run();
         // The run may have had entries that were never written, whose indexes are now given to others.

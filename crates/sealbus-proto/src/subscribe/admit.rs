@@ -1,19 +1,22 @@
 //! Verifying and opening one batch. Nothing here changes the subscriber's position, which must not move before a batch
 //! is known to be authentic.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, Keep, RunLink, VerifiedBatch};
+use sealbus_crypto::batch::{Batch, BatchHeader, BatchKind, Chunk, Keep, LaneState, NO_PRIOR, RunLink, VerifiedBatch};
 use sealbus_crypto::module::{Failure, LoadError};
 use sealbus_crypto::stack::Unusable;
-use sealbus_model::{Event, FilterRules, NodeId, ParsedEvent, Rate, Time, View};
+use sealbus_model::{Event, FilterRules, NodeId, ParsedEvent, Rate, TagPath, Time, View, ViewId};
 
 use super::cipher_cache::CipherCache;
-use super::rights::SubscriberRights;
+use super::partitions::ErasureId;
+use super::rights::{KnownSigner, SubscriberRights, is_within};
+use crate::wire::data::Lane;
 use crate::wire::notice::{Fault, Notice};
-use crate::wire::position::{Absence, Position, RunHistory, RunPosition, RunState};
-use crate::wire::snapshot::{AccessInterval, FormerKeys};
+use crate::wire::position::{Absence, Position, RunHistory, RunLanes, RunPosition, RunState};
+use crate::wire::snapshot::{AccessInterval, FormerKeys, RunEnd};
 
 /// The reason why a batch is not admitted.
 pub(super) enum Declined {
@@ -52,11 +55,31 @@ pub(super) struct AdmittedBatch {
     pub(super) lost_to_narrowing: Option<u64>,
     /// Whether another route could bring something that is missing, where the notices do not show that: the batch may
     /// lack ciphertext that the subscription could have opened, or its gap may be signed.
-    is_incomplete: Option<bool>,
+    pub(super) is_incomplete: Option<bool>,
+    /// Whether it shows that the subscriber has had all that the run has sealed for it.
+    pub(super) is_heard: bool,
+    /// In a partitioned stream: the chunks that are left, of which the first has given its events to `events`, the
+    /// run's lanes after them all, and the erasures that the batch has met.
+    pub(super) chunks: VecDeque<OpenedChunk>,
+    pub(super) lanes: Option<RunLanes>,
+    pub(super) erasures: Vec<ErasureId>,
     /// The run's position before the first of `events`.
     pub(super) before: RunPosition,
     /// The run's position after the whole batch.
     pub(super) after: RunPosition,
+}
+
+/// The events of one partition's chunk that have yet to be delivered.
+pub(super) struct OpenedChunk {
+    pub(super) events: Vec<Event>,
+    pub(super) ungranted: Vec<u64>,
+    /// The first one's number in the view, and under the prefix that is granted.
+    pub(super) number: u64,
+    pub(super) seq: u64,
+    /// The lane in which it is read, with the state of that before the first event.
+    pub(super) lane: Lane,
+    pub(super) state: LaneState,
+    pub(super) path: TagPath,
 }
 
 /// The context in which one batch is checked: the subscriber's rights, position and ciphers.
@@ -73,7 +96,7 @@ pub(super) struct BatchChecker<'a> {
     pub(super) origin: Option<NodeId>,
 }
 
-impl BatchChecker<'_> {
+impl<'a> BatchChecker<'a> {
     /// Checks that a batch is new, authentic and within its publisher's rights, and opens the subscriber's chunk of it.
     pub(super) fn admit(&mut self, batch: &Batch) -> Result<AdmittedBatch, Declined> {
         let (header, rights) = (*batch.header(), self.rights);
@@ -84,12 +107,17 @@ impl BatchChecker<'_> {
         if is_ahead && self.is_current {
             return Err(Declined::Rejected(Fault::NotAuthentic));
         }
-        let unless_ahead = |declined| if is_ahead { Declined::NeedsAuthority } else { declined };
         let known = self.position.run(header.signer_id(), header.run);
         if self.position.is_past(&header, self.rate) {
             return Err(Declined::Irrelevant);
         }
 
+        if header.partitioned.is_some() {
+            return self.admit_partitioned(batch, known);
+        }
+        if batch.is_summary() && batch.chunks().next().is_none() {
+            return self.admit_unproved(batch, known);
+        }
         let policy_before = if let BatchKind::Switch { previous } = header.kind { previous } else { header.policy };
         let interval_before = rights.interval_at(policy_before, known.map(|run| run.interval));
         // At a switch the run can leave an interval that this subscriber cannot read.
@@ -97,52 +125,19 @@ impl BatchChecker<'_> {
             interval_before.filter(|interval| policy_before == header.policy || !rights.is_unreadable(interval));
         let interval = rights.interval_at(header.policy, reading).ok_or(Declined::Irrelevant)?;
         let claimed = batch.chunks().find(|chunk| chunk.header().view == interval.view);
-        let key_version = claimed.ok_or(unless_ahead(Declined::Irrelevant))?.header().key_version;
-        let newest_key = rights.newest_key(interval.view).ok_or(Declined::Rejected(Fault::NoKey))?;
-        // Leaving a view always changes its key. So if the key is the same, the newer policy did not move this member,
-        // and there is no need to wait for an authority that may be away. A broker must always know who else has moved.
-        if is_ahead && (key_version != newest_key.version || rights.broker_access.is_some()) {
-            return Err(Declined::NeedsAuthority);
-        }
-
-        let not_authentic = || unless_ahead(Declined::Rejected(Fault::NotAuthentic));
-        let signer = rights.signers.get(&header.signer).ok_or_else(not_authentic)?;
+        let unclaimed = if is_ahead { Declined::NeedsAuthority } else { Declined::Irrelevant };
+        let key_version = claimed.ok_or(unclaimed)?.header().key_version;
+        let (verified, signer, _) = self.authenticate(batch, (interval.view, Some(key_version)), known)?;
         let held = rights.key(interval.view, key_version);
-        // A key counts only under its own policy versions, and a run's version never falls. Otherwise an attacker who
-        // had broken an old stack's authenticator could name its key, and go on forging.
-        if held.is_some_and(|key| !key.covers(header.policy)) || known.is_some_and(|run| header.policy < run.policy) {
-            return Err(not_authentic());
-        }
-        if held.is_none() && newest_key.stack.is_pairwise() {
-            return Err(Declined::Rejected(Fault::NoKey));
-        }
-        let pair_key = held.and_then(|key| self.ciphers.pair_key(header.signer, key));
-        let authenticators = self.ciphers.authenticators(&held.unwrap_or(newest_key).stack)?;
-        let mut keys = FormerKeys::valid_at(&signer.signer.former_keys, &signer.signer.keys, header.policy).peekable();
-        if !self.is_current && keys.peek().is_some_and(|keys| !authenticators.can_check(keys)) {
-            return Err(Declined::NeedsAuthority);
-        }
-        let mut outcomes = keys.map(|keys| batch.verify_as_reader(keys, pair_key.as_ref(), authenticators));
-        let verified =
-            outcomes.find(|outcome| !matches!(outcome, Err(Failure::NotAuthentic))).ok_or_else(not_authentic)?;
-        let verified = verified.map_err(|_| Declined::Rejected(Fault::ModuleFailed))?;
         let chunk = verified.chunk(interval.view).ok_or(Declined::Irrelevant)?;
-        let grants = signer.grants_for(&header, chunk, self.arrived_at);
-        let may_learn_more = is_ahead || signer.awaits_cutoff(self.origin);
-        if grants.is_empty() {
-            return Err(if may_learn_more {
-                Declined::NeedsAuthority
-            } else {
-                Declined::Rejected(Fault::AfterRevocation)
-            });
-        }
+        let grants = self.grants(signer, &header, interval.view, |end| is_within(end, &header, chunk))?;
 
         let mut admitted = AdmittedBatch::new(header, signer.label.clone(), known, interval, chunk);
         if !self.position.is_placed() || (self.rate.is_some() && header.sealed_at < self.position.accept_from) {
             return Ok(admitted);
         }
         if known.is_none() {
-            self.check_new_run(&mut admitted);
+            self.check_new_run(&mut admitted, signer);
         }
         self.check_continuity(&mut admitted, known, interval_before, &verified);
         if self.rate.zip(chunk.header().ticks).is_some_and(|(rate, ticks)| ticks.needed_at(rate) != Keep::All) {
@@ -161,20 +156,91 @@ impl BatchChecker<'_> {
         admitted.lost_to_narrowing =
             rights.shortfall_of(&interval, began_policy, &header).map(|withdrawal| withdrawal.policy);
         let events = self.open(&mut admitted, &verified, chunk)?;
-        if !grants.iter().any(|(grant, _)| grant.is_full()) {
-            let numbered = (admitted.before.next_seq..).zip(&events);
-            admitted.ungranted =
-                numbered.filter(|(_, event)| !is_granted(event, &grants)).map(|(seq, _)| seq).collect();
-            if may_learn_more && !admitted.ungranted.is_empty() {
-                return Err(Declined::NeedsAuthority);
-            }
+        admitted.ungranted = ungranted(admitted.before.next_seq, &events, &grants);
+        if !admitted.ungranted.is_empty() && self.may_learn_more(signer, &header) {
+            return Err(Declined::NeedsAuthority);
         }
         admitted.events = events.into_iter();
         Ok(admitted)
     }
 
+    /// Verifies a batch under the stack of a view's key, whose version a chunk may claim. Returns that version too.
+    pub(super) fn authenticate<'b>(
+        &mut self,
+        batch: &'b Batch,
+        (view, claimed): (ViewId, Option<u32>),
+        known: Option<RunPosition>,
+    ) -> Result<(VerifiedBatch<'b>, &'a KnownSigner, u32), Declined> {
+        let (header, rights) = (batch.header(), self.rights);
+        let is_ahead = header.policy > rights.stream.policy;
+        let newest_key = rights.newest_key(view).ok_or(Declined::Rejected(Fault::NoKey))?;
+        let key_version = claimed.unwrap_or_else(|| rights.key_at(view, header.policy).unwrap_or(newest_key).version);
+        // Leaving a view always changes its key. So if the key is the same, the newer policy did not move this member,
+        // and there is no need to wait for an authority that may be away. A broker must always know who else has moved.
+        if is_ahead && (key_version != newest_key.version || rights.broker_access.is_some()) {
+            return Err(Declined::NeedsAuthority);
+        }
+        let not_authentic =
+            || if is_ahead { Declined::NeedsAuthority } else { Declined::Rejected(Fault::NotAuthentic) };
+        let signer = rights.signers.get(&header.signer).ok_or_else(not_authentic)?;
+        let held = rights.key(view, key_version);
+        // A key counts only under its own policy versions, and a run's version never falls. Otherwise an attacker who
+        // had broken an old stack's authenticator could name its key, and go on forging.
+        if held.is_some_and(|key| !key.covers(header.policy)) || known.is_some_and(|run| header.policy < run.policy) {
+            return Err(not_authentic());
+        }
+        if held.is_none() && newest_key.stack.is_pairwise() {
+            return Err(Declined::Rejected(Fault::NoKey));
+        }
+        let pair_key = held.and_then(|key| self.ciphers.pair_key(header.signer, key));
+        let authenticators = self.ciphers.authenticators(&held.unwrap_or(newest_key).stack)?;
+        let mut keys = FormerKeys::valid_at(&signer.signer.former_keys, &signer.signer.keys, header.policy).peekable();
+        if !self.is_current && keys.peek().is_some_and(|keys| !authenticators.can_check(keys)) {
+            return Err(Declined::NeedsAuthority);
+        }
+        let mut outcomes = keys.map(|keys| batch.verify_as_reader(keys, pair_key.as_ref(), authenticators));
+        let verified =
+            outcomes.find(|outcome| !matches!(outcome, Err(Failure::NotAuthentic))).ok_or_else(not_authentic)?;
+        Ok((verified.map_err(|_| Declined::Rejected(Fault::ModuleFailed))?, signer, key_version))
+    }
+
+    /// The grants under which a batch may have been published. It is declined if there are none.
+    pub(super) fn grants<'s>(
+        &self,
+        signer: &'s KnownSigner,
+        header: &BatchHeader,
+        view: ViewId,
+        is_within: impl Fn(&RunEnd) -> bool,
+    ) -> Result<Vec<(&'s View, FilterRules)>, Declined> {
+        match signer.grants_for((header, self.arrived_at), view, is_within) {
+            grants if !grants.is_empty() => Ok(grants),
+            _ if self.may_learn_more(signer, header) => Err(Declined::NeedsAuthority),
+            _ => Err(Declined::Rejected(Fault::AfterRevocation)),
+        }
+    }
+
+    /// Whether a later snapshot may show that the publisher had more of a right.
+    pub(super) fn may_learn_more(&self, signer: &KnownSigner, header: &BatchHeader) -> bool {
+        header.policy > self.rights.stream.policy || signer.awaits_cutoff(self.origin)
+    }
+
+    /// Takes a heartbeat that its relay could not fill in. The first since the run was heard excuses its silence so far,
+    /// and nothing else changes.
+    pub(super) fn admit_unproved(
+        &mut self,
+        batch: &Batch,
+        known: Option<RunPosition>,
+    ) -> Result<AdmittedBatch, Declined> {
+        let header = *batch.header();
+        let run = known.filter(|run| run.excused_at.is_none()).ok_or(Declined::Irrelevant)?;
+        let view = self.rights.interval_at(header.policy, Some(run.interval)).ok_or(Declined::Irrelevant)?.view;
+        let (_, signer, _) = self.authenticate(batch, (view, None), known)?;
+        let excused = RunPosition { excused_at: Some(self.arrived_at), ..run };
+        Ok(AdmittedBatch { is_heard: false, ..AdmittedBatch::between(header, signer.label.clone(), excused, excused) })
+    }
+
     /// Checks the first batch that is seen of a run against the publisher's other runs.
-    fn check_new_run(&self, admitted: &mut AdmittedBatch) {
+    pub(super) fn check_new_run(&self, admitted: &mut AdmittedBatch, signer: &KnownSigner) {
         let (header, position, publisher) = (admitted.header, self.position, admitted.publisher.clone());
         if position.is_backdated(&header) {
             admitted.notices.push(Notice::Backdated { publisher: publisher.clone(), run: header.run });
@@ -195,9 +261,10 @@ impl BatchChecker<'_> {
         }));
         let Some(previous) = previous else { return };
         let first_policy = position.access.map_or(0, |access| access.first_policy);
-        let is_owed = history.is_some_and(|history| history.follows_read_run(serial))
+        let is_owed = history
+            .is_some_and(|history| history.follows_read_run(serial) && signer.reaches(previous.policy))
             || (previous.at >= position.runs_owed_since(header.signer_id())
-                && self.rights.is_owed(previous.policy, first_policy, previous.at));
+                && self.rights.is_owed(signer, previous.policy, first_policy, previous.at));
         if is_owed {
             admitted.absence = Absence::Owed { found_at: self.arrived_at, run: Some(previous.run) };
         }
@@ -258,7 +325,7 @@ impl BatchChecker<'_> {
     }
 
     /// Whether the run began after one that was read from its beginning, and in this interval.
-    fn is_owed_whole(&self, header: &BatchHeader, interval: AccessInterval) -> bool {
+    pub(super) fn is_owed_whole(&self, header: &BatchHeader, interval: AccessInterval) -> bool {
         let is_later = |history: &RunHistory| history.followed_from.is_some() && header.serial() > history.highest;
         interval.covers(header.began_policy)
             && self.position.history(header.signer_id()).as_deref().is_some_and(is_later)
@@ -333,6 +400,7 @@ impl AdmittedBatch {
             tick: chunk.header().ticks.map(|ticks| ticks.prior),
             sealed_at: known.map_or(header.sealed_at, |run| run.sealed_at.max(header.sealed_at)),
             heard_at: None,
+            excused_at: None,
             serial: header.serial(),
             has_finished: known.is_some_and(|run| run.has_finished),
             state: RunState::Open,
@@ -345,10 +413,40 @@ impl AdmittedBatch {
             state: if header.kind == BatchKind::End { RunState::Ended } else { RunState::Open },
             ..before
         };
+        Self { key_version: chunk.header().key_version, ..Self::between(header, publisher, before, after) }
+    }
+
+    /// Begins the admission of a partitioned batch. The run stays at its number, since another copy may have more of it.
+    pub(super) fn of_lanes(
+        header: BatchHeader,
+        publisher: Arc<str>,
+        known: Option<RunPosition>,
+        interval: AccessInterval,
+    ) -> Self {
+        let before = RunPosition {
+            interval,
+            next_seq: known.filter(|run| run.interval.view == interval.view).map_or(0, |run| run.next_seq),
+            next_batch: header.number,
+            policy: header.policy,
+            link: NO_PRIOR,
+            tick: None,
+            sealed_at: known.map_or(header.sealed_at, |run| run.sealed_at.max(header.sealed_at)),
+            heard_at: known.map(|run| run.heard_at()),
+            excused_at: known.and_then(|run| run.excused_at),
+            serial: header.serial(),
+            has_finished: known.is_some_and(|run| run.has_finished),
+            state: known.map(|run| run.state).filter(|state| *state == RunState::Silent).unwrap_or(RunState::Open),
+        };
+        let after =
+            if header.kind == BatchKind::End { RunPosition { state: RunState::Ended, ..before } } else { before };
+        Self { is_heard: false, ..Self::between(header, publisher, before, after) }
+    }
+
+    fn between(header: BatchHeader, publisher: Arc<str>, before: RunPosition, after: RunPosition) -> Self {
         Self {
             header,
             publisher,
-            key_version: chunk.header().key_version,
+            key_version: 0,
             notices: Vec::new(),
             run_notices: Vec::new(),
             absence: Absence::Excused,
@@ -356,9 +454,33 @@ impl AdmittedBatch {
             ungranted: Vec::new(),
             lost_to_narrowing: None,
             is_incomplete: None,
+            is_heard: true,
+            chunks: VecDeque::new(),
+            lanes: None,
+            erasures: Vec::new(),
             before,
             after,
         }
+    }
+
+    /// Makes the first of `chunks` the one whose events are handed out.
+    pub(super) fn begin_chunk(&mut self) {
+        if let Some(chunk) = self.chunks.front_mut() {
+            (self.events, self.ungranted) =
+                (std::mem::take(&mut chunk.events).into_iter(), std::mem::take(&mut chunk.ungranted));
+            self.before.next_seq = chunk.number;
+        }
+    }
+
+    /// The run's lanes before the next event.
+    pub(super) fn lanes_so_far(&self) -> Option<RunLanes> {
+        let mut place = self.lanes.clone()?;
+        for OpenedChunk { number, lane, state, .. } in self.chunks.iter().rev() {
+            let at = place.index_of(lane).ok()?;
+            let next = state.next + self.before.next_seq.saturating_sub(*number);
+            (place.lanes[at].next, place.lanes[at].link) = (next, state.prior);
+        }
+        Some(place)
     }
 
     /// Whether something is missing that another route could bring.
@@ -368,7 +490,7 @@ impl AdmittedBatch {
 
     /// Adds a gap notice, joined to the last one if they touch. `None` is a gap of unknown size, and an empty range is
     /// no gap.
-    fn gap(&mut self, missing: Option<Range<u64>>) {
+    pub(super) fn gap(&mut self, missing: Option<Range<u64>>) {
         match (self.notices.last_mut(), &missing) {
             (_, Some(range)) if range.is_empty() => {}
             (Some(Notice::Gap { missing: Some(earlier), .. }), Some(range)) if earlier.end == range.start => {
@@ -383,7 +505,14 @@ impl AdmittedBatch {
     }
 }
 
-fn is_granted(event: &Event, grants: &[(&View, FilterRules)]) -> bool {
-    let parsed = ParsedEvent::new(event);
-    grants.iter().any(|(grant, rules)| grant.admitted_under(*rules, &parsed))
+/// The numbers of those events, counted from `first`, that none of their publisher's grants covers.
+pub(super) fn ungranted(first: u64, events: &[Event], grants: &[(&View, FilterRules)]) -> Vec<u64> {
+    let is_granted = |event: &Event| {
+        let parsed = ParsedEvent::new(event);
+        grants.iter().any(|(grant, rules)| grant.admitted_under(*rules, &parsed))
+    };
+    match grants.iter().any(|(grant, _)| grant.is_full()) {
+        true => Vec::new(),
+        false => (first..).zip(events).filter(|(_, event)| !is_granted(event)).map(|(number, _)| number).collect(),
+    }
 }

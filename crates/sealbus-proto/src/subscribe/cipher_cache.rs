@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use sealbus_crypto::builtin::pairwise::{PairKey, ReaderKey};
-use sealbus_crypto::stack::{Authenticators, Modules, Unusable};
+use sealbus_crypto::stack::{Authenticators, Modules, Transforms, Unusable};
 use sealbus_crypto::{ChunkCipher, Stack, ViewKey};
 use sealbus_model::{NodeId, RunId, ViewId};
 
@@ -19,6 +19,8 @@ const MAX_STACKS: usize = 8;
 pub(super) struct CipherCache {
     pub(super) modules: Modules,
     authenticators: Vec<(Stack, Authenticators)>,
+    /// The transforms of the stack under which a partitioned chunk was last opened.
+    transforms: Option<(Stack, Transforms)>,
     ciphers: BTreeMap<(NodeId, RunId, ViewId, u32), ChunkCipher>,
     sandboxes: usize,
     pair_keys: BTreeMap<(NodeId, ViewId, u32), (ReaderKey, PairKey)>,
@@ -26,7 +28,14 @@ pub(super) struct CipherCache {
 
 impl CipherCache {
     pub(super) fn new(modules: Modules) -> Self {
-        Self { modules, authenticators: Vec::new(), ciphers: BTreeMap::new(), sandboxes: 0, pair_keys: BTreeMap::new() }
+        Self {
+            modules,
+            authenticators: Vec::new(),
+            transforms: None,
+            ciphers: BTreeMap::new(),
+            sandboxes: 0,
+            pair_keys: BTreeMap::new(),
+        }
     }
 
     pub(super) fn authenticators(&mut self, stack: &Stack) -> Result<&Authenticators, Unusable> {
@@ -36,6 +45,13 @@ impl CipherCache {
             self.authenticators.insert(0, (stack.clone(), self.modules.authenticators(stack)?));
         }
         Ok(&self.authenticators[known.unwrap_or(0)].1)
+    }
+
+    pub(super) fn transforms(&mut self, stack: &Stack) -> Result<&Transforms, Unusable> {
+        if self.transforms.as_ref().is_none_or(|(loaded, _)| loaded != stack) {
+            self.transforms = Some((stack.clone(), self.modules.transforms(stack)?));
+        }
+        Ok(&self.transforms.as_ref().expect("it was just loaded").1)
     }
 
     /// The MAC key shared with this publisher. `None` unless the stack has `pairwise-mac`.

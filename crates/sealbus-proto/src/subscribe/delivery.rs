@@ -25,6 +25,7 @@ pub struct Received {
     /// The run that the event belongs to. A run is one publisher from its start to its end.
     pub run: RunId,
     /// The event's sequence number. It counts from 0 in each run, among the events of this subscriber's view. In a
+    /// partitioned stream it counts apart under each prefix that the subscriber is granted. In a
     /// mesh, a view is shared by readers with different filters, and the numbers are in order only within a cell.
     pub seq: u64,
     /// As much of the event as this subscriber was granted.
@@ -33,6 +34,8 @@ pub struct Received {
     /// The event's batch, and its index among this view's events there. It is set only by a broker that hides the run's
     /// numbers.
     pub(crate) order: Option<(u64, u32)>,
+    /// Its number in the whole view.
+    pub(crate) number: u64,
 }
 
 impl Received {
@@ -40,7 +43,7 @@ impl Received {
     pub fn id(&self) -> String {
         match self.order {
             Some((batch, place)) => format!("{}-{}-{batch}.{place}", self.run, self.view),
-            None => format!("{}-{}-{}", self.run, self.view, self.seq),
+            None => format!("{}-{}-{}", self.run, self.view, self.number),
         }
     }
 

@@ -39,7 +39,8 @@ impl SubscriberState {
                     let Some(reader) = self.readers.all.get(&id) else { continue };
                     let start = SubscribeRequest {
                         follow: reader.follows,
-                        ..self.position().start_on(&reader.route, self.rate)
+                        lanes: self.asked.clone(),
+                        ..self.read_position().start_on(&reader.route, self.rate)
                     };
                     return Some(RouteAction::Open { id, route: reader.route.clone(), start: start.into() });
                 }
@@ -212,7 +213,12 @@ impl SubscriberState {
             (reader.stats.received, reader.retried_since) = (reader.stats.received + 1, None);
             heard_at = if reader.state == RouteState::CaughtUp { held.arrived_at } else { heard_at };
         }
-        (admitted.before.heard_at, admitted.after.heard_at) = (Some(heard_at), Some(heard_at));
+        for run in [&mut admitted.before, &mut admitted.after].into_iter().filter(|_| admitted.is_heard) {
+            (run.heard_at, run.excused_at) = (Some(heard_at), None);
+            run.state = if run.state == RunState::Silent { RunState::Open } else { run.state };
+        }
+        std::mem::take(&mut admitted.erasures).into_iter().for_each(|order| self.tell_of_erasure(order));
+        admitted.begin_chunk();
         self.note_run(&mut admitted, now);
         self.readers.count_due(id, 1 + u64::from(admitted.has_gap()));
         self.notices.extend(admitted.notices.drain(..));
@@ -269,6 +275,7 @@ impl SubscriberState {
     /// Moves the position past a batch.
     pub(super) fn pass(&mut self, done: &AdmittedBatch, route: RouteId, resume: u64) {
         self.position.set_run(done.header.signer_id(), done.header.run, done.after);
+        self.position.set_lanes(done.header.signer_id(), done.header.run, done.lanes.clone());
         self.move_bookmark(route, resume);
         if self.rights.broker_access.is_some() && !self.position.knows(&done.header) {
             self.ended_runs.push(done.header.run);

@@ -14,7 +14,7 @@
 //! second. A subscription is ready once [`SubscriberState::is_placed`].
 //!
 //! `subscriber.rs` has the state. A batch comes in through `merge.rs`, is verified and opened in `admit.rs`, and leaves
-//! as events through `output.rs`.
+//! as events through `output.rs`. In a partitioned stream, `lanes.rs` and `open.rs` do the work of `admit.rs`.
 
 mod admit;
 mod cipher_cache;
@@ -23,8 +23,12 @@ mod handover;
 mod history;
 mod instances;
 mod keyring;
+mod lanes;
+mod last;
 mod merge;
+mod open;
 mod output;
+mod partitions;
 mod position;
 mod rights;
 mod route_readers;

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use sealbus_model::{ParsedEvent, Time};
+use sealbus_model::{Event, Filter, ParsedEvent, TagPath, Time};
 
 use super::delivery::{Delivery, Received};
+use super::last::{LastValue, LastValues};
 use super::route_readers::{GRACE, RouteChange, RouteReader, RouteState};
 use super::silence;
 use super::silence::SILENCE;
 use super::subscriber::SubscriberState;
 use crate::wire::notice::{Fault, Notice};
-use crate::wire::position::RunState;
+use crate::wire::position::{EventOrder, RunState};
 use crate::wire::routing::RouteRole;
 
 /// How long a batch waits for the authority before a notice says so.
@@ -67,7 +68,9 @@ impl SubscriberState {
             reader.held.iter_mut().for_each(|held| held.since = now);
         }
         let runs = self.position.publishers.values_mut().flat_map(|known| known.runs.values_mut());
-        runs.for_each(|run| run.heard_at = run.heard_at.min(Some(now)));
+        runs.for_each(|run| {
+            (run.heard_at, run.excused_at) = (run.heard_at.min(Some(now)), run.excused_at.min(Some(now)))
+        });
         (self.read_through, self.loss_suspected_at) = (self.read_through.min(now), Some(now));
     }
 
@@ -108,9 +111,13 @@ impl SubscriberState {
             if let Some(notice) = self.notices.pop_front() {
                 return PollResult::Delivery(Delivery::Notice(notice));
             }
-            if let Some(delivery) = self.next_event() {
+            if let Some(delivery) = self.next_last_value().or_else(|| self.next_event()) {
                 return PollResult::Delivery(delivery);
             }
+            if self.last.as_ref().is_some_and(|last| !last.is_gathering()) || self.finish_gathering() {
+                continue;
+            }
+            self.follow_lanes();
             if self.notices.is_empty() && !self.recheck_one() {
                 return match self.needs_authority() {
                     _ if self.has_ended => PollResult::Ended,
@@ -121,21 +128,61 @@ impl SubscriberState {
         }
     }
 
+    /// Returns the next of the last values, once they are known.
+    fn next_last_value(&mut self) -> Option<Delivery> {
+        let last = self.last.as_mut()?;
+        let is_due = |value: &LastValue| {
+            self.rights.partitions.erasure_of(&value.path).is_none() && is_wanted(&self.filters, &value.received.event)
+        };
+        let next = std::iter::from_fn(|| last.pop()).find(is_due);
+        self.last.take_if(|last| last.is_done());
+        next.map(|value| Delivery::Event(value.received))
+    }
+
+    /// Ends the gathering of last values if all that was stored has been read. Returns whether it did so now.
+    fn finish_gathering(&mut self) -> bool {
+        let has_all = self.last.is_some() && (self.has_ended || self.has_read_backlog(self.ticked_at));
+        self.last.as_mut().filter(|_| has_all).map(LastValues::finish).is_some()
+    }
+
     /// Returns the current batch's next event that the filters want. After the last, it moves the position past the
     /// batch.
     fn next_event(&mut self) -> Option<Delivery> {
         let (admitted, ..) = self.draining.as_mut()?;
-        for event in admitted.events.by_ref() {
-            let (seq, run) = (admitted.before.next_seq, admitted.header.run);
+        while let Some(event) = admitted.events.next() {
+            let (number, run, view) = (admitted.before.next_seq, admitted.header.run, admitted.before.interval.view);
+            let place = admitted.chunks.front().map(|chunk| (chunk.seq + (number - chunk.number), chunk.path));
+            let ((seq, path), is_granted) =
+                (place.unwrap_or((number, TagPath::EMPTY)), admitted.ungranted.binary_search(&number).is_err());
             admitted.before.next_seq += 1;
+            if admitted.events.len() == 0 && admitted.chunks.pop_front().is_some() {
+                admitted.begin_chunk();
+            }
             let publisher = || admitted.publisher.clone();
-            if admitted.ungranted.binary_search(&seq).is_ok() {
+            if !is_granted {
                 let (events, fault) = (seq..seq + 1, Fault::OutsideGrant);
                 return Some(Delivery::Notice(Notice::CannotOpen { publisher: publisher(), run, events, fault }));
             }
-            if self.filters.is_empty() || ParsedEvent::new(&event).matches_any(&self.filters) {
-                let view = admitted.before.interval.view;
-                return Some(Delivery::Event(Received { publisher: publisher(), run, seq, event, view, order: None }));
+            let received = |event| Received { publisher: publisher(), run, seq, event, view, order: None, number };
+            match &mut self.last {
+                None if is_wanted(&self.filters, &event) => return Some(Delivery::Event(received(event))),
+                None => {}
+                Some(last) => {
+                    let header = &admitted.header;
+                    let (signer, numbers) = (header.signer_id(), (header.serial(), header.number, number));
+                    let value = LastValue {
+                        received: received(event),
+                        path,
+                        order: EventOrder { signer, numbers, sealed_at: header.sealed_at },
+                    };
+                    match last.offer(value, self.rights.partitions.fields()) {
+                        Some(LastValue { received, .. }) if is_wanted(&self.filters, &received.event) => {
+                            return Some(Delivery::Event(received));
+                        }
+                        _ if !last.is_gathering() => return None,
+                        _ => {}
+                    }
+                }
             }
         }
         let (done, route, resume) = self.draining.take()?;
@@ -187,4 +234,8 @@ impl SubscriberState {
             );
         }
     }
+}
+
+fn is_wanted(filters: &[Filter], event: &Event) -> bool {
+    filters.is_empty() || ParsedEvent::new(event).matches_any(filters)
 }

@@ -13,7 +13,8 @@ use crate::wire::data::HEARTBEAT_INTERVAL;
 use crate::wire::data::SubscribeRequest;
 use crate::wire::notice::{Notice, StoredNotice};
 use crate::wire::position::{
-    Absence, FinishedRun, InitialAccess, Position, PublisherPosition, RunHistory, RunPosition, RunState, Start,
+    Absence, FinishedRun, InitialAccess, Position, PublisherPosition, RunHistory, RunLanes, RunPosition, RunState,
+    Start,
 };
 use crate::wire::routing::Route;
 use crate::wire::snapshot::{AccessInterval, ListedRun, Path, ReadRights, StreamInfo, WithdrawnInterval};
@@ -48,7 +49,15 @@ impl Position {
             publishers: BTreeMap::new(),
             reported_absent: BTreeSet::new(),
             unreported: Vec::new(),
+            erasures_told: None,
+            narrowed: Vec::new(),
+            last_values: None,
         }
+    }
+
+    /// A position before each partition's newest event, among those that were sealed at or after `since`.
+    pub fn from_last(since: Time) -> Self {
+        Self { last_values: Some(BTreeMap::new()), ..Self::from_time(since) }
     }
 
     /// A position at the end of the log as it will be when the subscription is ready. The time only says from when a
@@ -100,6 +109,16 @@ impl Position {
 
     pub(crate) fn run(&self, publisher: SignerId, run: RunId) -> Option<RunPosition> {
         self.publishers.get(&publisher)?.runs.get(&run).copied()
+    }
+
+    pub(super) fn lanes(&self, publisher: SignerId, run: RunId) -> Option<&RunLanes> {
+        self.publishers.get(&publisher)?.lanes.get(&run)
+    }
+
+    /// Sets the place in a run's lanes, unless it has ended.
+    pub(super) fn set_lanes(&mut self, publisher: SignerId, run: RunId, lanes: Option<RunLanes>) {
+        let known = lanes.and_then(|lanes| Some((self.publishers.get_mut(&publisher)?, lanes)));
+        known.filter(|(known, _)| known.runs.contains_key(&run)).map(|(known, lanes)| known.lanes.insert(run, lanes));
     }
 
     /// The time from which the events of an unknown run of this publisher are owed.
@@ -158,6 +177,7 @@ impl Position {
         known.history.follow_from((header.number == 0).then_some(link.serial));
         let void = link.previous.map_or(0, |previous| previous.serial) + 1..link.serial;
         known.runs.retain(|_, run| !void.contains(&run.serial) || run.next_seq > 0);
+        known.lanes.retain(|run, _| known.runs.contains_key(run));
         let finished = link.previous.filter(|previous| previous.is_finished && previous.at >= since);
         finished
             .and_then(|previous| known.runs.get_mut(&previous.run))
@@ -234,6 +254,7 @@ impl Position {
         let known = self.publisher_mut(publisher);
         if position.state == RunState::Ended && position.serial > 0 {
             known.runs.remove(&run);
+            known.lanes.remove(&run);
             known.history.finish(FinishedRun { serial: position.serial, run, sealed_at: position.sealed_at });
             return self.fold_ended(publisher..=publisher);
         }
@@ -343,6 +364,7 @@ impl PublisherPosition {
         let forgotten =
             self.runs.extract_if(.., |_, run| run.sealed_at.max(run.heard_at()) <= time).map(|(_, run)| run.sealed_at);
         self.forgotten_through = forgotten.max().max(self.forgotten_through);
+        self.lanes.retain(|run, _| self.runs.contains_key(run));
     }
 }
 
@@ -363,6 +385,6 @@ impl InitialAccess {
 
     /// The interval in which a broker reads the full view for this member.
     pub(super) fn full_interval(self) -> AccessInterval {
-        AccessInterval { view: ViewId::FULL, from: self.first_policy, to: None }
+        AccessInterval::whole(ViewId::FULL, self.first_policy, None)
     }
 }

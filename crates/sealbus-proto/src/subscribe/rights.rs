@@ -7,6 +7,7 @@ use sealbus_crypto::batch::{BatchHeader, BatchKind, Chunk};
 use sealbus_model::{Domain, FilterRules, NodeId, RunId, StreamId, Time, View, ViewId};
 
 use super::Keyring;
+use super::partitions::Partitions;
 use crate::relay::CUTOFF_GRACE;
 use crate::wire::position::InitialAccess;
 use crate::wire::snapshot::{
@@ -34,6 +35,7 @@ pub(super) struct SubscriberRights {
     crossing: Vec<AccessInterval>,
     keys: BTreeMap<(ViewId, u32), HeldKey>,
     pub(super) keyring: Keyring,
+    pub(super) partitions: Partitions,
 }
 
 /// A publisher in the subscriber's snapshot, with the name that deliveries give it.
@@ -53,7 +55,6 @@ impl SubscriberRights {
         let read = access.read.as_ref()?;
         keyring.follow(read);
         let crossing = read.withdrawn.iter().filter(|one| one.withdrawal.is_crossing).map(|one| one.interval);
-        let with_key = |held: &HeldKey| HeldKey { key: keyring.key(held.view, held.version), ..held.clone() };
         let has_no_cutoff = access.via.as_ref().is_some_and(|via| !via.has_log);
         let known = |signer: &KnownPublisher| KnownSigner {
             label: signer.name.seen_from(home).into(),
@@ -73,8 +74,9 @@ impl SubscriberRights {
             intervals: read.intervals.clone(),
             withdrawn: read.withdrawn.clone(),
             crossing: crossing.filter(|interval| keyring.has(interval)).collect(),
-            keys: read.keys.iter().map(|held| ((held.view, held.version), with_key(held))).collect(),
+            keys: read.keys.iter().map(|held| ((held.view, held.version), keyring.complete(held))).collect(),
             keyring,
+            partitions: Partitions::new(read),
         })
     }
 
@@ -119,8 +121,18 @@ impl SubscriberRights {
 
     /// Whether a run that went on until `at` under `policy` had events for this member, or should have had. One that
     /// went on under an earlier policy after the member was granted had not heard of the grant.
-    pub(super) fn is_owed(&self, policy: u64, first_policy: u64, at: Time) -> bool {
-        (policy >= first_policy && self.interval_at(policy, None).is_some()) || self.is_stale(policy, at)
+    pub(super) fn is_owed(&self, signer: &KnownSigner, policy: u64, first_policy: u64, at: Time) -> bool {
+        let is_readable = policy >= first_policy && self.interval_at(policy, None).is_some();
+        (is_readable && signer.reaches(policy)) || self.is_stale(policy, at)
+    }
+
+    /// The time before which nothing was sealed for this member.
+    pub(super) fn earliest_time(&self) -> Time {
+        self.granted_at.filter(|_| self.first_policy() >= self.granted_since).unwrap_or(Time::MIN)
+    }
+
+    pub(super) fn all_intervals(&self) -> impl Iterator<Item = &AccessInterval> {
+        self.intervals.iter().chain(self.withdrawn.iter().map(|one| &one.interval))
     }
 
     pub(super) fn is_stale(&self, policy: u64, at: Time) -> bool {
@@ -149,28 +161,41 @@ impl SubscriberRights {
         self.keys.get(&(view, version))
     }
 
+    /// The view's key under a policy version.
+    pub(super) fn key_at(&self, view: ViewId, policy: u64) -> Option<&HeldKey> {
+        self.keys.range((view, 0)..=(view, u32::MAX)).rev().map(|(_, key)| key).find(|key| key.covers(policy))
+    }
+
     pub(super) fn newest_key(&self, view: ViewId) -> Option<&HeldKey> {
         self.keys.range((view, 0)..=(view, u32::MAX)).next_back().map(|(_, key)| key)
     }
 }
 
 impl KnownSigner {
-    /// The grants under which this chunk may have been published. An event must satisfy one of them.
+    /// Whether the publisher's prefixes overlap the reader's under this policy version.
+    pub(super) fn reaches(&self, policy: u64) -> bool {
+        self.signer.periods.as_ref().is_none_or(|periods| periods.iter().any(|period| period.contains(&policy)))
+    }
+
+    /// The grants under which a batch may have been published, as they show in a view. An event must satisfy one of
+    /// them. `is_within` says whether the batch's content lies before a cutoff.
     pub(super) fn grants_for<'a>(
         &'a self,
-        batch: &BatchHeader,
-        chunk: &Chunk,
-        arrived_at: Time,
+        (batch, arrived_at): (&BatchHeader, Time),
+        view: ViewId,
+        is_within: impl Fn(&RunEnd) -> bool,
     ) -> Vec<(&'a View, FilterRules)> {
         let covers = |cutoff: &Cutoff| {
             (self.has_no_cutoff && arrived_at <= cutoff.at + CUTOFF_GRACE)
-                || cutoff.ends_of(batch.run).any(|end| is_within(end, batch, chunk))
+                || cutoff
+                    .ends_of(batch.run)
+                    .any(|end| batch.number <= end.last_batch && batch.policy <= end.policy && is_within(end))
         };
         let former = self.signer.former.iter().filter(|right| right.cutoff.as_ref().is_some_and(covers));
         let current = self.signer.current.iter().map(|checks| (checks, self.signer.rules));
         let all = current.chain(former.map(|right| (&right.checks, right.rules)));
         let in_view = |(checks, rules): (&'a Checks, FilterRules)| {
-            checks.iter().find(|(view, _)| *view == chunk.header().view).map(|(_, check)| (check, rules))
+            checks.iter().find(|(id, _)| *id == view).map(|(_, check)| (check, rules))
         };
         all.filter_map(in_view).collect()
     }
@@ -196,12 +221,11 @@ impl KnownSigner {
 }
 
 /// Whether a chunk lies at or before its run's cutoff.
-fn is_within(end: &RunEnd, batch: &BatchHeader, chunk: &Chunk) -> bool {
+pub(super) fn is_within(end: &RunEnd, batch: &BatchHeader, chunk: &Chunk) -> bool {
     let header = chunk.header();
-    let view_allows = end.views.iter().find(|view| view.view == header.view).is_some_and(|view| {
+    end.views.iter().find(|view| view.view == header.view).is_some_and(|view| {
         // An end that came early would close a rewritten run before anything had exposed it.
         let is_before = header.end() < view.next && batch.kind != BatchKind::End;
         is_before || (header.end() == view.next && chunk.link() == view.link)
-    });
-    batch.number <= end.last_batch && batch.policy <= end.policy && view_allows
+    })
 }

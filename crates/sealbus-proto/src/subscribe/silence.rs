@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use sealbus_model::{Rate, RunId, Time};
 
+use super::lanes::Difference;
 use super::rights::SubscriberRights;
 use crate::wire::data::HEARTBEAT_INTERVAL;
 use crate::wire::notice::Notice;
-use crate::wire::position::{Position, RunHistory, RunPosition, RunState};
+use crate::wire::position::{Position, RunHistory, RunLanes, RunPosition, RunState};
 use crate::wire::snapshot::{ListedRun, RunEnd};
 
 /// A run is silent after three heartbeats have failed to come.
@@ -37,14 +38,16 @@ pub(super) fn overdue(
         notices.extend(missing_runs(&mut known.history, &signer.label, if has_all { found_by } else { Time::MIN }));
         let unended = known.runs.iter_mut().filter(|(_, at)| matches!(at.state, RunState::Open | RunState::Silent));
         for (&run, at) in unended {
-            let publisher = signer.label.clone();
+            let (publisher, lanes) = (signer.label.clone(), known.lanes.get(&run));
+            // An unproved heartbeat excuses nothing at the end of the reading.
+            let is_excused = found_by < Time::MAX && at.excused_at >= Some(due);
             // A run that is beyond its cutoff was granted again before it heard that it had been revoked.
             let cutoff =
                 signer.revocation_cutoff(run).filter(|(end, _)| at.next_batch.saturating_sub(1) <= end.last_batch);
             // The authority's time decides that the rest is not coming, since the publisher's could put that off.
             let is_over = |(end, recorded_at): &(&RunEnd, Time)| {
                 (has_all && *recorded_at < due)
-                    || (at.heard_at() < due && shortfall(&publisher, rights, rate, end, at).is_none())
+                    || (at.heard_at() < due && shortfall(&publisher, rights, rate, end, (at, lanes)).is_none())
             };
             if let Some((end, recorded_at)) = cutoff.filter(is_over) {
                 // A run that had already finished has a signed end, so a cutoff without one shows that the relay lost
@@ -52,7 +55,9 @@ pub(super) fn overdue(
                 let had_finished = at.has_finished
                     || rights.runs.iter().any(|listed| listed.run == run && finished_by(listed, recorded_at));
                 let lost_end = || Notice::Gap { publisher: Some(publisher.clone()), run: Some(run), missing: None };
-                notices.extend(shortfall(&publisher, rights, rate, end, at).or_else(|| had_finished.then(lost_end)));
+                notices.extend(
+                    shortfall(&publisher, rights, rate, end, (at, lanes)).or_else(|| had_finished.then(lost_end)),
+                );
                 notices.push(Notice::PublisherRevoked { publisher, run });
                 at.state = RunState::CutShort;
             } else if has_all && (finished.contains(&run) || (at.has_finished && at.heard_at() < due)) {
@@ -62,7 +67,7 @@ pub(super) fn overdue(
             } else if signer.revoked_without_cutoff().is_some_and(|revoked_at| revoked_at < due) {
                 notices.push(Notice::PublisherRevoked { publisher, run });
                 at.state = RunState::CutShort;
-            } else if at.heard_at() < due && at.state == RunState::Open {
+            } else if at.heard_at() < due && at.state == RunState::Open && !is_excused {
                 notices.push(Notice::PublisherSilent { publisher, run, last_heard: Some(at.sealed_at) });
                 at.state = RunState::Silent;
             }
@@ -77,9 +82,15 @@ fn shortfall(
     rights: &SubscriberRights,
     rate: Option<Rate>,
     end: &RunEnd,
-    at: &RunPosition,
+    (at, lanes): (&RunPosition, Option<&RunLanes>),
 ) -> Option<Notice> {
     let gap = |missing| Notice::Gap { publisher: Some(publisher.clone()), run: Some(end.run), missing };
+    if let Some(lanes) = lanes {
+        return lanes.shortfall(at, end, rights).map(|difference| match difference {
+            Difference::Missing(missing) => gap(missing.filter(|_| rate.is_none())),
+            Difference::Rewritten => Notice::Rewritten { publisher: publisher.clone(), run: end.run },
+        });
+    }
     let in_same_interval =
         rights.interval_at(end.policy, Some(at.interval)).is_some_and(|interval| interval.is(&at.interval));
     match end.views.iter().find(|view| view.view == at.interval.view).filter(|_| in_same_interval) {
@@ -105,7 +116,8 @@ fn absent_runs(position: &mut Position, rights: &SubscriberRights, due: Time, ha
         let first_policy = position.access.map_or(0, |access| access.first_policy);
         let follows_known =
             history.is_some_and(|history| history.followed_from.is_some() && listed.serial > history.highest);
-        let is_owed = follows_known || (has_sealed_since && rights.is_owed(listed.policy, first_policy, last_at));
+        let is_owed = (follows_known && signer.reaches(listed.policy))
+            || (has_sealed_since && rights.is_owed(signer, listed.policy, first_policy, last_at));
         let is_expected =
             is_owed && listed.began_at.min(listed.ended_at.unwrap_or(Time::MAX)) < due && position.lacks(listed);
         let is_lost = has_all && finished_by(listed, due);

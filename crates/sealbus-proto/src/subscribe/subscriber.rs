@@ -1,7 +1,8 @@
 //! The state of a subscription, how snapshots change it, and what it reports about itself.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use sealbus_crypto::Stack;
 use sealbus_crypto::module::Library;
@@ -10,8 +11,11 @@ use sealbus_model::{Domain, Filter, Rate, RunId, StreamId, Time, ViewId};
 use super::admit::AdmittedBatch;
 use super::cipher_cache::CipherCache;
 use super::keyring::Keyring;
+use super::last::LastValues;
+use super::partitions::ErasureId;
 use super::rights::SubscriberRights;
 use super::route_readers::{HeldFrame, RouteChange, RouteId, RouteReader, RouteReaders, RouteState, WaitReason};
+use crate::wire::data::Lane;
 use crate::wire::management::PathReport;
 use crate::wire::notice::{Notice, StoredNotice};
 use crate::wire::position::{InitialAccess, Position};
@@ -36,6 +40,13 @@ pub struct SubscriberState {
     pub(super) rights: SubscriberRights,
     pub(super) is_revoked: bool,
     pub(super) filters: Vec<Filter>,
+    /// The lanes that its routes were asked for, and whether its rights or its filters have changed since.
+    pub(super) asked: Vec<Lane>,
+    are_lanes_stale: bool,
+    /// `None` unless it is starting from the last values.
+    pub(super) last: Option<LastValues>,
+    /// The erasures that a notice has named since it began.
+    erasures_told: BTreeSet<ErasureId>,
     pub(super) rate: Option<Rate>,
     /// Whether it goes on past what is stored already.
     pub(super) follows: bool,
@@ -96,6 +107,10 @@ impl SubscriberState {
             home,
             is_revoked: false,
             filters: selection.filters,
+            asked: Vec::new(),
+            are_lanes_stale: true,
+            last: None,
+            erasures_told: BTreeSet::new(),
             rate: selection.rate,
             follows: !selection.stops_at_end,
             ends_as_of: selection.stops_at_end.then_some(now),
@@ -124,6 +139,9 @@ impl SubscriberState {
         subscription.position.begin(stream, *issued_at, runs);
         subscription.position.correct_start(snapshot.issued_at, now);
         subscription.note_access();
+        subscription.note_erasures();
+        subscription.follow_lanes();
+        subscription.last = LastValues::begin(&mut subscription.position, now);
         Ok(subscription)
     }
 
@@ -149,7 +167,8 @@ impl SubscriberState {
         ) {
             Some(mut rights) => {
                 self.rights.broker_access.into_iter().for_each(|broker_access| rights.confine(broker_access));
-                self.rights = rights;
+                rights.partitions.narrow(&self.filters);
+                (self.rights, self.are_lanes_stale) = (rights, true);
             }
             None => self.is_revoked = true,
         }
@@ -158,6 +177,8 @@ impl SubscriberState {
         }
         self.position.correct_start(snapshot.issued_at, self.latest_tick_at);
         self.note_access();
+        self.note_erasures();
+        self.follow_lanes();
         if self.awaiting_authority().any(|held| held.is_reported) {
             self.resumed_at = self.ticked_at;
         }
@@ -168,7 +189,59 @@ impl SubscriberState {
     }
 
     pub fn set_filters(&mut self, filters: Vec<Filter>) {
-        self.filters = filters;
+        (self.filters, self.are_lanes_stale) = (filters, true);
+        self.follow_lanes();
+    }
+
+    /// Brings the position and the routes into line with the lanes that are to be read, once no batch is being handed out.
+    pub(super) fn follow_lanes(&mut self) {
+        if self.draining.is_some() || !std::mem::take(&mut self.are_lanes_stale) {
+            return;
+        }
+        self.rights.partitions.narrow(&self.filters);
+        let (rights, narrowed) = (&self.rights, self.rights.partitions.narrowed());
+        let earlier = std::mem::replace(&mut self.position.narrowed, narrowed);
+        if earlier != self.position.narrowed {
+            for known in self.position.publishers.values_mut() {
+                for (at, place) in known.lanes.iter_mut().filter_map(|(run, place)| Some((known.runs.get(run)?, place)))
+                {
+                    let (wanted, before) = (rights.partitions.lanes_of(&at.interval), place.lanes.len());
+                    let was_whole =
+                        |lane: &Lane| !earlier.iter().any(|old| (old.view, old.granted) == (lane.view, lane.granted));
+                    let is_new =
+                        |lane: &Lane| !(earlier.contains(lane) || (lane.path == lane.granted && was_whole(lane)));
+                    place.lanes.retain(|one| {
+                        one.lane.0 != at.interval.view || wanted.iter().any(|lane| lane.path == one.lane.1)
+                    });
+                    if wanted.iter().any(is_new) || place.lanes.len() < before {
+                        place.owed_since = place.owed_since.max(at.sealed_at + Duration::from_nanos(1));
+                    }
+                }
+            }
+            // Relays have passed over what only other filters want, so they must go back to each run's last batch.
+            (!earlier.is_empty()).then(|| self.position.bookmarks.clear());
+        }
+        let asked = rights.partitions.to_ask_for(rights.all_intervals());
+        if std::mem::replace(&mut self.asked, asked) != self.asked {
+            let open = self.readers.all.values_mut().filter(|reader| reader.state != RouteState::Closed);
+            self.changes.extend(open.flat_map(RouteReader::reopen));
+        }
+    }
+
+    /// Gives a notice of each erasure that has come since the subscription began.
+    fn note_erasures(&mut self) {
+        let policy = self.rights.stream.policy;
+        let told = self.position.erasures_told.filter(|_| self.rights.partitions.fields().is_some());
+        Vec::from_iter(self.rights.partitions.erasures_after(told.unwrap_or(u64::MAX)))
+            .into_iter()
+            .for_each(|order| self.tell_of_erasure(order));
+        self.position.erasures_told = self.rights.partitions.fields().map(|_| policy.max(told.unwrap_or(0)));
+    }
+
+    pub(super) fn tell_of_erasure(&mut self, order: ErasureId) {
+        if self.erasures_told.insert(order) {
+            self.notices.extend(self.rights.partitions.notice_of(order));
+        }
     }
 
     /// Fails if the member may not read at this time.
@@ -188,16 +261,27 @@ impl SubscriberState {
 
     /// Where to resume so as to get exactly the events and notices that `poll` has not yet returned.
     pub fn position(&self) -> Position {
+        let unreported = self.notices.iter().cloned().map(StoredNotice).collect();
+        let position = self.last.as_ref().map_or_else(|| self.read_position(), |last| last.start.clone());
+        Position { unreported, erasures_told: self.position.erasures_told, ..position }
+    }
+
+    /// How far the stream has been read.
+    pub(super) fn read_position(&self) -> Position {
         let mut position = self.position.clone();
-        position.unreported = self.notices.iter().cloned().map(StoredNotice).collect();
         if let Some((admitted, ..)) = &self.draining {
             position.set_run(admitted.header.signer_id(), admitted.header.run, admitted.before);
+            position.set_lanes(admitted.header.signer_id(), admitted.header.run, admitted.lanes_so_far());
         }
         position
     }
 
     /// Whether all that was stored when the routes last connected has been passed in.
     pub fn is_caught_up(&self, now: Time) -> bool {
+        self.last.is_none() && self.has_read_backlog(now)
+    }
+
+    pub(super) fn has_read_backlog(&self, now: Time) -> bool {
         let has_all = |reader: &RouteReader| {
             reader.state == RouteState::CaughtUp || (!self.follows && reader.state == RouteState::Closed)
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use sealbus_crypto::batch::MAX_BATCH_BYTES;
-use sealbus_model::{FixedBytes, NodeId, Rate, RunId, StreamId, Time};
+use sealbus_model::{FixedBytes, NodeId, Rate, RunId, StreamId, TagPath, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::BadMessage;
@@ -18,7 +18,7 @@ pub const ALPN: &[u8] = b"sealbus/2";
 /// How often a run signs a batch of marks, to show that it is alive and how far each view has come.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 pub const MAX_FRAME_BYTES: usize = MAX_BATCH_BYTES + 32;
-pub const MAX_REQUEST_BYTES: usize = 128 << 10;
+pub const MAX_REQUEST_BYTES: usize = 256 << 10;
 
 /// The first frame from the end that dialled.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,6 +89,17 @@ pub struct SubscribeRequest {
     /// who that is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub label: Option<u64>,
+    /// In a partitioned stream, the lanes that a member reads. Where it names none, it is sent all that it is granted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lanes: Vec<Lane>,
+}
+
+/// A lane that a subscriber reads: a prefix that it is granted, or one below that which its own filter names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Lane {
+    pub view: ViewId,
+    pub granted: TagPath,
+    pub path: TagPath,
 }
 
 impl SubscribeRequest {
@@ -106,6 +117,7 @@ impl SubscribeRequest {
             finished,
             demand: None,
             label: None,
+            lanes: Vec::new(),
         }
     }
 
@@ -193,6 +205,8 @@ pub enum Signal {
     Acknowledged {
         batch: u64,
     },
+    /// The relay cannot fill in the run's heartbeats, and asks for the whole of its table.
+    LacksTable,
     /// All that was stored when the subscription began has been sent.
     CaughtUp,
     /// Part of the log expired before this subscriber read it, and nothing signed is left to show what it held.

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use sealbus_model::{RunId, Time};
 use serde::{Deserialize, Serialize};
 
-/// A report that events are missing, or may be. No notice holds event content.
+/// A report that events are missing, or may be. No notice holds event content, but for the values of an erasure,
+/// which its text leaves out.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Notice {
@@ -93,6 +94,12 @@ pub enum Notice {
     /// The next batch needs a key, a policy or a module that has not come from the authority. Delivery waits for it.
     #[non_exhaustive]
     AwaitingAuthority {},
+    /// The stream's owner has erased all events under these values. A reader that keeps copies should delete its own.
+    #[non_exhaustive]
+    Erased {
+        /// The stream's leading partition fields, each with its value as this member sees it.
+        values: Vec<(String, String)>,
+    },
 }
 
 /// The reason why a batch or an event was not accepted.
@@ -143,6 +150,7 @@ impl Notice {
             Self::Rejected { .. }
             | Self::PathFaulty { .. }
             | Self::AccessInterrupted {}
+            | Self::Erased { .. }
             | Self::AwaitingAuthority {} => None,
         }
     }
@@ -156,6 +164,7 @@ impl Notice {
                 | Self::Backdated { .. }
                 | Self::AwaitingAuthority { .. }
                 | Self::PathFaulty { .. }
+                | Self::Erased { .. }
         )
     }
 }
@@ -210,6 +219,10 @@ impl fmt::Display for Notice {
             Self::AwaitingAuthority {} => {
                 f.write_str("cannot open the next batch yet: waiting for keys or a module from the authority")
             }
+            Self::Erased { values } => {
+                let fields = Vec::from_iter(values.iter().map(|(field, _)| field.as_str()));
+                write!(f, "erased: the stream's owner has erased the events of one {}", fields.join(" and "))
+            }
         }
     }
 }
@@ -262,6 +275,9 @@ pub(super) enum NoticeDef {
     },
     AccessInterrupted {},
     AwaitingAuthority {},
+    Erased {
+        values: Vec<(String, String)>,
+    },
 }
 
 /// The serialised form of [`Fault`].

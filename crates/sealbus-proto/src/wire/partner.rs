@@ -242,6 +242,8 @@ pub enum ReportContent {
     },
     /// The reporting relay's log has closed, and these relays have all of it.
     Moved { to: BTreeSet<NodeId> },
+    /// How far the reporting relay has come with the stream's erasures.
+    Erased(super::management::Erased),
 }
 
 /// The modules, trust and limits that a parent authority passes down to a child.

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use sealbus_crypto::Digest;
-use sealbus_model::{NodeId, RunId, SignerId, Time};
+use sealbus_model::{NodeId, RunId, SignerId, Tag, TagPath, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
-use super::data::Bookmark;
+use super::data::{Bookmark, Lane};
 use super::notice::StoredNotice;
 use super::snapshot::AccessInterval;
 use super::stored::Stored;
@@ -38,6 +38,46 @@ pub struct Position {
     /// Notices about events before this position, which the application has yet to be given.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) unreported: Vec<StoredNotice>,
+    /// The erasures up to this policy version came before the subscription, or a notice has named them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) erasures_told: Option<u64>,
+    /// The lanes to which the subscriber's own filters last narrowed it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) narrowed: Vec<Lane>,
+    /// For a start from the last values that has yet to deliver them all: those that it has, by their partitions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) last_values: Option<BTreeMap<Tag, EventOrder>>,
+}
+
+/// What decides which of two events is the newer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct EventOrder {
+    pub(crate) signer: SignerId,
+    /// The numbers of its run and its batch, and its own.
+    pub(crate) numbers: (u64, u64, u64),
+    pub(crate) sealed_at: Time,
+}
+
+/// A subscriber's place in the lanes of one partitioned run.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RunLanes {
+    /// Those that it has seen, in order.
+    pub(crate) lanes: Vec<LanePosition>,
+    /// Of any other, it is owed what was sealed from this time on.
+    pub(crate) owed_since: Time,
+}
+
+/// A subscriber's place in one lane.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LanePosition {
+    pub(crate) lane: (ViewId, TagPath),
+    pub(crate) next: u64,
+    /// The hash that its next chunk must state as its `prior`.
+    pub(crate) link: Digest,
+    /// Whether it has been proved since the run last counted as heard.
+    pub(crate) is_proved: bool,
+    /// Whether it has been proved at the end of the run, or of the subscriber's access to it.
+    pub(crate) is_closed: bool,
 }
 
 /// The way in which a subscription's start was chosen.
@@ -71,6 +111,8 @@ pub(crate) struct InitialAccess {
 pub(crate) struct PublisherPosition {
     /// The runs that have not ended, and those without a number.
     pub(crate) runs: BTreeMap<RunId, RunPosition>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) lanes: BTreeMap<RunId, RunLanes>,
     #[serde(default)]
     pub(crate) history: RunHistory,
     /// Runs sealed up to here have been forgotten, so an unknown run that old is a replay.
@@ -157,6 +199,9 @@ pub(crate) struct RunPosition {
     /// When the last batch came, by the subscriber's clock. One from a backlog counts from its sealing.
     #[serde(default)]
     pub(crate) heard_at: Option<Time>,
+    /// When the first heartbeat since then came that its relay could not fill in, if one has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) excused_at: Option<Time>,
     /// The run's number, or zero if it has none.
     #[serde(default)]
     pub(crate) serial: u64,

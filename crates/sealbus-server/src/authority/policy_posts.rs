@@ -66,7 +66,7 @@ pub(super) async fn post_policies(
     let offer = |(publisher, sealed)| {
         (publisher, PolicyOffer { sealed: Some(sealed), head: state.head().clone(), ..PolicyOffer::default() })
     };
-    let offers: Vec<_> = state.sealed_policies(stream, |_| true).into_iter().map(offer).collect();
+    let offers: Vec<_> = state.sealed_policies(stream).into_iter().map(offer).collect();
     let count = offers.len() as u32;
     CarrierSession::new(id, via.into(), Arc::default()).post_policies(offers).await?;
     Ok(count)

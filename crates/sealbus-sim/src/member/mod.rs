@@ -26,6 +26,7 @@ use crate::agent::{Agent, Home};
 use crate::authority::Authority;
 use crate::disk::MemoryDisk;
 use crate::network::Environment;
+use crate::prefix_keys::HeldSecret;
 use crate::run_record::RunRecord;
 
 /// A simulated member, which can publish and subscribe, and records what it sent and received.
@@ -46,6 +47,10 @@ pub(crate) struct Member {
     pub(crate) dies_before_notice: bool,
     /// Every view key that it has ever been given, by view and version.
     pub(crate) keys: BTreeMap<(ViewId, u32), HeldKey>,
+    /// The same for a partitioned stream, with the keys that it has had as a publisher.
+    pub(crate) prefix_keys: Vec<HeldSecret>,
+    /// The number of lanes at which its runs are full.
+    pub(crate) max_lanes: usize,
     /// Its public keys, each derived once, since that runs ML-DSA key generation.
     public_keys: RefCell<Vec<(PairKey, PublicKeys)>>,
     stream: StreamId,
@@ -81,6 +86,8 @@ impl Member {
             ended_nodes: Vec::new(),
             dies_before_notice,
             keys,
+            prefix_keys: Vec::new(),
+            max_lanes: usize::MAX,
             public_keys,
             stream,
             publisher,
@@ -103,7 +110,8 @@ impl Member {
             if self.agent.is_behind_recovery() {
                 return Ok(false);
             }
-            let publisher = Publisher::begin(&self.agent, self.stream, snapshot, env)?;
+            let mut publisher = Publisher::begin(&self.agent, self.stream, snapshot, env)?;
+            publisher.machine.set_max_lanes(self.max_lanes);
             self.runs.push(RunRecord::new(publisher.machine.report().run));
             self.publisher = Some(publisher);
         }
@@ -220,6 +228,9 @@ impl Member {
             self.subscriber.iter_mut().for_each(|subscriber| subscriber.update(&snapshot, is_answer));
             let keys = snapshot.config.streams.iter().flat_map(|access| &access.read).flat_map(|read| &read.keys);
             self.keys.extend(keys.filter(|held| held.key.is_some()).map(|key| ((key.view, key.version), key.clone())));
+            for secret in HeldSecret::all_in(&snapshot) {
+                (!self.prefix_keys.contains(&secret)).then(|| self.prefix_keys.push(secret));
+            }
         }
         self.resume(env);
         self.step_spool(env);
@@ -255,7 +266,7 @@ impl Member {
         let Some(setting) = &self.spool_setting else { return };
         self.spooled = self.spooled.take().or_else(|| Spooled::open(setting, &self.agent, self.stream, env));
         let (Some(spooled), now) = (&mut self.spooled, self.agent.now(env)) else { return };
-        spooled.write(now, env);
+        spooled.write(self.agent.snapshot().and_then(|own| own.stream(self.stream)?.publish.as_ref()), now, env);
         self.publisher.take_if(|publisher| !spooled.feed(publisher, now));
         if self.publisher.is_none()
             && spooled.settle(&self.agent, self.stream, env)

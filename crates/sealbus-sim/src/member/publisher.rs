@@ -77,6 +77,7 @@ impl Publisher {
 
     pub(super) fn publish(&mut self, event: &Event, record: &mut RunRecord, now: Time) -> Result<bool, PublishError> {
         self.machine.check(now).map_err(PublishError::Expired)?;
+        self.is_ending |= self.machine.is_table_full();
         if self.recorded == RunStage::Starting || self.is_ending || !self.machine.is_ready(now) {
             return Ok(false);
         }
@@ -156,6 +157,7 @@ impl Publisher {
                 RelayFrame::Signal(Signal::Acknowledged { batch }) => {
                     self.machine.handle_acknowledgement(relay, batch, now)
                 }
+                RelayFrame::Signal(Signal::LacksTable) => self.machine.handle_table_wanted(),
                 RelayFrame::Signal(Signal::Refused(_)) => return None,
                 RelayFrame::Policy(offer) => {
                     messages.extend(self.handle_offer(relay, *offer, agent, now)?);

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 
 use sealbus_crypto::stack::Modules;
 use sealbus_model::{NodeId, RunId, StreamId, Time};
-use sealbus_proto::publish::{PublisherKeys, events_proved};
+use sealbus_proto::publish::{PublishError, PublisherKeys, events_proved};
 use sealbus_proto::spool::{Entry, Spool, SpoolWrite};
 use sealbus_proto::wire::data::{Intent, RelayFrame, Signal};
 use sealbus_proto::wire::management::RunStage;
-use sealbus_proto::wire::snapshot::Path;
+use sealbus_proto::wire::snapshot::{Path, PublishRights};
 
 use super::publisher::Publisher;
 use crate::agent::Agent;
@@ -49,10 +49,13 @@ impl Spooled {
     }
 
     /// Does the work for the disk.
-    pub(super) fn write(&mut self, now: Time, env: &mut Environment) {
+    pub(super) fn write(&mut self, rights: Option<&PublishRights>, now: Time, env: &mut Environment) {
         if let Some((_, job)) = self.writing.take_if(|(done_at, _)| *done_at <= env.now) {
             // An error comes from a full disk, and the write is tried again.
             let _ = self.machine.handle_written(job.run());
+        }
+        if let Some(job) = rights.and_then(|rights| self.machine.poll_erase(rights)) {
+            let _ = self.machine.handle_erased(job.run());
         }
         if let Some(mut job) = self.machine.poll_write(now) {
             job.append();
@@ -119,7 +122,11 @@ impl Spooled {
             self.entries.pop_front_if(|entry| if is_event(entry) { run.is_ready(now) } else { run.may_skip(now) })
         {
             match entry {
-                Entry::Event(event) => run.publish(event, now).expect("the grant covers every event"),
+                Entry::Event(event) => match run.publish(event, now) {
+                    Err(PublishError::Erased) => run.skip_erased(1, now),
+                    published => published.expect("the grant covers every event"),
+                },
+                Entry::Erased => run.skip_erased(1, now),
                 Entry::Dropped(count) => run.skip(Some(count), now),
                 Entry::Interrupted => run.skip(None, now),
             }

@@ -201,8 +201,9 @@ impl Publisher {
         env: &Environment,
     ) -> Result<Vec<RelayFrame>, RelayError> {
         let mut frames = Vec::new();
-        if machine.policy() != self.offered && env.now >= *self.offer_at.get_or_insert(env.now + OFFER_DELAY) {
-            (self.offered, self.offer_at) = (machine.policy(), None);
+        let policy = machine.policy_for(socket.peer);
+        if policy != self.offered && env.now >= *self.offer_at.get_or_insert(env.now + OFFER_DELAY) {
+            (self.offered, self.offer_at) = (policy, None);
             frames.push(RelayFrame::Policy(machine.offer_for(socket.peer, now)?.into()));
         }
         let mut taken = 0;
@@ -221,6 +222,7 @@ impl Publisher {
             }
             break;
         }
+        frames.extend(self.ingress.poll_lacks_table().then_some(RelayFrame::Signal(Signal::LacksTable)));
         let acknowledged = machine.poll_acknowledgement(&mut self.ingress)?;
         frames.extend(acknowledged.map(|batch| RelayFrame::Signal(Signal::Acknowledged { batch })));
         Ok(frames)

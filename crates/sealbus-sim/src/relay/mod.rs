@@ -181,7 +181,9 @@ impl Relay {
         match snapshot.config.carried.first() {
             Some(same) if self.assignment.as_ref() == Some(same) && same.cutoff_requests.is_empty() => {}
             Some(assignment) => {
+                let erased_before = machine.latest_erasure();
                 machine.update(assignment, snapshot);
+                (machine.latest_erasure() != erased_before).then(|| self.mirrors.clear());
                 self.reports.extend(machine.poll_cutoffs(now).into_iter().flat_map(CutoffJob::run));
                 self.repairer.wake();
             }

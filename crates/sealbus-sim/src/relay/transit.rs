@@ -44,6 +44,10 @@ struct Follower {
 }
 
 impl Mirrors {
+    pub(super) fn clear(&mut self) {
+        self.0.values().for_each(|mirror| mirror.borrow_mut().machine.clear());
+    }
+
     /// Takes what has come from upstream, and drops the mirrors that have failed or have no follower.
     pub(super) fn fill(&mut self, blocks: bool, now: Time, env: &mut Environment) {
         self.0.retain(|_, mirror| {

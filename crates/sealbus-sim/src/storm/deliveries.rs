@@ -98,6 +98,7 @@ impl DeliveryCheck<'_> {
         let is_missing = |one: &&Published| {
             let is_due = one.is_owed && self.guarantee != Guarantee::SafetyOnly && self.span.contains(&one.reading.id);
             is_due
+                && !model.is_erased(&one.reading)
                 && !places.contains_key(&one.reading.id)
                 && model.projections(self.member, self.filter, one).iter().all(Option::is_some)
         };

@@ -23,6 +23,7 @@ pub fn run(seed: u64) -> Result<StormReport, String> {
     let storm = match seed % 50 {
         0 => meshed::run,
         1..10 => brokered::run,
+        22..30 | 45..50 => relayed::run_partitioned,
         30..40 => lasting::run,
         _ => relayed::run,
     };

@@ -15,6 +15,8 @@ const MARKER: &str = "in the clear";
 const FIELDS: [&str; 5] = ["id", "kv", "site", "at", "note"];
 const SITES: [&[&str]; 5] = [&["north"], &["south"], &["north"], &["north", "south"], &["north", "north"]];
 pub(super) const KV: Range<u8> = 0..4;
+pub(super) const PARTITION_BY: &str = "kv,unit";
+const UNITS: Range<u8> = 0..3;
 /// The hours, in UTC, in which readings fall. All are of one day.
 const HOURS: Range<u8> = 6..10;
 
@@ -26,6 +28,8 @@ const ALL: FieldMask = [true; 6];
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct ModelFilter {
     pub(super) kv: Option<Range<u8>>,
+    /// In a partitioned stream, where `kv` is written as a list: the units, which are tested only if that is.
+    units: Option<Range<u8>>,
     /// A site, and whether the reading must have it or must not.
     site: Option<(&'static str, bool)>,
     from_hour: Option<u8>,
@@ -44,6 +48,8 @@ pub(super) struct Reading {
     pub(super) id: usize,
     pub(super) kv: u8,
     is_kv_text: bool,
+    /// Only in a partitioned stream. It is shown whenever `kv` is.
+    pub(super) unit: Option<u8>,
     /// One site, or several, which are written as an array.
     sites: &'static [&'static str],
     hour: u8,
@@ -75,6 +81,10 @@ pub(super) struct Model {
     /// The authority's present policy version.
     policy: u64,
     falls: Vec<Fall>,
+    /// Whether the stream is partitioned by [`PARTITION_BY`].
+    pub(super) is_partitioned: bool,
+    /// The filters of the erasures that have been ordered.
+    pub(super) erased: Vec<ModelFilter>,
 }
 
 /// A fall of the policy version, which a hasty recovery can cause.
@@ -95,19 +105,47 @@ impl ModelFilter {
             kv: (rng.u8(..3) == 0).then(|| low..rng.u8(low..KV.end) + 1),
             site: (rng.u8(..3) == 0).then(|| (pick(rng, &["north", "south"]), rng.bool())),
             from_hour: (rng.u8(..4) == 0).then(|| rng.u8(HOURS)),
+            units: None,
         }
     }
 
+    /// A random filter that most often names prefixes, and nothing else.
+    pub(super) fn of_random_prefixes(rng: &mut Rng) -> Self {
+        let (low, unit) = (rng.u8(KV), rng.u8(UNITS));
+        let kv = (rng.u8(..5) > 0).then(|| low..(low + rng.u8(1..3)).min(KV.end));
+        let units = if kv.is_some() && rng.bool() { unit..unit + 1 } else { UNITS };
+        Self { kv, units: Some(units), ..if rng.u8(..3) == 0 { Self::random(rng) } else { Self::default() } }
+    }
+
+    /// The filter for some values of `kv`, and within those for one unit or all.
+    pub(super) fn of_prefixes(kv: Range<u8>, unit: Option<u8>) -> Self {
+        Self { kv: Some(kv), units: Some(unit.map_or(UNITS, |unit| unit..unit + 1)), ..Self::default() }
+    }
+
+    pub(super) fn passes(&self, reading: &Reading) -> bool {
+        self.admit(reading, ALL)
+    }
+
+    /// The one unit that it asks for, if it does.
+    fn unit(&self) -> Option<u8> {
+        self.units.as_ref().filter(|units| **units != UNITS).map(|units| units.start)
+    }
+
     pub(super) fn text(&self) -> String {
-        let kv = self.kv.as_ref().map(|kv| format!("kv >= {} AND kv < {}", kv.start, kv.end));
+        let kv = self.kv.clone().map(|kv| match self.units {
+            None => format!("kv >= {} AND kv < {}", kv.start, kv.end),
+            Some(_) => format!("kv IN ({})", Vec::from_iter(kv.map(|value| value.to_string())).join(", ")),
+        });
+        let kv = kv.into_iter().chain(self.unit().map(|unit| format!("unit = {unit}")));
         let site = self.site.map(|(site, has)| format!("site {} '{site}'", if has { "=" } else { "NOT LIKE" }));
         let hour = self.from_hour.map(|hour| format!("at >= '2024-03-01T{hour:02}:00:00Z'"));
-        kv.into_iter().chain(site).chain(hour).collect::<Vec<_>>().join(" AND ")
+        kv.chain(site).chain(hour).collect::<Vec<_>>().join(" AND ")
     }
 
     /// Whether a reading passes. A test of a field that is not shown fails.
     fn admit(&self, reading: &Reading, [_, shows_kv, shows_site, shows_hour, ..]: FieldMask) -> bool {
         self.kv.as_ref().is_none_or(|kv| shows_kv && kv.contains(&reading.kv))
+            && self.unit().is_none_or(|unit| reading.unit == Some(unit))
             && self.site.is_none_or(|(site, has)| shows_site && reading.sites.contains(&site) == has)
             && self.from_hour.is_none_or(|hour| shows_hour && reading.hour >= hour)
     }
@@ -117,6 +155,7 @@ impl ModelFilter {
         let has_range =
             |own: &Range<u8>| other.kv.as_ref().is_some_and(|kv| own.start <= kv.start && kv.end <= own.end);
         self.kv.as_ref().is_none_or(has_range)
+            && self.unit().is_none_or(|unit| other.unit() == Some(unit))
             && self.site.is_none_or(|site| other.site == Some(site))
             && self.from_hour <= other.from_hour
     }
@@ -140,6 +179,12 @@ impl ModelGrant {
         Self { filter: ModelFilter::random(rng), shown }
     }
 
+    /// A random grant on a partitioned stream. There are few field lists, so that readers share views.
+    pub(super) fn of_random_prefixes(rng: &mut Rng) -> Self {
+        let shown = if rng.u8(..3) > 0 { ALL } else { [true, true, rng.bool(), false, true, false] };
+        Self { filter: ModelFilter::of_random_prefixes(rng), shown }
+    }
+
     /// A random grant that a mesh indexed on `kv` can express.
     pub(super) fn indexable(rng: &mut Rng) -> Self {
         let mut grant = Self::random(rng);
@@ -149,7 +194,9 @@ impl ModelGrant {
 
     pub(super) fn scope(&self) -> Scope {
         let listed = FIELDS.iter().zip(self.shown).filter(|(_, is_shown)| *is_shown && self.shown != ALL);
-        crate::scope(&self.filter.text(), &listed.map(|(name, _)| *name).collect::<Vec<_>>().join(","))
+        let names =
+            listed.map(|(name, _)| if *name == "kv" && self.filter.units.is_some() { PARTITION_BY } else { *name });
+        crate::scope(&self.filter.text(), &names.collect::<Vec<_>>().join(","))
     }
 
     fn includes(&self, other: &Self) -> bool {
@@ -172,9 +219,10 @@ impl Reading {
     }
 
     fn json(&self, shown: FieldMask) -> String {
+        let unit = self.unit.map(|unit| format!(",\"unit\":{unit}")).unwrap_or_default();
         let values = [
             self.id.to_string(),
-            if self.is_kv_text { format!("\"{}\"", self.kv) } else { self.kv.to_string() },
+            if self.is_kv_text { format!("\"{}\"{unit}", self.kv) } else { format!("{}{unit}", self.kv) },
             if let [site] = self.sites { format!("{site:?}") } else { format!("{:?}", self.sites).replace(' ', "") },
             format!("\"2024-03-01T{:02}:30:00{:+03}:00\"", self.hour as i8 + self.offset, self.offset),
             format!("{MARKER:?}"),
@@ -196,9 +244,26 @@ impl Reading {
 }
 
 impl Model {
+    pub(super) fn new(is_partitioned: bool) -> Self {
+        Self { is_partitioned, ..Self::default() }
+    }
+
     pub(super) fn next_reading(&self, rng: &mut Rng) -> Reading {
         let (kv, is_kv_text, sites) = (rng.u8(KV), rng.u8(..4) == 0, pick(rng, &SITES));
-        Reading { id: self.published.len(), kv, is_kv_text, sites, hour: rng.u8(HOURS), offset: rng.i8(-5..6) }
+        let unit = self.is_partitioned.then(|| rng.u8(UNITS));
+        Reading { id: self.published.len(), kv, is_kv_text, unit, sites, hour: rng.u8(HOURS), offset: rng.i8(-5..6) }
+    }
+
+    pub(super) fn random_grant(&self, rng: &mut Rng) -> ModelGrant {
+        if self.is_partitioned { ModelGrant::of_random_prefixes(rng) } else { ModelGrant::random(rng) }
+    }
+
+    pub(super) fn random_filter(&self, rng: &mut Rng) -> ModelFilter {
+        if self.is_partitioned && rng.bool() { ModelFilter::of_random_prefixes(rng) } else { ModelFilter::random(rng) }
+    }
+
+    pub(super) fn is_erased(&self, reading: &Reading) -> bool {
+        self.erased.iter().any(|filter| filter.passes(reading))
     }
 
     /// Records a reading that the last of these runs has just accepted.

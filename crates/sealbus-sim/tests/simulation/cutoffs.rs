@@ -39,7 +39,7 @@ fn one_relay_cannot_disown_what_another_stored() {
     let (mut world, second) = revoked_at_two_relays();
     let header = *world.relayed()[0].header();
     let (run, closed_policy) = (header.run, world.state().stream(header.stream).unwrap().policy);
-    let ends = vec![RunEnd { run, last_batch: u64::MAX, policy: 0, views: Vec::new() }];
+    let ends = vec![RunEnd { tail: None, run, last_batch: u64::MAX, policy: 0, views: Vec::new() }];
     let content = ReportContent::Ends { publisher: header.signer, closed_policy, ends };
     world.observe(&Observation::StreamReport(StreamReport { reporter: second, stream: header.stream, content }));
     world.settle();

@@ -37,6 +37,8 @@ fn the_promises_hold_in_every_storm() {
     println!("{} events were delivered and {} reported missing, under {:?}", all.delivered, all.missing, all.kinds);
     let kinds = [
         "relay mode",
+        "partitions",
+        "erasure",
         "broker mode",
         "mesh mode",
         "power cut",

@@ -5,6 +5,7 @@ mod mesh;
 mod progress;
 mod relayed;
 mod spooled;
+mod successive;
 mod summary;
 
 use std::fmt;
@@ -14,12 +15,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use futures_core::future::BoxFuture;
 use mesh::MeshPublisher;
 use progress::{RunProgress, RunTally};
-use relayed::RelayPublisher;
 use sealbus_model::{Event, Rate, RunId, ViewId};
 use sealbus_node::Meter;
 use sealbus_proto::publish::ViewCount;
 use serde::Serialize;
 use spooled::SpoolPublisher;
+use successive::SuccessiveRuns;
 
 use crate::error::{Detail, Error};
 use crate::handle::StreamHandle;
@@ -88,7 +89,7 @@ struct Run {
 
 /// The driver of a run, which depends on the stream's mode. A broker or a carrier is published to as a relay is.
 enum PublisherMode {
-    Relay(RelayPublisher),
+    Relay(Box<SuccessiveRuns>),
     Spool(SpoolPublisher),
     Mesh(MeshPublisher),
 }
@@ -106,7 +107,7 @@ impl Publisher {
                         handle.usage.stream
                     )));
                 }
-                (false, None) => PublisherMode::Relay(RelayPublisher::start(handle.clone()).await?),
+                (false, None) => PublisherMode::Relay(SuccessiveRuns::start(handle.clone()).await?.into()),
                 (false, Some(bytes)) => PublisherMode::Spool(SpoolPublisher::start(handle.clone(), bytes).await?),
             };
             let run = Arc::new(Run { mode, meter: handle.agent.meter(handle.stream), handle });
@@ -228,9 +229,16 @@ impl Publisher {
         self.progress().rate
     }
 
-    /// The random id of this run. With a spool it is the latest run's, and zero before the first.
+    /// The random id of this run. With a spool it is the latest run's, and zero before the first. In a partitioned stream
+    /// a run that has very many partitions is finished, and another takes its place.
     pub fn run(&self) -> RunId {
         self.progress().run
+    }
+
+    /// How many of its events were in runs before [`Publisher::run`], unless it has a spool. It is no part of the stable API.
+    #[doc(hidden)]
+    pub fn internal_earlier_events(&self) -> u64 {
+        if let PublisherMode::Relay(relay) = &self.run.mode { relay.earlier_events() } else { 0 }
     }
 
     /// How many of its events are safe in its spool, if it has one. It is no part of the stable API.

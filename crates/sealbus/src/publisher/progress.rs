@@ -1,5 +1,7 @@
 //! What a run reports in every mode: its progress, its totals, and why it refused an event.
 
+use std::collections::BTreeMap;
+
 use sealbus_model::{Rate, RunId, View};
 use sealbus_proto::publish::{PublishError, ViewCount};
 
@@ -26,6 +28,16 @@ pub(super) struct RunTally {
     pub(super) spooled: u64,
 }
 
+/// The counts of each view over two sets of runs.
+pub(super) fn add_counts(earlier: &[ViewCount], later: Vec<ViewCount>) -> Vec<ViewCount> {
+    let mut all = BTreeMap::from_iter(earlier.iter().map(|view| (view.id, view.clone())));
+    for view in later {
+        let (events, withheld) = all.get(&view.id).map_or((0, 0), |known| (known.events, known.withheld));
+        all.insert(view.id, ViewCount { events: events + view.events, withheld: withheld + view.withheld, ..view });
+    }
+    all.into_values().collect()
+}
+
 /// The error for an event that the state machine refused. `allowed` gives what the member's grants cover.
 pub(super) fn publish_error(error: PublishError, handle: &StreamHandle, allowed: impl FnOnce() -> View) -> Error {
     let usage = &handle.usage;
@@ -39,6 +51,9 @@ pub(super) fn publish_error(error: PublishError, handle: &StreamHandle, allowed:
         PublishError::SharesNeedBroker => {
             usage.invalid(format!("only a broker can apply an event's shares, and {stream} is not in broker mode"))
         }
+        PublishError::NoPartition(unusable) => usage.invalid(format!("the event has no partition: {unusable}")),
+        PublishError::Erased => usage.invalid(format!("the event's partition has been erased from {stream}, for good")),
+        PublishError::TableFull => usage.finished(),
         PublishError::OutsideIndex(outside) => usage.invalid(outside.to_string()),
         PublishError::OutsideGrant => Error::OutsideGrant { member, stream, allowed: allowed().to_string() },
     }

@@ -17,6 +17,9 @@ pub enum StartAt {
     Beginning,
     /// With the first event published at or after this time.
     Time(Time),
+    /// With the newest retained event of each partition, and then as [`StartAt::Now`] does. A stream without
+    /// partitions has one such event. It is not for a stream in broker mode.
+    Last,
 }
 
 /// The choice of which events a subscription gets, and by what routes.

@@ -1,5 +1,7 @@
 //! Where a subscription begins, and the file in which a durable one keeps its position.
 
+use std::time::Duration;
+
 use sealbus_model::{Time, check_label};
 use sealbus_net::blocking;
 use sealbus_net::files::Lock;
@@ -18,7 +20,8 @@ pub(super) struct PositionStore {
     /// The name of the position's file, and its lock. `None` if the subscription is not durable.
     file: Option<(String, Lock)>,
     start: StartAt,
-    has_log: bool,
+    /// Zero if the stream has no log.
+    retention: Duration,
     stream: String,
     /// Whether `load` found a saved position.
     pub(super) is_resumed: bool,
@@ -42,8 +45,14 @@ impl PositionStore {
             };
             home.try_lock(&file).map_err(Error::from_home)?.ok_or_else(in_use).map(|lock| (file, lock))
         };
-        let (file, has_log) = (options.durable.as_deref().map(claim).transpose()?, !facts.retention.time.is_zero());
-        Ok(Self { home, file, start: options.start, has_log, stream: handle.usage.stream.clone(), is_resumed: false })
+        if options.start == StartAt::Last && facts.broker.is_some() {
+            let stream = &handle.usage.stream;
+            return Err(handle
+                .usage
+                .invalid(format!("{stream} is in broker mode, which has no last values; start from a time")));
+        }
+        let (file, retention) = (options.durable.as_deref().map(claim).transpose()?, facts.retention.time);
+        Ok(Self { home, file, start: options.start, retention, stream: handle.usage.stream.clone(), is_resumed: false })
     }
 
     /// Returns the saved position, or else what `fresh` makes of the start that was asked for.
@@ -51,13 +60,15 @@ impl PositionStore {
         let saved =
             self.file.as_ref().map(|(file, _)| self.home.read(file)).transpose().map_err(Error::from_home)?.flatten();
         self.is_resumed = saved.is_some();
-        if !self.is_resumed && !self.has_log && self.start != StartAt::Now {
+        let has_log = !self.retention.is_zero();
+        if !self.is_resumed && !has_log && self.start != StartAt::Now {
             tracing::warn!("{} retains nothing, so the subscription starts from now", self.stream);
         }
         Ok(saved.unwrap_or_else(|| {
             fresh(match self.start {
-                StartAt::Beginning if self.has_log => Position::from_start(),
-                StartAt::Time(time) if self.has_log => Position::from_time(time),
+                StartAt::Beginning if has_log => Position::from_start(),
+                StartAt::Last if has_log => Position::from_last(now - self.retention),
+                StartAt::Time(time) if has_log => Position::from_time(time),
                 _ => Position::from_now(now),
             })
         }))

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::federation::tables::Exclusions;
 use crate::modes::tables::Allowance;
+use crate::policy::RepeatedErasure;
 use crate::state::Record;
 
 /// The nonces of consecutive heads, by their numbers.
@@ -54,6 +55,9 @@ pub(crate) struct Narrowings {
     pub(crate) ended_grants: Vec<Range<u64>>,
     /// Each partner's present link, with its members that are excluded.
     pub(crate) partners: BTreeMap<Domain, (NodeId, BTreeMap<NodeName, Exclusions>)>,
+    /// The latest erasures.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) erased: Vec<RepeatedErasure>,
     pub(crate) banned: BTreeSet<ModuleId>,
     /// The code that brokers may still run.
     pub(crate) allowances: Vec<Allowance>,

@@ -38,11 +38,11 @@ pub(super) struct CurrentGrant {
 
 /// The grants that already covered part of what this closed interval shows.
 pub(super) fn owed_in<'a>(
-    interval: &AccessInterval,
+    held: &IntervalRecord,
     current_grants: &'a [CurrentGrant],
     stream: &Stream,
 ) -> Vec<&'a CurrentGrant> {
-    let shown = &stream.views[&interval.view].view;
+    let (shown, interval) = (stream.shown_in(held), held.interval);
     current_grants.iter().filter(|one| Some(one.since) < interval.to && shown.includes(&one.view)).collect()
 }
 
@@ -77,7 +77,7 @@ impl ReaderRecord {
     ) -> Vec<AccessInterval> {
         let mut withdrawn = Vec::new();
         for held in self.intervals.iter_mut().filter(|held| held.interval.to.is_some()) {
-            let shown = held.granted.as_ref().unwrap_or(&stream.views[&held.interval.view].view);
+            let shown = &stream.shown_in(held).clone();
             if held.withdrawal.is_none() && !limits.allow(shown, held.is_history) {
                 withdrawn.push(held.interval);
                 held.withdrawal = Some(Withdrawal {
@@ -103,22 +103,22 @@ impl ReaderRecord {
         stream: &Stream,
         stamp: PolicyStamp,
     ) {
-        let readable = self.readable();
-        for held in self.intervals.iter_mut().filter(|held| held.granted.is_none()) {
+        let readable = Vec::from_iter(self.intervals.iter().filter(|held| held.withdrawal.is_none()).cloned());
+        for held in self.intervals.iter_mut().filter(|held| !held.is_in_mesh()) {
+            let owed = owed_in(held, current_grants, stream);
             let Some(withdrawal) = &mut held.withdrawal else { continue };
-            let owed = owed_in(&held.interval, current_grants, stream);
-            let substitutes = Vec::from_iter(readable.iter().filter(|interval| interval.overlaps(&held.interval)));
-            let lacks =
-                |interval: &AccessInterval, one: &CurrentGrant| !stream.views[&interval.view].view.includes(&one.view);
+            let substitutes = Vec::from_iter(readable.iter().filter(|other| other.interval.overlaps(&held.interval)));
+            let lacks = |other: &IntervalRecord, one: &CurrentGrant| !stream.shown_in(other).includes(&one.view);
             let is_short = |one: &&&CurrentGrant| {
-                substitutes.iter().any(|interval| Some(one.since) < interval.to && lacks(interval, one))
+                substitutes.iter().any(|other| Some(one.since) < other.interval.to && lacks(other, one))
             };
             withdrawal.owed_from = owed.iter().map(|one| one.since).min();
             withdrawal.short_from = owed.iter().filter(is_short).map(|one| one.since).min();
             // A grant that is widened later takes nothing from a view that is already a substitute.
-            let mut new =
-                substitutes.iter().filter(|interval| withdrawal.policy == stamp.policy || !earlier.contains(interval));
-            withdrawal.is_partly_replaced |= new.any(|interval| current_grants.iter().any(|one| lacks(interval, one)));
+            let mut new = substitutes
+                .iter()
+                .filter(|other| withdrawal.policy == stamp.policy || !earlier.contains(&other.interval));
+            withdrawal.is_partly_replaced |= new.any(|other| current_grants.iter().any(|one| lacks(other, one)));
         }
     }
 }

@@ -6,7 +6,7 @@ use sealbus_proto::carrier::CutoffScan;
 use super::Visit;
 use super::views::Reconciler;
 use crate::policy::access::{EffectiveAccess, StreamGrants};
-use crate::policy::tables::{LostRight, PublisherRecord};
+use crate::policy::tables::{LostRight, PublisherRecord, Reach};
 use crate::state::State;
 
 impl Reconciler {
@@ -33,6 +33,16 @@ impl Reconciler {
     ) {
         let (allowed, until) = access.map(|access| (access.view, access.until)).unzip();
         publisher.until = until.flatten();
+        let split = self.stream.settings.partition_by.as_ref().zip(allowed.as_ref());
+        let prefixes = split.map(|(fields, allowed)| fields.split(allowed).prefixes).unwrap_or_default();
+        if prefixes != publisher.prefixes() {
+            publisher.reach.last_mut().map(|reach| reach.end.get_or_insert(self.stamp));
+            publisher.reach.extend((!prefixes.is_empty()).then_some(Reach {
+                prefixes,
+                from: self.stamp.policy,
+                end: None,
+            }));
+        }
         let earlier = std::mem::replace(&mut publisher.current, allowed.clone());
         if earlier.is_none() && allowed.is_some() {
             publisher.since = self.stamp.policy;

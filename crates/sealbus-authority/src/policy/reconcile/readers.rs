@@ -3,13 +3,12 @@
 use std::collections::BTreeSet;
 
 use sealbus_crypto::builtin::pairwise;
-use sealbus_model::{Action, NodeId, Principal, View, ViewId};
-use sealbus_proto::wire::snapshot::AccessInterval;
+use sealbus_model::{Action, NodeId, Principal, SplitView, View, ViewId};
 
 use super::Visit;
-use super::views::Reconciler;
+use super::views::{Reconciler, Slice};
 use crate::policy::access::StreamGrants;
-use crate::policy::tables::{IntervalRecord, ReaderRecord, ReaderTag};
+use crate::policy::tables::{ReaderRecord, ReaderTag};
 use crate::state::{Member, Records, State};
 
 impl Reconciler {
@@ -31,12 +30,18 @@ impl Reconciler {
                 let Some(left) = room.checked_sub(1) else { continue };
                 room = left;
             }
-            let mut want = |view: &View| match node.name.domain() {
-                home if home == state.domain() => self.want(&self.stream.settings.sealed_view(view)),
-                partner => self.want_for(partner, view),
+            let own_views = Vec::from_iter(access.own_views(&self.stream.settings));
+            let mut want = |granted: &View| {
+                let SplitView { view, prefixes } = self.stream.settings.split(granted);
+                let view = match node.name.domain() {
+                    home if home == state.domain() => self.want(&view),
+                    partner => self.want_for(partner, &view),
+                };
+                Some(Slice { view: view?, prefixes })
             };
-            let Some(id) = want(&access.view) else { continue };
-            let filled_views = access.filled_views().filter_map(|view| want(&view)).filter(|own| *own != id).collect();
+            let Some(slice) = want(&access.view) else { continue };
+            let filled_views =
+                own_views.iter().filter_map(want).map(|own| own.view).filter(|own| *own != slice.view).collect();
             let earlier =
                 former.get(&node.id).or_else(|| former.get(&self.sibling_to_follow(state, node, &former, &departed)?));
             let mut reader = earlier.map(|reader| ReaderRecord::clone(reader)).unwrap_or(ReaderRecord {
@@ -45,14 +50,14 @@ impl Reconciler {
                 ..ReaderRecord::default()
             });
             reader.was_pinned |= access.grants.iter().any(|grant| grant.pin.is_some());
-            self.move_reader(&mut reader, id, self.stream.settings.mesh.is_some().then(|| access.view.clone()));
-            self.reconcile_past(&mut reader, id, &access);
+            self.move_reader(&mut reader, &slice, &access.view);
+            self.reconcile_past(&mut reader, &slice, &access);
             self.stream.readers.insert(node.id, ReaderRecord { until: access.until, filled_views, ..reader });
             kept.insert(node.id);
         }
         for id in visit.ids.difference(&kept) {
             let Some(reader) = self.stream.readers.remove(id) else { continue };
-            self.stale.extend(reader.current_interval().map(|held| held.interval.view));
+            reader.current_interval().inspect(|held| self.make_stale(held.interval.view, &held.prefixes));
             if let Some(server) = &mut self.stream.key_server {
                 server.deny(*id, Action::Subscribe, reader.granted_since, self.stamp.at);
             }
@@ -79,26 +84,29 @@ impl Reconciler {
         (!has_tags).then_some(sibling)
     }
 
-    /// Closes the reader's present interval and opens one on `view`, unless it is already there.
-    fn move_reader(&mut self, reader: &mut ReaderRecord, view: ViewId, granted: Option<View>) {
+    /// Closes the reader's present interval and opens one on `slice`, unless it is already there.
+    fn move_reader(&mut self, reader: &mut ReaderRecord, slice: &Slice, granted: &View) {
+        let mut next = self.interval_on(slice, granted, self.stamp.policy, None);
+        self.stream.settings.mesh.is_some().then(|| next.granted = Some(granted.clone()));
         match reader.intervals.iter_mut().find(|held| held.interval.to.is_none()) {
-            Some(open) if open.interval.view == view && open.granted == granted => return,
+            // Other grants that come to the same prefixes need no other keys.
+            Some(open)
+                if open.interval.view == slice.view
+                    && open.prefixes == slice.prefixes
+                    && !slice.prefixes.is_empty() =>
+            {
+                return open.granted = next.granted;
+            }
+            Some(open) if open.interval.view == slice.view && open.granted == next.granted => return,
             Some(open) => {
                 (open.interval.to, open.closed_at) = (Some(self.stamp.policy), Some(self.stamp.at));
-                self.stale.insert(open.interval.view);
+                self.make_stale(open.interval.view, &open.prefixes);
             }
             None => {}
         }
-        let interval = AccessInterval { view, from: self.stamp.policy, to: None };
         // Most readers never have a second.
         reader.intervals.reserve_exact(1);
-        reader.intervals.push(IntervalRecord {
-            interval,
-            closed_at: None,
-            is_history: false,
-            granted,
-            withdrawal: None,
-        });
-        self.stale.insert(view);
+        reader.intervals.push(next);
+        self.make_stale(slice.view, &slice.prefixes);
     }
 }

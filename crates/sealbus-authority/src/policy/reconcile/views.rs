@@ -2,18 +2,31 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sealbus_crypto::{Entropy, ViewKey};
-use sealbus_model::{Domain, View, ViewId};
+use sealbus_crypto::{Entropy, ViewKey, digest};
+use sealbus_model::{Domain, Prefix, SplitView, View, ViewId};
+use sealbus_proto::wire;
+use sealbus_proto::wire::snapshot::AccessInterval;
 
 use crate::modes::tables::KeyServer;
-use crate::policy::tables::{KeyVersion, MAX_VIEWS, PolicyStamp, Stream, ViewRecord};
+use crate::policy::tables::{IntervalRecord, KeyVersion, PolicyMark, PolicyStamp, Stream, ViewRecord};
 
-/// The most views that are ever made. Revoking a broad grant can uncover many narrow ones, and is never refused. A
-/// member whose view would come past this many reads nothing until there is room.
-pub(super) const HARD_MAX_VIEWS: usize = 2 * MAX_VIEWS;
 /// The most views that one other domain can bring about, by its own grants and by the roles that it gives its members.
 /// They come after this domain's own, and do not count against `MAX_VIEWS`.
 const MAX_PARTNER_VIEWS: usize = 64;
+
+/// The most views that are ever made. Revoking a broad grant can uncover many narrow ones, and is never refused. A
+/// member whose view would come past this many reads nothing until there is room.
+pub(super) fn hard_max_views(stream: &Stream) -> usize {
+    stream.settings.max_views().saturating_mul(2)
+}
+
+/// The keys that serve some grants: those of one view, or of some of its prefixes.
+#[derive(Clone, PartialEq)]
+pub(super) struct Slice {
+    pub(super) view: ViewId,
+    /// Empty for the whole view.
+    pub(super) prefixes: Vec<Prefix>,
+}
 
 /// A copy of one stream that is being brought into line with its grants.
 pub(super) struct Reconciler {
@@ -24,10 +37,8 @@ pub(super) struct Reconciler {
     pub(super) live: BTreeMap<String, ViewId>,
     /// The views that some grant or reader needs. The other live ones end.
     pub(super) wanted: BTreeSet<ViewId>,
-    /// Views whose present key must not seal anything more.
-    pub(super) stale: BTreeSet<ViewId>,
-    /// Views in which a broker is to show a reader the past. One that is not wanted too is made with its key ended.
-    past: BTreeSet<ViewId>,
+    /// The prefixes whose present key must not seal anything more. The empty one stands for its view.
+    stale: BTreeSet<(ViewId, Prefix)>,
     /// How many views each other domain has brought about.
     partners_views: BTreeMap<Domain, usize>,
 }
@@ -35,14 +46,14 @@ pub(super) struct Reconciler {
 impl Reconciler {
     pub(super) fn new(stream: &Stream, stamp: PolicyStamp) -> Self {
         let live = stream.live().map(|(id, record, _)| (record.view.to_string(), id)).collect();
-        let (wanted, stale, past, partners_views) = Default::default();
-        Self { stream: stream.clone(), stamp, live, wanted, stale, past, partners_views }
+        let (wanted, stale, partners_views) = Default::default();
+        Self { stream: stream.clone(), stamp, live, wanted, stale, partners_views }
     }
 
     /// Finds or makes the view, and keeps it alive. `None` if there is no room for it.
     pub(super) fn want(&mut self, view: &View) -> Option<ViewId> {
         let text = view.to_string();
-        if self.wanted.len() >= HARD_MAX_VIEWS && !self.is_wanted(&text) {
+        if self.wanted.len() >= hard_max_views(&self.stream) && !self.is_wanted(&text) {
             return None;
         }
         let id = self.find_or_make(view, text);
@@ -50,13 +61,9 @@ impl Reconciler {
         Some(id)
     }
 
-    /// Finds or makes the view, for events that are past.
-    pub(super) fn want_for_past(&mut self, view: &View) -> Option<ViewId> {
-        let text = view.to_string();
-        (self.past.len() < HARD_MAX_VIEWS || self.live.contains_key(&text)).then_some(())?;
-        let id = self.find_or_make(view, text);
-        self.past.insert(id);
-        Some(id)
+    /// Finds or makes a view in which a broker is to show the past. One that is not wanted too has its key ended.
+    pub(super) fn want_for_past(&mut self, view: &View) -> ViewId {
+        self.find_or_make(view, view.to_string())
     }
 
     fn find_or_make(&mut self, view: &View, text: String) -> ViewId {
@@ -79,8 +86,31 @@ impl Reconciler {
         self.want(view)
     }
 
-    pub(super) fn live_id(&self, view: &View) -> Option<ViewId> {
-        self.live.get(&view.to_string()).copied()
+    /// The keys that serve these grants, if their view is being sealed.
+    pub(super) fn live_slice(&self, granted: &View) -> Option<Slice> {
+        let whole = || SplitView { view: granted.clone(), prefixes: Vec::new() };
+        let settings = &self.stream.settings;
+        let SplitView { view, prefixes } = if settings.mesh.is_some() { whole() } else { settings.split(granted) };
+        Some(Slice { view: *self.live.get(&view.to_string())?, prefixes })
+    }
+
+    /// An interval in which a reader has a slice, which serves these grants.
+    pub(super) fn interval_on(&self, slice: &Slice, granted: &View, from: u64, to: Option<u64>) -> IntervalRecord {
+        let Slice { view, prefixes } = slice.clone();
+        let mut held = IntervalRecord::new(AccessInterval::whole(view, from, to));
+        if !prefixes.is_empty() {
+            // Relays are told the id, so it comes from tags and not from values.
+            let hash = digest(&[&wire::encode(&self.stream.paths_of(view, &prefixes))]);
+            held.interval.part = u64::from_be_bytes(*hash.0.first_chunk().expect("a digest has 32 bytes")).max(1);
+            (held.granted, held.prefixes) = (Some(granted.clone()), prefixes);
+        }
+        held
+    }
+
+    /// Has the keys of these prefixes of a view replaced, or the view's own if there are none.
+    pub(super) fn make_stale(&mut self, view: ViewId, prefixes: &[Prefix]) {
+        let whole = prefixes.is_empty().then(Prefix::default);
+        self.stale.extend(prefixes.iter().cloned().chain(whole).map(|prefix| (view, prefix)));
     }
 
     fn is_wanted(&self, text: &str) -> bool {
@@ -101,7 +131,9 @@ impl Reconciler {
         let stack = &self.stream.settings.stack;
         for id in self.live.values() {
             let (is_wanted, stamp) = (self.wanted.contains(id), self.stamp);
-            let is_good = |key: &KeyVersion| !rotate_all && !self.stale.contains(id) && key.stack == *stack;
+            let is_good = |key: &KeyVersion| {
+                !rotate_all && !self.stale.contains(&(*id, Prefix::default())) && key.stack == *stack
+            };
             let last = self.stream.views[id].last_key();
             if is_wanted && last.is_some_and(is_good) {
                 continue;
@@ -118,6 +150,17 @@ impl Reconciler {
                         .insert(version, KeyVersion { version, stack: stack.clone(), key, made_at, from_policy, end });
                 }
             });
+        }
+    }
+
+    /// Raises the generation of each stale prefix, unless its view's key has changed. `head` brings the new policy.
+    pub(super) fn reconcile_generations(&mut self, head: u64) {
+        let (stamp, changed) = (self.stamp, PolicyMark { policy: self.stamp.policy, head });
+        for (view, prefix) in &self.stale {
+            let is_kept = |key: &KeyVersion| key.end.is_none() && key.from_policy < stamp.policy;
+            if self.stream.views[view].last_key().is_some_and(is_kept) && !prefix.is_empty() {
+                self.stream.update_prefix((*view, prefix), changed, |record| record.raises.push(stamp));
+            }
         }
     }
 }

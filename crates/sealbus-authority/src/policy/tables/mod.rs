@@ -2,6 +2,7 @@
 
 mod grant;
 mod module;
+mod prefix;
 mod publisher;
 mod reader;
 mod runs;
@@ -15,7 +16,8 @@ pub(crate) use grant::{GrantCount, GrantTag};
 pub(super) use grant::{SUBGRANT, own_view};
 pub use module::AddedModule;
 pub(crate) use module::MAX_MODULES;
-pub(crate) use publisher::{CUTOFF_TIMEOUT, LostRight, PublisherRecord, ReplacedKeys};
+pub(crate) use prefix::{PolicyMark, PrefixRecord};
+pub(crate) use publisher::{CUTOFF_TIMEOUT, LostRight, PublisherRecord, PublisherTag, Reach, ReplacedKeys};
 pub use reader::NARROWING_GRACE;
 pub(crate) use reader::{IntervalRecord, ReaderRecord, ReaderTag, all_intervals};
 pub(crate) use runs::{RecentRuns, RunTag, StreamRuns};
@@ -23,7 +25,7 @@ pub(crate) use stream::{ForeignRotation, RemovedStream, cutoff_requests};
 pub use stream::{LogMove, Stream};
 pub(super) use stream_index::FOREIGN_ROTATION_INTERVAL;
 pub use stream_index::MAX_SCHEDULED_KEYS;
-pub(crate) use stream_index::{StreamTag, changed_members};
+pub(crate) use stream_index::{StreamTag, changed_members, concerned_members, differs_for_all};
 pub use stream_settings::StreamSettings;
 pub use view::MAX_VIEWS;
 pub(crate) use view::{KeyVersion, PolicyStamp, ViewRecord};

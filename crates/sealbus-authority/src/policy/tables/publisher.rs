@@ -1,15 +1,17 @@
 //! The record of a stream's publisher.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
 use sealbus_crypto::{Digest, KeyId, PublicKeys};
-use sealbus_model::{FilterRules, NodeId, RunId, Time, View};
+use sealbus_model::{FilterRules, NodeId, Prefix, RunId, Time, View};
 use sealbus_proto::wire::snapshot::{Cutoff, FormerKeys, RunEnd};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
+use super::prefix::PolicyMark;
 use super::view::PolicyStamp;
 use crate::state::Record;
 
@@ -40,12 +42,30 @@ pub(crate) struct PublisherRecord {
     /// How often its member's keys have changed. Readers are sent those again whenever this record changes.
     #[serde(default)]
     pub(in crate::policy) key_changes: u64,
+    /// In a partitioned stream: its prefixes through time, oldest first, and the last policy that changed this record.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(in crate::policy) reach: Vec<Reach>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(in crate::policy) changed: Option<PolicyMark>,
+}
+
+/// The prefixes to which a publisher was limited under some policy versions.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Reach {
+    pub(in crate::policy) prefixes: Vec<Prefix>,
+    pub(in crate::policy) from: u64,
+    /// `None` for the present ones.
+    pub(in crate::policy) end: Option<PolicyStamp>,
 }
 
 /// What a publisher can be found by.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum PublisherTag {
+    /// A prefix of its reach, now or in the past.
+    Reaches(Prefix),
     Due(Time),
+    /// It has lost a right whose cutoff is not final.
+    Unsettled,
 }
 
 impl Stored for PublisherRecord {
@@ -56,11 +76,26 @@ impl Record for PublisherRecord {
     type Tag = PublisherTag;
 
     fn tags(&self) -> BTreeSet<PublisherTag> {
-        self.next_deadline().map(PublisherTag::Due).into_iter().collect()
+        let is_unsettled = self.former.iter().any(|right| right.cutoff.is_none() || !right.awaited_relays.is_empty());
+        (self.reach.iter().flat_map(|reach| &reach.prefixes).cloned().map(PublisherTag::Reaches))
+            .chain(self.next_deadline().map(PublisherTag::Due))
+            .chain(is_unsettled.then_some(PublisherTag::Unsettled))
+            .collect()
+    }
+}
+
+impl Reach {
+    pub(in crate::policy) fn period(&self) -> Range<u64> {
+        self.from..self.end.map_or(u64::MAX, |end| end.policy)
     }
 }
 
 impl PublisherRecord {
+    /// Its present prefixes. It has none in a stream without partitions.
+    pub(in crate::policy) fn prefixes(&self) -> &[Prefix] {
+        self.reach.last().filter(|reach| reach.end.is_none()).map_or(&[], |reach| &reach.prefixes)
+    }
+
     /// When its right next runs out, or a cutoff stops waiting for relays that have not reported.
     pub(super) fn next_deadline(&self) -> Option<Time> {
         let cutoffs = self.former.iter().filter_map(|right| Some(right.reported.as_ref()?.0 + CUTOFF_TIMEOUT));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sealbus_model::{Time, View, ViewId};
+use sealbus_model::{Prefix, Time, View, ViewId};
 use sealbus_proto::wire::snapshot::{AccessInterval, Withdrawal, WithdrawnInterval};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
@@ -31,7 +31,7 @@ pub(crate) struct ReaderRecord {
     /// For each of its grants, the policy version since which it has had it.
     #[serde(default)]
     pub(in crate::policy) grants_since: BTreeMap<u64, u64>,
-    /// The view of each template that it holds, which is sealed for as long as it does.
+    /// The view of each template that it holds, and in a partitioned stream of each grant. It is sealed meanwhile.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(in crate::policy) filled_views: Vec<ViewId>,
     /// Whether it has ever held a pinned grant. Its past then goes to no other node of its member.
@@ -48,8 +48,11 @@ pub(crate) struct IntervalRecord {
     pub(crate) closed_at: Option<Time>,
     /// Whether a grant with history gave it. If so, it is withdrawn with that grant.
     pub(crate) is_history: bool,
-    /// In a mesh, what the reader's keys let through, which may be less than the view has. `None` in other modes.
+    /// What the reader's keys let through, in a mesh or for some prefixes. `None` if that is all of the view.
     pub(crate) granted: Option<View>,
+    /// The prefixes to which it is limited. Empty for a whole view.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) prefixes: Vec<Prefix>,
     /// Set once the reader's grants have been narrowed, and do not cover it.
     #[serde(default)]
     pub(crate) withdrawal: Option<Withdrawal>,
@@ -60,6 +63,8 @@ pub(crate) struct IntervalRecord {
 pub(crate) enum ReaderTag {
     /// The view of its present interval, or of one of its templates.
     Reads(ViewId),
+    /// A prefix of one of its intervals, which is the empty one for a whole view.
+    Holds(Prefix),
     Due(Time),
     HasWithdrawal,
 }
@@ -78,7 +83,23 @@ impl Record for ReaderRecord {
             .into_iter()
             .flatten()
             .chain(self.filled_views.iter().copied().map(ReaderTag::Reads))
+            .chain(self.intervals.iter().flat_map(IntervalRecord::held_prefixes).cloned().map(ReaderTag::Holds))
             .collect()
+    }
+}
+
+impl IntervalRecord {
+    pub(crate) fn new(interval: AccessInterval) -> Self {
+        Self { interval, closed_at: None, is_history: false, granted: None, prefixes: Vec::new(), withdrawal: None }
+    }
+
+    pub(in crate::policy) fn is_in_mesh(&self) -> bool {
+        self.granted.is_some() && self.prefixes.is_empty()
+    }
+
+    /// Its prefixes, which for a whole view is the empty one.
+    pub(in crate::policy) fn held_prefixes(&self) -> &[Prefix] {
+        if self.prefixes.is_empty() { std::slice::from_ref(Prefix::empty()) } else { &self.prefixes }
     }
 }
 
@@ -91,8 +112,7 @@ impl ReaderRecord {
 
     /// A reader that has this one interval, and no grants behind it.
     pub(crate) fn with_only(interval: AccessInterval) -> Self {
-        let only = IntervalRecord { interval, closed_at: None, is_history: false, granted: None, withdrawal: None };
-        Self { intervals: vec![only], ..Self::default() }
+        Self { intervals: vec![IntervalRecord::new(interval)], ..Self::default() }
     }
 
     /// The interval that has no end.

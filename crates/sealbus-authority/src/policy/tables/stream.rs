@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use sealbus_crypto::{Digest, Secret};
-use sealbus_model::{Domain, FilterRules, NodeId, StreamId, StreamName, Time, View, ViewId};
+use sealbus_model::{Domain, FilterRules, NodeId, StreamId, StreamName, Tag, Time, View, ViewId};
 use sealbus_proto::wire::carrier::{CarrierAccess, Credentials};
+use sealbus_proto::wire::management::Erased;
 use sealbus_proto::wire::snapshot::{CutoffRequest, Lineage, StreamInfo};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
-use super::publisher::PublisherRecord;
-use super::reader::ReaderRecord;
+use super::prefix::{PolicyMark, PrefixRecord};
+use super::publisher::{PublisherRecord, PublisherTag};
+use super::reader::{IntervalRecord, ReaderRecord};
 use super::stream_settings::StreamSettings;
 use super::view::{KeyVersion, ViewRecord};
 use crate::modes::tables::KeyServer;
@@ -84,6 +86,15 @@ pub struct Stream {
     pub(crate) publishers: Records<NodeId, PublisherRecord>,
     #[serde(default)]
     pub(in crate::policy) foreign_rotation: ForeignRotation,
+    /// Each has a row of its own. Only a partitioned stream has any.
+    #[serde(skip)]
+    pub(crate) prefixes: Records<Tag, PrefixRecord>,
+    /// In a partitioned stream, the last policy that concerned all its members.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(in crate::policy) changed_for_all: Option<PolicyMark>,
+    /// How far each relay has said that it has come with erasures.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub erased_at: BTreeMap<NodeId, Erased>,
 }
 
 /// The rotations of a stream that foreign members' new keys call for.
@@ -131,9 +142,20 @@ impl Stream {
 
     /// Whether some reader has lost all or part of what it could read in `earlier`.
     pub(crate) fn is_narrower_than(&self, earlier: &Self) -> bool {
-        let mut changed =
-            self.readers.changes_since(&earlier.readers).filter_map(|(id, ..)| Some((id, earlier.reading(*id)?)));
-        changed.any(|(reader, (id, view))| self.reading(*reader).is_none_or(|now| now.0 != id && !now.1.includes(view)))
+        let is_narrower = |had: &IntervalRecord, has: &IntervalRecord| {
+            (had.interval.view, had.interval.part) != (has.interval.view, has.interval.part)
+                && !self.shown_in(has).includes(earlier.shown_in(had))
+        };
+        self.latest_erasure() > earlier.latest_erasure()
+            || self.readers.changes_since(&earlier.readers).any(|(_, old, new)| {
+                let [had, has] = [old, new].map(|reader| reader?.current_interval());
+                had.is_some_and(|had| has.is_none_or(|has| is_narrower(had, has)))
+            })
+    }
+
+    /// What a reader's keys let through in one of its intervals.
+    pub(crate) fn shown_in<'a>(&'a self, held: &'a IntervalRecord) -> &'a View {
+        held.granted.as_ref().unwrap_or_else(|| &self.views[&held.interval.view].view)
     }
 
     /// Whether it has a record of this member as a reader or as a publisher.
@@ -225,7 +247,7 @@ impl Stream {
     /// The same for one reader.
     pub(crate) fn reading(&self, reader: NodeId) -> Option<(ViewId, &View)> {
         let held = self.readers.get(&reader)?.current_interval()?;
-        Some((held.interval.view, held.granted.as_ref().unwrap_or(&self.views.get(&held.interval.view)?.view)))
+        Some((held.interval.view, self.shown_in(held)))
     }
 
     /// The views that publishers seal now, each with the version of its key.
@@ -274,7 +296,8 @@ impl Stream {
     /// When publishers were first told to seal this view, or to sign it again after `pairwise-mac`. `None` if they do
     /// not seal it now.
     pub fn history_begins_at(&self, view: &View) -> Option<Time> {
-        let (_, record, _) = self.live().find(|(_, record, _)| record.view == *view)?;
+        let sealed = self.settings.partition_by.as_ref().map(|fields| fields.split(view).view);
+        let (_, record, _) = self.live().find(|(_, record, _)| record.view == *sealed.as_ref().unwrap_or(view))?;
         match record.last_pairwise_version().is_some() {
             true => Some(record.first_provable_key()?.made_at),
             false => Some(record.created_at),
@@ -284,7 +307,7 @@ impl Stream {
 
 /// The lost rights to publish for which this relay has yet to say where the runs ended.
 pub(crate) fn cutoff_requests(stream: &Stream, relay: NodeId) -> Vec<CutoffRequest> {
-    let awaited = stream.publishers.iter().flat_map(|(id, publisher)| {
+    let awaited = stream.publishers.tagged(PublisherTag::Unsettled).flat_map(|(id, publisher)| {
         let open = publisher.former.iter().filter(|right| right.awaited_relays.contains(&relay));
         open.map(|right| CutoffRequest {
             publisher: *id,

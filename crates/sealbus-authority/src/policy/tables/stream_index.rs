@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use sealbus_model::{FilterRules, NodeId, StreamName, Time};
 
+use super::prefix::PrefixRecord;
 use super::publisher::PublisherTag;
 use super::reader::ReaderTag;
 use super::stream::{ForeignRotation, Stream};
@@ -30,6 +31,7 @@ pub(crate) enum StreamTag {
     /// It is in broker mode, or a broker still holds its key.
     Brokered,
     OnCarrier,
+    HasErasures,
     /// Its publishers apply the filter rules of format version 1.
     OldRules,
 }
@@ -41,6 +43,7 @@ impl Record for Stream {
         let flags = [
             (self.settings.broker.is_some() || self.keyed_broker.is_some(), StreamTag::Brokered),
             (self.settings.carrier.is_some(), StreamTag::OnCarrier),
+            (self.latest_erasure() > 0, StreamTag::HasErasures),
             (self.rules == FilterRules::V1, StreamTag::OldRules),
         ];
         let (lease, counter) = (StreamTag::Lease(self.settings.lease), StreamTag::Counter(self.highest_counter()));
@@ -95,4 +98,41 @@ pub(crate) fn changed_members(old: Option<&Stream>, new: Option<&Stream>) -> BTr
     let (Some(old), Some(new)) = (old, new) else { return old.or(new).into_iter().flat_map(Stream::members).collect() };
     let publishers = new.publishers.changes_since(&old.publishers).map(|(id, ..)| *id);
     new.readers.changes_since(&old.readers).map(|(id, ..)| *id).chain(publishers).collect()
+}
+
+/// The members that must hear of a change to a stream. `None` for all, as in any stream without partitions.
+pub(crate) fn concerned_members(old: &Stream, new: &Stream) -> Option<BTreeSet<NodeId>> {
+    (!differs_for_all(old, new)).then_some(())?;
+    let mut members = changed_members(Some(old), Some(new));
+    for (_, was, is) in new.prefixes.changes_since(&old.prefixes) {
+        let Some(PrefixRecord { prefix, erased, .. }) = is.or(was) else { continue };
+        members.extend(new.publishers_of(prefix).chain(new.readers_under(prefix)));
+        // A wider reader finds generations in the headers.
+        (*erased != was.and_then(|was| was.erased)).then(|| members.extend(new.readers_of(prefix)));
+    }
+    let publishers = new.publishers.changes_since(&old.publishers).filter_map(|(_, was, is)| is.or(was));
+    let reached = BTreeSet::from_iter(publishers.flat_map(|one| &one.reach).flat_map(|reach| &reach.prefixes));
+    members.extend(reached.into_iter().flat_map(|prefix| new.readers_of(prefix)));
+    Some(members)
+}
+
+/// Whether a stream differs in more than some prefixes and members.
+pub(crate) fn differs_for_all(old: &Stream, new: &Stream) -> bool {
+    let shared = |stream: &Stream| {
+        let (policy, policy_head, readers, publishers, prefixes, erased_at, has_had_runs, is_relay_fixed) =
+            Default::default();
+        Stream {
+            policy,
+            policy_head,
+            readers,
+            publishers,
+            prefixes,
+            erased_at,
+            has_had_runs,
+            is_relay_fixed,
+            ..stream.clone()
+        }
+    };
+    // Under `pairwise-mac` a publisher has a key for each reader.
+    new.settings.partition_by.is_none() || new.settings.stack.is_pairwise() || shared(old) != shared(new)
 }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use sealbus_crypto::Stack;
-use sealbus_model::{Bandwidth, Rate, View};
+use sealbus_model::{Bandwidth, Partitioning, Prefix, Rate, SplitView, View};
 use sealbus_proto::wire::carrier::Carrier;
 use sealbus_proto::wire::mesh::MeshSettings;
 use sealbus_proto::wire::snapshot::{Overflow, Retention};
 use serde::{Deserialize, Serialize};
 
+use super::view::MAX_VIEWS;
 use crate::modes::tables::BrokerSettings;
 
 /// The settings of one stream. They go into the audit log, so they hold no secret.
@@ -36,6 +37,9 @@ pub struct StreamSettings {
     /// Whether other domains' publishers may be told readers' filters and pseudonym keys.
     #[serde(default)]
     pub trusts_foreign_publishers: bool,
+    /// The fields that its keys follow. Only a stream on relays can have any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition_by: Option<Partitioning>,
 }
 
 impl StreamSettings {
@@ -58,8 +62,24 @@ impl StreamSettings {
     }
 
     /// The view that publishers seal for a reader who is granted this one.
-    pub(in crate::policy) fn sealed_view(&self, granted: &View) -> View {
-        if self.mesh.is_some() { granted.sealed_in_mesh() } else { granted.clone() }
+    pub fn sealed_view(&self, granted: &View) -> View {
+        self.split(granted).view
+    }
+
+    /// The same, with the prefixes to which the reader is limited. There are none if it reads all of the view.
+    pub(in crate::policy) fn split(&self, granted: &View) -> SplitView {
+        let whole = |view| SplitView { view, prefixes: Vec::new() };
+        match self.partition_by.as_ref().map(|fields| fields.split(granted)) {
+            Some(split) if split.prefixes.iter().any(Prefix::is_empty) => whole(split.view),
+            Some(split) => split,
+            None if self.mesh.is_some() => whole(granted.sealed_in_mesh()),
+            None => whole(granted.clone()),
+        }
+    }
+
+    /// The most views that grants may call for. A broker's views cost publishers nothing.
+    pub(in crate::policy) fn max_views(&self) -> usize {
+        if self.broker.is_some() { usize::MAX } else { MAX_VIEWS }
     }
 }
 
@@ -78,6 +98,7 @@ impl Default for StreamSettings {
             mesh: None,
             carrier: None,
             trusts_foreign_publishers: false,
+            partition_by: None,
         }
     }
 }

@@ -10,8 +10,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::state::{Record, Records};
 
-/// The most views on one stream. A publisher seals a copy of each event for each.
-pub const MAX_VIEWS: usize = 256;
+/// The most views on one stream. A publisher seals a copy of an event for each that takes it.
+pub const MAX_VIEWS: usize = 4096;
 
 /// One view of a stream, with the keys under which it has been sealed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -58,8 +58,9 @@ pub(crate) struct Subscribe {
     /// Remember the position under this name, and resume from it
     #[arg(long, value_name = "NAME")]
     pub(crate) durable: Option<String>,
-    /// Where to begin, by when events were published. TIME may be a duration ago, such as 15m
-    #[arg(long, value_name = "start|now|TIME", default_value = "now", value_parser = values::start)]
+    /// Where to begin, by when events were published. TIME may be a duration ago, such as 15m. `last` is the
+    /// newest event of each partition
+    #[arg(long, value_name = "start|now|last|TIME", default_value = "now", value_parser = values::start)]
     pub(crate) from: StartAt,
     /// Stop at the end of the log
     #[arg(long)]

@@ -51,6 +51,9 @@ pub(crate) struct Stream {
     /// How events are delivered [default: relay]
     #[arg(long, value_enum)]
     pub(crate) mode: Option<Mode>,
+    /// Make keys follow up to three fields or $topic.N, for many tenants, last values and erasure [default: none]
+    #[arg(long, value_name = "A[,B[,C]]|none", value_parser = values::partition_by)]
+    pub(crate) partition_by: Option<values::PartitionBy>,
     /// Ticks per second, by event time. Subscribers can then ask for less
     #[arg(long, value_name = "HZ")]
     pub(crate) rate: Option<Rate>,
@@ -93,6 +96,20 @@ pub(crate) struct Stream {
     pub(crate) broker_flags: BrokerFlags,
     #[command(flatten, next_help_heading = "In mesh mode")]
     pub(crate) mesh_flags: MeshFlags,
+}
+
+/// The arguments of `erase`.
+#[derive(Args)]
+pub(crate) struct Erase {
+    /// A partitioned stream
+    pub(crate) stream: String,
+    /// The partitions, by = or IN on its leading partition fields
+    #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
+    pub(crate) filter: String,
+    #[command(flatten)]
+    pub(crate) discard: Discard,
+    #[command(flatten)]
+    pub(crate) json: Json,
 }
 
 /// A value of `--mode`.

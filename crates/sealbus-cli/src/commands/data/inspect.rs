@@ -143,6 +143,7 @@ fn describe(batch: &Batch) -> (Value, Vec<[String; 10]>) {
         BatchKind::Events => "events",
         BatchKind::Heartbeat => "heartbeat",
         BatchKind::Switch { .. } => "switch",
+        BatchKind::Ending => "ending",
         BatchKind::End => "end",
     };
     let size = |chunk: &Chunk| chunk.ciphertext().map_or(0, |bytes| bytes.len());
@@ -151,7 +152,7 @@ fn describe(batch: &Batch) -> (Value, Vec<[String; 10]>) {
         json!({
             "view": head.view.0, "key_version": head.key_version, "first": head.first, "count": head.count,
             "tick": head.ticks.filter(|_| head.count > 0).map(|ticks| ticks.own), "bytes": size(chunk),
-            "sample": sample(chunk),
+            "sample": sample(chunk), "tags": Vec::from_iter(chunk.path().tags().iter().map(ToString::to_string)),
         })
     };
     let row = |chunk: &Chunk| {
@@ -162,7 +163,7 @@ fn describe(batch: &Batch) -> (Value, Vec<[String; 10]>) {
             format!("{:.8}", header.run),
             header.number.to_string(),
             kind.to_owned(),
-            head.view.to_string(),
+            chunk.path().tags().iter().fold(head.view.to_string(), |path, tag| format!("{path}/{tag:.8}")),
             head.key_version.to_string(),
             if head.count == 0 { format!("next {}", head.first) } else { format!("{}-{}", head.first, head.end() - 1) },
             size(chunk).to_string(),

@@ -2,7 +2,8 @@
 
 mod access;
 pub(super) mod carrier;
-pub(super) mod file;
+pub(super) mod erase;
+pub(crate) mod file;
 pub(super) mod grants;
 pub(super) mod member;
 pub(super) mod module;

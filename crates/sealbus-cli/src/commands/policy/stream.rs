@@ -75,7 +75,10 @@ pub(crate) async fn run(authority: &Authority, command: StreamCommand, files: Cr
         let delivery = match stream.facts().mesh {
             Some(facts) => format!("{mode} with {}", mesh::describe_settings(&facts)),
             None if stream.settings.carrier.is_some() => format!("via {relay}; retains {retention}"),
-            None => format!("{mode} {relay}; retains {retention}"),
+            None => {
+                let fields = stream.settings.partition_by.as_ref().map(|fields| format!("; partitioned by {fields}"));
+                format!("{mode} {relay}; retains {retention}{}", fields.unwrap_or_default())
+            }
         };
         say!(
             "{} {name}: {delivery}; lease {lease}; stack {stack}{}{}",
@@ -177,6 +180,7 @@ pub(super) fn options_of(
         }),
         relay: stream.relay.map(|relay| NodeName::parse_in(&relay, domain)).transpose()?,
         trusts_foreign_publishers: stream.trust_foreign_publishers,
+        partition_by: stream.partition_by.map(|given| given.0),
         broker: BrokerOptions {
             is_brokered: stream.mode.map(|mode| mode == args::Mode::Broker),
             broker: stream.broker_flags.broker.map(|broker| NodeName::parse_in(&broker, domain)).transpose()?,

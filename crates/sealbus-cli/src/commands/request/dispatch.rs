@@ -61,6 +61,7 @@ pub(super) fn run(authority: &Authority, command: Command, inputs: Inputs) -> Lo
         (Command::Rotate { stream, json }, _) => {
             Box::pin(async move { policy::stream::rotate(authority, &stream, json.json).await })
         }
+        (Command::Erase(erase), _) => Box::pin(policy::erase::run(authority, erase)),
         (Command::Grant(grant), _) => Box::pin(policy::grants::grant(authority, grant)),
         (Command::Revoke(revoke), _) => Box::pin(policy::grants::revoke(authority, revoke)),
         (Command::Readmit { member, json }, _) => {

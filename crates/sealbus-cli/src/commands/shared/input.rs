@@ -10,7 +10,7 @@ use sealbus_formats::c37118::Damage;
 use sealbus_formats::{BadRecord, EventReader, InputFormat, ReadError, ReadOptions};
 use sealbus_model::mesh::Schema;
 use sealbus_model::phasor::HEADER_BYTES;
-use sealbus_model::{ParsedEvent, share};
+use sealbus_model::{ParsedEvent, Partitioning, share};
 use sealbus_proto::wire::snapshot::StreamInfo;
 
 use crate::args;
@@ -31,6 +31,7 @@ pub(crate) struct InputSource {
     options: ReadOptions,
     labels: EventLabels,
     schema: Option<Schema>,
+    partition_by: Option<Partitioning>,
 }
 
 impl InputSource {
@@ -61,7 +62,15 @@ impl InputSource {
             say!("note: reading {name} as C37.118 frames; --format overrides that");
         }
         let format = named.or(is_capture.then_some(InputFormat::C37118)).or_else(|| InputFormat::from_extension(path?));
-        Ok(Self { name, file, bytes, options: ReadOptions { format, prefers_tabs, ..options }, labels, schema: None })
+        Ok(Self {
+            name,
+            file,
+            bytes,
+            options: ReadOptions { format, prefers_tabs, ..options },
+            labels,
+            schema: None,
+            partition_by: None,
+        })
     }
 
     /// Whether the input is C37.118 frames, which have times of their own.
@@ -69,8 +78,9 @@ impl InputSource {
         self.options.format == Some(InputFormat::C37118)
     }
 
-    /// Makes an event that lies outside a mesh's index count as a bad line. On other streams it does nothing.
-    pub(crate) fn require_cells(&mut self, stream: &StreamInfo) {
+    /// Makes an event that lies outside a mesh's index, or has no partition, count as a bad line.
+    pub(crate) fn require_place(&mut self, stream: &StreamInfo, partition_by: Option<&Partitioning>) {
+        self.partition_by = partition_by.cloned();
         self.schema = stream.mesh.as_ref().map(|mesh| mesh.settings.schema.clone());
     }
 
@@ -90,7 +100,11 @@ impl InputSource {
             }
             _ => {}
         }
-        if let Some(schema) = self.schema {
+        if let Some(fields) = self.partition_by {
+            reader.validate_with(move |event| {
+                fields.values(&ParsedEvent::new(event)).map(drop).map_err(|unusable| unusable.to_string())
+            });
+        } else if let Some(schema) = self.schema {
             reader.validate_with(move |event| {
                 schema.cell_of(&ParsedEvent::new(event)).map(drop).map_err(|outside| outside.to_string())
             });

@@ -1,7 +1,7 @@
 //! How much of what the gateway has read its present grants still cover.
 
 use sealbus_model::{Event, ParsedEvent, View, ViewId};
-use sealbus_proto::wire::snapshot::ReadRights;
+use sealbus_proto::wire::snapshot::{AccessInterval, ReadRights, WithdrawnInterval};
 
 /// The part of what the gateway could read before that its present grants still cover. The numbers are versions of the
 /// stream's policy.
@@ -26,6 +26,7 @@ impl Coverage {
         let (changed_at, granted_since) = (present.from, rights.granted_since);
         // In a mesh, members with different filters share the full view.
         if present.view == ViewId::FULL
+            && present.part == 0
             && rights.entitlements.iter().filter(|one| one.interval.is(present)).all(|one| one.granted.is_full())
         {
             return Some(Self {
@@ -40,9 +41,13 @@ impl Coverage {
         // Nothing is known of access intervals so old that the authority has forgotten them.
         let first = rights.intervals.iter().map(|interval| interval.from).fold(changed_at, u64::min);
         let since = wider().filter_map(|interval| interval.to).fold(first, u64::max);
-        let wider_views = wider()
-            .map(|interval| interval.view)
-            .filter(|view| rights.intervals.iter().all(|interval| interval.view != *view));
+        // Other prefixes of a view that it still reads can come only during a crossing.
+        let is_wider = |WithdrawnInterval { interval: old, withdrawal }: &&WithdrawnInterval| {
+            let is_kept =
+                |own: &AccessInterval| own.view == old.view && (own.part == old.part || !withdrawal.is_crossing);
+            !rights.intervals.iter().any(is_kept)
+        };
+        let wider_views = rights.withdrawn.iter().filter(is_wider).map(|one| one.interval.view);
         Some(Self {
             since,
             changed_at,

@@ -1,9 +1,10 @@
-//! Dropping messages that the gateway's grants to subscribe may have stopped covering.
+//! Dropping messages that the gateway's grants to subscribe may have stopped covering, or that have been erased.
 //!
 //! When its grants are narrowed, the gateway keeps only the messages that it knows they still cover. A reader is not
 //! told a filter that would reveal something hidden, so what only such a grant covers is dropped too.
 
-use sealbus_model::{Event, Time, ViewId};
+use sealbus_model::{Event, ParsedEvent, Time, ViewId};
+use sealbus_proto::wire::snapshot::ReadRights;
 
 use super::coverage::Coverage;
 use super::state::Hub;
@@ -36,13 +37,38 @@ impl Hub {
         is_covered
     }
 
-    /// Drops the retained and queued messages that are not covered, except the gateway's own notices. Returns whether
-    /// there were any.
+    /// Drops the messages of any partition whose erasure is new in these rights.
+    pub(crate) fn apply_erasures(&mut self, rights: &ReadRights) {
+        let latest = rights.erasures.last().map_or(0, |order| order.policy);
+        let Some(partitions) = rights.partitions.as_ref().filter(|_| latest > self.erased_through) else { return };
+        let done = std::mem::replace(&mut self.erased_through, latest);
+        let erased =
+            rights.erasures.iter().filter(|order| order.policy > done).map(|order| order.seen.clone()).collect();
+        let default_topic = self.default_topic.clone();
+        self.drop_messages(|message| {
+            // Such a topic may stand in for one that the grant hides.
+            let bare = (*message.topic == *default_topic).then(|| Event::json(message.payload.to_vec()).ok()).flatten();
+            let event = bare.map_or_else(|| message.to_plain_event(), Ok);
+            event.ok().is_none_or(|event| partitions.fields.may_lie_under(&erased, &ParsedEvent::new(&event)))
+        });
+    }
+
+    /// Has every erasure applied again, since events from before one may have been on their way.
+    pub(crate) fn repeat_erasures(&mut self) {
+        self.erased_through = 0;
+    }
+
     fn drop_uncovered(&mut self) -> bool {
-        let is_forbidden = |message: &Message| {
-            let is_shown = |own: &Coverage| message.to_plain_event().is_ok_and(|event| own.shows(&event));
-            !is_reserved(&message.topic) && !self.coverage.as_ref().is_some_and(is_shown)
-        };
+        let coverage = self.coverage.clone();
+        self.drop_messages(|message| {
+            !coverage.as_ref().is_some_and(|own| message.to_plain_event().is_ok_and(|event| own.shows(&event)))
+        })
+    }
+
+    /// Drops the retained and queued messages that are unwanted, except the gateway's own notices. Returns whether
+    /// there were any.
+    fn drop_messages(&mut self, is_unwanted: impl Fn(&Message) -> bool) -> bool {
+        let is_forbidden = |message: &Message| !is_reserved(&message.topic) && is_unwanted(message);
         let had_retained = self.retained.discard(is_forbidden);
         let freed: usize = self.sessions.values_mut().map(|session| session.outbox.withdraw(is_forbidden)).sum();
         self.queued_bytes -= freed;

@@ -43,6 +43,8 @@ pub(crate) struct Hub {
     /// The version of the stream's policy that gave the grants against which the held messages were last checked.
     /// `None` if the gateway has no grant to subscribe, or has not looked yet.
     pub(super) checked_at: Option<u64>,
+    /// The policy version of the last erasure that has been applied.
+    pub(super) erased_through: u64,
     /// What those grants cover.
     pub(super) coverage: Option<Coverage>,
     /// How many messages of QoS 1 and 2 the uplink has yet to confirm.
@@ -80,6 +82,7 @@ impl Hub {
             may_subscribe: false,
             publish_grant: None,
             checked_at: None,
+            erased_through: 0,
             coverage: None,
             unconfirmed: 0,
             is_settling: false,

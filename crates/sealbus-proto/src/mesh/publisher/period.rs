@@ -179,7 +179,7 @@ impl KeyPeriod {
             substream.order.seqs.clear();
             substream.sealed = header.end();
             *self.counts.entry(index).or_default() += count;
-            (Chunk::seal_bytes(batch, header, plaintext, &mut substream.cipher), substream.substream.clone())
+            (Chunk::seal_bytes(batch, (header, None), plaintext, &mut substream.cipher), substream.substream.clone())
         };
         self.unsealed.drain(..).map(seal).collect()
     }

@@ -57,6 +57,7 @@ impl Rounds {
     pub(super) fn new(stream: StreamId, id: NodeId, policy: u64, signer: Signer, signers: Signers, now: Time) -> Self {
         let header = BatchHeader {
             link: None,
+            partitioned: None,
             kind: BatchKind::Events,
             stream,
             signer: id,

@@ -21,6 +21,7 @@ use sealbus_model::{NodeId, Time};
 use stage::Stage;
 
 use super::copying::Appended;
+use super::erasing::for_storing;
 use super::handle::LogHandle;
 use super::source::{Listing, WantedBatches};
 use crate::log::Disk;
@@ -216,12 +217,16 @@ impl<D: Disk> Repair<D> {
                 State::Comparing(Listing { spans, mark, bytes_left }, now)
             }
             (State::Fetching(listing, mut fetch), CopyFrame::Batch { stored_at, batch }) => {
-                let (batch, stream) = (Batch::decode(batch).map_err(|_| malformed())?, log.lock().stream);
+                let batch = Batch::decode(batch).map_err(|_| malformed())?;
+                let (stream, erased) = {
+                    let relay = log.lock();
+                    (relay.stream, relay.erasing.all.clone())
+                };
                 // A source that stored a batch twice sends it twice.
-                if batch.header().stream == stream && batch.is_whole() && fetch.wanted.take(batch.header()) {
+                if batch.header().stream == stream && batch.is_storable() && fetch.wanted.take(batch.header()) {
                     self.sources.entry(source).or_default().copied_bytes += batch.encoded().len() as u64;
                     match &mut fetch.stage {
-                        Some(stage) => stage.add(batch, stored_at.min(now))?,
+                        Some(stage) => stage.add(for_storing(batch, &erased), stored_at.min(now))?,
                         None => append(
                             &mut fetch,
                             batch,

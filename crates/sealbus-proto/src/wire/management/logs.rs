@@ -44,6 +44,17 @@ pub struct LogReport {
     pub sources: BTreeMap<NodeId, CopyProgress>,
     /// The relays that have all of a log which is being moved, and which takes no more. Empty until then.
     pub moved_to: BTreeSet<NodeId>,
+    #[serde(default)]
+    pub erased: Erased,
+}
+
+/// How far a relay has come with a stream's erasures.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Erased {
+    /// Its disk has nothing of the erasures up to this policy version.
+    pub through: u64,
+    /// How many events the last of those took from it, as far as it has counted since it started.
+    pub events: u64,
 }
 
 /// How far a relay is with copying from one source.
@@ -89,6 +100,7 @@ impl LogReport {
             is_failing: true,
             sources,
             moved_to,
+            erased: Erased::default(),
         }
     }
 }

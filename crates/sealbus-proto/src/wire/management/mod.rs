@@ -6,7 +6,7 @@ mod messages;
 mod report;
 
 pub use greeting::{Greeting, HandshakeError, JoinReply, JoinRequest, Purpose, RequestRefusal};
-pub use logs::{CopyProgress, DiskSpace, LogReport, StorageReport};
+pub use logs::{CopyProgress, DiskSpace, Erased, LogReport, StorageReport};
 pub use messages::{
     ALARM_INTERVAL, FromAuthority, MAX_MESSAGE_BYTES, MAX_RECOVERY_COPIES, MODULE_PIECE_BYTES, ToAuthority,
 };

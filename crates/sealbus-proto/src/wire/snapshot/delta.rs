@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use sealbus_model::{Domain, NodeId, RunId, SignerId, StreamId, Time, ViewId};
+use sealbus_model::{Domain, NodeId, RunId, SignerId, StreamId, Tag, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::config::{NodeConfig, Snapshot, StreamAccess};
 use super::edits::{Edits, edit_vec};
 use super::head::PolicyHead;
-use super::relay::{CarriedReader, RelayAssignment};
+use super::partitions::{Erasure, Generation};
+use super::relay::{CarriedPublisher, CarriedReader, RelayAssignment};
 use super::rights::{HeldKey, KnownPublisher};
 use super::runs::ListedRun;
 use super::stream::StreamInfo;
@@ -42,8 +43,11 @@ pub struct Delta {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AccessChange {
     pub access: StreamAccess,
-    /// If set, the keys, signers and runs in `access.read` are empty, and are the earlier ones with these edits.
+    /// If set, the keys, signers, runs and erasures in `access.read` are empty, and are the earlier ones with these edits.
     pub lists: Option<ReadEdits>,
+    /// The same for the generations in `access.publish`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generations: Option<Edits<Tag, Generation>>,
 }
 
 /// Changes to the long lists in a reader's rights.
@@ -52,14 +56,24 @@ pub struct ReadEdits {
     pub keys: Edits<(ViewId, u32), HeldKey>,
     pub signers: Edits<NodeId, KnownPublisher>,
     pub runs: Edits<(SignerId, RunId), ListedRun>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub erasures: Edits<(u64, Tag), Erasure>,
 }
 
 /// A relay's new assignment for one stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AssignmentChange {
     pub assignment: RelayAssignment,
-    /// If set, the readers in `assignment` are empty, and are the earlier ones with these edits.
-    pub readers: Option<Edits<NodeId, CarriedReader>>,
+    /// If set, the readers, publishers and erasures in `assignment` are empty, and are the earlier ones with these edits.
+    pub lists: Option<AssignmentEdits>,
+}
+
+/// Changes to the long lists in a relay's assignment.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AssignmentEdits {
+    pub readers: Edits<NodeId, CarriedReader>,
+    pub publishers: Edits<NodeId, CarriedPublisher>,
+    pub erasures: Edits<(u64, Tag), Erasure>,
 }
 
 /// The error for a delta that was not made for the snapshot in hand. A new connection brings a whole one.
@@ -119,9 +133,17 @@ impl Delta {
 
 impl AccessChange {
     fn apply(self, earlier: Option<StreamAccess>) -> Option<StreamAccess> {
-        let Self { mut access, lists: Some(lists) } = self else { return Some(self.access) };
+        let Self { mut access, lists, generations } = self;
+        if let Some(edits) = generations {
+            let own = &mut access.publish.as_mut()?.partitions.as_mut()?.generations;
+            *own = earlier.as_ref()?.publish.as_ref()?.partitions.as_ref()?.generations.clone();
+            own.edit(edits, put)?;
+        }
+        let Some(lists) = lists else { return Some(access) };
         let (read, earlier) = (access.read.as_mut()?, earlier?.read?);
         (read.keys, read.signers, read.runs) = (earlier.keys, earlier.signers, earlier.runs);
+        read.erasures = earlier.erasures;
+        read.erasures.edit(lists.erasures, put)?;
         edit_vec(&mut read.keys, lists.keys, |key| (key.view, key.version), replace)?;
         edit_vec(&mut read.signers, lists.signers, |signer| signer.id, replace)?;
         edit_vec(&mut read.runs, lists.runs, |run| (run.publisher, run.run), replace)?;
@@ -131,10 +153,17 @@ impl AccessChange {
 
 impl AssignmentChange {
     fn apply(self, earlier: Option<&RelayAssignment>) -> Option<RelayAssignment> {
-        let Self { mut assignment, readers: Some(edits) } = self else { return Some(self.assignment) };
-        assignment.readers = earlier?.readers.clone();
-        assignment.readers.edit(edits, |new, _| Some(new)).map(|()| assignment)
+        let Self { assignment, lists: Some(edits) } = self else { return Some(self.assignment) };
+        let RelayAssignment { mut readers, mut publishers, mut erasures, .. } = earlier?.clone();
+        readers.edit(edits.readers, put)?;
+        publishers.edit(edits.publishers, put)?;
+        erasures.edit(edits.erasures, put)?;
+        Some(RelayAssignment { readers, publishers, erasures, ..assignment })
     }
+}
+
+fn put<T>(new: T, _earlier: Option<&T>) -> Option<T> {
+    Some(new)
 }
 
 fn replace<T>(new: T, _earlier: Option<T>) -> Option<T> {
@@ -152,7 +181,7 @@ mod tests {
 
     fn reader(number: u32) -> CarriedReader {
         let (id, (until, intervals, withdrawn, is_owner)) = (u128::from(number).to_be_bytes(), Default::default());
-        CarriedReader { id: NodeId::from_bytes(id), until, intervals, withdrawn, is_owner }
+        CarriedReader { id: NodeId::from_bytes(id), until, intervals, withdrawn, is_owner, parts: Vec::new() }
     }
 
     /// A relay's snapshot with this many streams, each of which has this many readers.
@@ -179,9 +208,10 @@ mod tests {
     /// A delta that gives a stream these settings, adds one reader and removes another.
     fn change(base: &Snapshot, stream: StreamInfo, [added, removed]: [u32; 2]) -> Delta {
         let assignment = RelayAssignment { stream, readers: Default::default(), ..base.config.carried[0].clone() };
-        let readers = Some([(reader(added).id, Some(reader(added))), (reader(removed).id, None)].into());
+        let readers = [(reader(added).id, Some(reader(added))), (reader(removed).id, None)].into();
+        let lists = Some(AssignmentEdits { readers, publishers: Edits::new(), erasures: Edits::new() });
         Delta {
-            carried: [(assignment.stream.id, Some(AssignmentChange { assignment, readers }))].into(),
+            carried: [(assignment.stream.id, Some(AssignmentChange { assignment, lists }))].into(),
             ..renewal(base)
         }
     }

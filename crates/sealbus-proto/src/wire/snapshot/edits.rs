@@ -3,29 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::list::{CHUNK, Keyed, SortedList};
+use super::list::{Keyed, SortedList};
 
 /// Changes to a list that is sorted by a key. `None` removes the entry.
 pub type Edits<K, V> = BTreeMap<K, Option<V>>;
 
 impl<T: Keyed> SortedList<T> {
-    /// Adds an entry, in place of any with its key. Only its own chunk is copied.
-    pub fn insert(&mut self, entry: T) {
-        let (chunk, at) = self.find(entry.key());
-        let chunks = Arc::make_mut(&mut self.0);
-        let Some(entries) = chunks.get_mut(chunk).map(Arc::make_mut) else {
-            return chunks.push(vec![entry.into()].into());
-        };
-        match at {
-            Ok(at) => entries[at] = entry.into(),
-            Err(at) => entries.insert(at, entry.into()),
-        }
-        if entries.len() >= 2 * CHUNK {
-            let rest = entries.split_off(CHUNK);
-            chunks.insert(chunk + 1, rest.into());
-        }
-    }
-
     pub fn remove(&mut self, key: T::Key) {
         let (chunk, Ok(at)) = self.find(key) else { return };
         let chunks = Arc::make_mut(&mut self.0);
@@ -73,6 +56,7 @@ pub(super) fn edit_vec<K: Ord, T, C>(
 
 #[cfg(test)]
 mod tests {
+    use super::super::list::CHUNK;
     use super::*;
     use crate::wire;
 

@@ -12,9 +12,21 @@ pub struct AccessInterval {
     pub view: ViewId,
     pub from: u64,
     pub to: Option<u64>,
+    /// The id of the [`Part`](super::Part) that lists its prefixes. Zero for the whole view.
+    #[serde(default, skip_serializing_if = "is_whole")]
+    pub part: u64,
+}
+
+fn is_whole(part: &u64) -> bool {
+    *part == 0
 }
 
 impl AccessInterval {
+    /// An interval on a whole view.
+    pub fn whole(view: ViewId, from: u64, to: Option<u64>) -> Self {
+        Self { view, from, to, part: 0 }
+    }
+
     pub fn covers(&self, policy: u64) -> bool {
         self.from <= policy && self.to.is_none_or(|to| policy < to)
     }
@@ -25,7 +37,7 @@ impl AccessInterval {
 
     /// Whether the two are the same interval, which it stays when it is given an end.
     pub fn is(&self, other: &Self) -> bool {
-        (self.view, self.from) == (other.view, other.from)
+        (self.view, self.part, self.from) == (other.view, other.part, other.from)
     }
 }
 

@@ -38,12 +38,33 @@ impl<T> SortedList<T> {
     pub fn first(&self) -> Option<&T> {
         self.iter().next()
     }
+
+    pub fn last(&self) -> Option<&T> {
+        self.0.last()?.last().map(|entry| &**entry)
+    }
 }
 
 impl<T: Keyed> SortedList<T> {
     pub fn get(&self, key: T::Key) -> Option<&T> {
         let (chunk, Ok(at)) = self.find(key) else { return None };
         Some(&self.0[chunk][at])
+    }
+
+    /// Adds an entry, in place of any with its key. Only its own chunk is copied.
+    pub fn insert(&mut self, entry: T) {
+        let (chunk, at) = self.find(entry.key());
+        let chunks = Arc::make_mut(&mut self.0);
+        let Some(entries) = chunks.get_mut(chunk).map(Arc::make_mut) else {
+            return chunks.push(vec![entry.into()].into());
+        };
+        match at {
+            Ok(at) => entries[at] = entry.into(),
+            Err(at) => entries.insert(at, entry.into()),
+        }
+        if entries.len() >= 2 * CHUNK {
+            let rest = entries.split_off(CHUNK);
+            chunks.insert(chunk + 1, rest.into());
+        }
     }
 
     /// The entries that `other` does not share, which include all that it lacks or has otherwise. Lists that were made

@@ -1,14 +1,15 @@
 //! A relay's part of a snapshot.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sealbus_model::{NodeId, NodeName, StreamId, Time, ViewId};
+use sealbus_model::{NodeId, NodeName, StreamId, TagPath, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 use super::interval::{AccessInterval, WithdrawnInterval};
 use super::list::{Keyed, SortedList};
+use super::partitions::Erasure;
 use super::path::Path;
 use super::runs::CutoffRequest;
 use super::stream::StreamInfo;
@@ -19,11 +20,7 @@ use crate::wire::routing::Feed;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RelayAssignment {
     pub stream: StreamInfo,
-    /// The members that may publish, each with when its right expires, if it does.
-    pub publishers: Vec<(NodeId, Option<Time>)>,
-    /// Each publisher's policy, encrypted to it. A stream with very many publishers has it for only some.
-    #[serde(default)]
-    pub policies: BTreeMap<NodeId, Bytes>,
+    pub publishers: SortedList<CarriedPublisher>,
     /// The id of the stream's latest narrowing or rotation, after which earlier policies must not be offered.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub narrowing: Option<u64>,
@@ -36,6 +33,45 @@ pub struct RelayAssignment {
     /// Set at the relay through which other domains read a stream that JetStream keeps.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bridge: Option<Bridge>,
+    #[serde(default, skip_serializing_if = "SortedList::is_empty")]
+    pub erasures: SortedList<Erasure>,
+}
+
+/// One member's right to publish, as a relay knows it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "PublisherTuple", into = "PublisherTuple")]
+pub struct CarriedPublisher {
+    pub id: NodeId,
+    /// When its right expires, if it does.
+    pub until: Option<Time>,
+    /// The latest policy version that concerns it. `None` stands for the stream's own.
+    pub due: Option<u64>,
+    /// That policy, encrypted to it. A stream with very many publishers has it for only some.
+    pub policy: Option<Bytes>,
+}
+
+/// The encoding of a [`CarriedPublisher`]. A lease of version 1 has the first two fields only.
+#[derive(Serialize, Deserialize)]
+struct PublisherTuple(NodeId, Option<Time>, #[serde(default)] Option<u64>, #[serde(default)] Option<Bytes>);
+
+impl From<PublisherTuple> for CarriedPublisher {
+    fn from(PublisherTuple(id, until, due, policy): PublisherTuple) -> Self {
+        Self { id, until, due, policy }
+    }
+}
+
+impl From<CarriedPublisher> for PublisherTuple {
+    fn from(CarriedPublisher { id, until, due, policy }: CarriedPublisher) -> Self {
+        Self(id, until, due, policy)
+    }
+}
+
+impl Keyed for CarriedPublisher {
+    type Key = NodeId;
+
+    fn key(&self) -> NodeId {
+        self.id
+    }
 }
 
 /// How a relay reads a stream from its carrier.
@@ -82,6 +118,9 @@ pub struct CarriedReader {
     pub withdrawn: Vec<WithdrawnInterval>,
     /// Whether it is the stream's owner, who may ask for batches unpruned.
     pub is_owner: bool,
+    /// The paths of each part that its intervals name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<(u64, Vec<TagPath>)>,
 }
 
 impl Keyed for RelayAssignment {

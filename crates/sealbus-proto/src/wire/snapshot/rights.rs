@@ -1,8 +1,9 @@
 //! A member's rights and keys for publishing to a stream, and for reading it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use sealbus_crypto::batch::MAX_CHUNKS;
+use sealbus_crypto::batch::MAX_MARKS;
 use sealbus_crypto::builtin::pairwise::{MAX_READERS, PairKey, ReaderKey};
 use sealbus_crypto::{Digest, KeyId, PseudonymKeys, PublicKeys, PublisherKey, Secret, Stack, ViewKey};
 use sealbus_model::{FilterRules, NodeId, NodeName, Rate, Time, View, ViewId};
@@ -10,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::interval::{AccessInterval, WithdrawnInterval};
 use super::lineage::Lineage;
+use super::list::SortedList;
+use super::partitions::{Erasure, HeldPrefix, PublishPartitions, ReadPartitions, SealingPrefix};
 use super::runs::{Cutoff, ListedRun};
 #[cfg(feature = "full")]
 use crate::wire::mesh::Entitlement;
@@ -45,12 +48,21 @@ pub struct PublishRights {
     /// The publisher's own runs that the authority lists.
     #[serde(default)]
     pub runs: Vec<ListedRun>,
+    /// `None` unless the stream is partitioned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partitions: Option<PublishPartitions>,
 }
 
 impl PublishRights {
     /// Whether a run could seal under these rights. Another domain's authority may send any.
     pub(crate) fn is_usable(&self) -> bool {
-        (1..=MAX_CHUNKS / 2).contains(&self.views.len())
+        let fits = |partitions: &PublishPartitions| {
+            partitions.is_usable()
+                && self.views[0].id == ViewId::FULL
+                && self.views.iter().all(|view| partitions.is_served_by(&view.prefixes))
+        };
+        (1..=MAX_MARKS / 2).contains(&self.views.len())
+            && self.partitions.iter().all(fits)
             && self.pair_keys.len() <= MAX_READERS
             && self.views.is_sorted_by(|one, next| one.id < next.id)
     }
@@ -63,7 +75,13 @@ pub struct SealingView {
     pub id: ViewId,
     pub view: View,
     pub key_version: u32,
+    /// `None` in a partitioned stream too.
     pub key: Option<PublisherKey>,
+    /// In a partitioned stream: the policy version that brought the key, and each of the publisher's prefixes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_since: Option<u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub prefixes: Vec<SealingPrefix>,
 }
 
 /// A member's right to read one stream, with its keys and what it needs to verify publishers.
@@ -102,6 +120,12 @@ pub struct ReadRights {
     /// would give it more.
     #[serde(default)]
     pub has_unread_past: bool,
+    /// `None` unless the stream is partitioned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partitions: Option<ReadPartitions>,
+    /// The erasures of what it could have read.
+    #[serde(default, skip_serializing_if = "SortedList::is_empty")]
+    pub erasures: SortedList<Erasure>,
 }
 
 /// One version of a view's key, as a reader holds it.
@@ -117,6 +141,9 @@ pub struct HeldKey {
     /// The key is valid only for batches of the policy versions `from_policy..to_policy`.
     pub from_policy: u64,
     pub to_policy: Option<u64>,
+    /// What a reader of only some prefixes holds in place of `key`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub prefixes: Vec<HeldPrefix>,
 }
 
 impl HeldKey {
@@ -148,6 +175,9 @@ pub struct KnownPublisher {
     #[serde(default)]
     pub rules: FilterRules,
     pub former: Vec<FormerRight>,
+    /// In a partitioned stream, the policy versions under which its prefixes overlap the reader's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub periods: Option<Vec<Range<u64>>>,
 }
 
 /// Signing keys that a publisher has replaced.

@@ -2,13 +2,16 @@
 
 use sealbus_crypto::Digest;
 use sealbus_crypto::batch::Ticks;
-use sealbus_model::{NodeId, RunId, SignerId, Time, ViewId};
+use sealbus_model::{NodeId, RunId, SignerId, TagPath, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
 /// How many of a publisher's numbered runs are remembered once they are over, by its home and by the authority.
 pub const REMEMBERED_RUNS: usize = 8;
 /// The most runs that one relay reports for a cutoff.
 pub const MAX_CUTOFF_RUNS: usize = 100_000;
+
+/// The most lanes that it lists for those of them that have many.
+pub const MAX_CUTOFF_LANES: usize = 1 << 17;
 
 /// The cutoff of a publisher's runs: how far each had come when the publisher lost a right. Subscribers accept nothing
 /// beyond it under that right.
@@ -33,6 +36,30 @@ pub struct RunEnd {
     pub last_batch: u64,
     pub policy: u64,
     pub views: Vec<ViewEnd>,
+    /// `None` unless the stream is partitioned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tail: Option<Tail>,
+}
+
+/// The point that the lanes of a partitioned run had reached.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Tail {
+    /// The run had ended, and its end has this Merkle root.
+    Ended(Digest),
+    /// Its lanes in the order of their paths, and its last loss of unknown partitions.
+    Lanes { lanes: Vec<LaneEnd>, last_loss: Option<(u64, Time)> },
+    /// It has too many lanes to list.
+    Unlisted,
+}
+
+/// The point that one lane of a run had reached.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LaneEnd {
+    pub path: TagPath,
+    pub next: u64,
+    pub link: Digest,
+    /// When its last chunk was sealed, and under which policy version.
+    pub last: (Time, u64),
 }
 
 /// The point that one view of a run had reached.

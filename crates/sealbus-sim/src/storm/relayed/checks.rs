@@ -27,7 +27,7 @@ impl RelayStorm<'_> {
         for relay in self.world.relays.values() {
             relay.disk.0.borrow().files.values().try_for_each(|(bytes, _)| require_sealed(bytes))?;
         }
-        self.check_keys()
+        if self.model.is_partitioned { self.check_partitions() } else { self.check_keys() }
     }
 
     /// Checks that nothing has come back of which some node had heard that it was revoked.
@@ -37,6 +37,7 @@ impl RelayStorm<'_> {
             Revoked::Grant(number) => state.grants(Time::MIN).any(|grant| grant.id == *number),
             Revoked::Node(node) => self.world.record_of(node).is_some(),
             Revoked::Member(member) => state.node_named(&name(member)).is_some(),
+            Revoked::Prefix(kv, unit) => !self.is_erased(*kv, *unit),
         };
         let back = self.revocations.iter().find(|(revoked, _)| is_back(revoked));
         back.map_or(Ok(()), |(revoked, _)| Err(format!("{revoked:?} was revoked, and has come back")))

@@ -13,7 +13,7 @@ use crate::member::HomeCopy;
 use crate::names::{is_foreign, member_of, name};
 use crate::storm::choices::pick;
 use crate::storm::deliveries::Guarantee;
-use crate::storm::model::{Model, ModelFilter, ModelGrant};
+use crate::storm::model::{Model, ModelFilter, ModelGrant, PARTITION_BY};
 use crate::storm::report::StormReport;
 use crate::world::RELAY;
 use crate::{Backup, World};
@@ -82,6 +82,8 @@ pub(super) enum Revoked {
     Grant(u64),
     Member(&'static str),
     Node(&'static str),
+    /// A value of `kv`, or one unit of it.
+    Prefix(u8, Option<u8>),
 }
 
 /// Earlier copies of a home, the relay's disk and the authority's database, for later faults to restore.
@@ -93,18 +95,20 @@ pub(super) struct Copies {
 }
 
 impl<'a> RelayStorm<'a> {
-    pub(super) fn begin(seed: u64, report: &'a mut StormReport) -> Self {
+    pub(super) fn begin(seed: u64, is_partitioned: bool, report: &'a mut StormReport) -> Self {
         use Guarantee::{Complete, CompleteWithoutNotices, LossReported};
-        let mut world = World::new(seed, &StreamOptions::default());
+        let partition_by = is_partitioned.then(|| PARTITION_BY.parse().ok());
+        let mut world = World::new(seed, &StreamOptions { partition_by, ..StreamOptions::default() });
         world.authority.commits = Some(Vec::new());
         let weakest = pick(world.rng(), &[CompleteWithoutNotices, Complete, LossReported]);
         let relays = &RELAYS[..world.rng().usize(1..=RELAYS.len())];
-        report.note(world.now(), "relay mode", (weakest, relays));
+        report.note(world.now(), if is_partitioned { "partitions" } else { "relay mode" }, (weakest, relays));
         for (index, relay) in relays.iter().enumerate().skip(1) {
             world.add_relay(relay);
             relays[..index].iter().for_each(|other| world.link(relay, other));
         }
-        let (model, filters, first_ids, grants, revocations, lost_state, has_wrong_clock, publishers, too_late, copies) =
+        let model = Model::new(is_partitioned);
+        let (filters, first_ids, grants, revocations, lost_state, has_wrong_clock, publishers, too_late, copies) =
             Default::default();
         let guarantee = CompleteWithoutNotices;
         let mut storm = Self {
@@ -133,7 +137,7 @@ impl<'a> RelayStorm<'a> {
         (0..2).for_each(|_| storm.add_publisher());
         ["ada", COLLUDER].into_iter().for_each(|reader| storm.grant(reader, ModelGrant::unlimited(), true));
         for reader in READERS.into_iter().chain(LATECOMERS).chain([AUDITOR]).skip(1) {
-            let grant = ModelGrant::random(storm.world.rng());
+            let grant = storm.model.random_grant(storm.world.rng());
             storm.grant(reader, grant, true);
             (!is_foreign(reader)).then(|| storm.attach(reader));
         }
@@ -173,7 +177,8 @@ impl<'a> RelayStorm<'a> {
     }
 
     pub(super) fn subscribe(&mut self, reader: &'static str) {
-        let filter = if reader == AUDITOR { ModelFilter::default() } else { ModelFilter::random(self.world.rng()) };
+        let filter =
+            if reader == AUDITOR { ModelFilter::default() } else { self.model.random_filter(self.world.rng()) };
         let filters = crate::scope(&filter.text(), "").filter.into_iter().collect();
         let paths = if is_foreign(reader) || self.relays.len() > 1 { 1 } else { pick(self.world.rng(), &[1, 1, 1, 2]) };
         self.note("subscription", (reader, &filter, paths));
@@ -202,7 +207,10 @@ impl<'a> RelayStorm<'a> {
 
     pub(super) fn publish(&mut self, publisher: &'static str) {
         let reading = self.model.next_reading(self.world.rng());
-        let is_allowed = publisher != LIMITED || reading.is_only_at("north");
+        let is_allowed = match self.prefixes_of(publisher) {
+            Some(own) => own.passes(&reading),
+            None => publisher != LIMITED || reading.is_only_at("north"),
+        };
         let patience = Duration::from_millis(pick(self.world.rng(), &[0, 20, 300, 300]));
         match self.world.offer(publisher, &reading.event(), patience) {
             Ok(true) => assert!(is_allowed, "{publisher} was allowed {reading:?}"),
@@ -298,11 +306,12 @@ impl RelayStorm<'_> {
             self.world.add_container(publisher);
             self.note("reusable invite", publisher);
         }
-        self.world.grant(
-            publisher,
-            Action::Publish,
-            crate::scope(if publisher == LIMITED { "site = 'north'" } else { "" }, ""),
-        );
+        let usual = || String::from(if publisher == LIMITED { "site = 'north'" } else { "" });
+        let filter = self.prefixes_of(publisher).map_or_else(usual, |own| own.text());
+        self.world.grant(publisher, Action::Publish, crate::scope(&filter, ""));
+        if self.model.is_partitioned {
+            self.world.member(publisher).max_lanes = pick(self.world.rng(), &[60, usize::MAX, usize::MAX]);
+        }
         // The number may be that of a reader's grant which nobody heard of.
         self.grant_numbers().difference(&before).for_each(|number| _ = self.grants.remove(number));
         self.publishers.insert(publisher, None);

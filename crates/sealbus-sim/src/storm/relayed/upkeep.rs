@@ -9,7 +9,6 @@ use super::state::{AUDITOR, PUBLISHERS, READERS, RelayStorm, Revoked};
 use crate::names::{is_foreign, name};
 use crate::storm::choices::{STACKS, pick, with_stack};
 use crate::storm::deliveries::Guarantee;
-use crate::storm::model::ModelGrant;
 
 impl RelayStorm<'_> {
     /// Makes one random change of grants, keys, stack or retention.
@@ -21,7 +20,7 @@ impl RelayStorm<'_> {
         let reader = pick(self.world.rng(), &[&READERS[..], &[AUDITOR]].concat());
         match self.world.rng().u8(..17) {
             0..5 if self.model.has_grant(reader) || !is_foreign(reader) => {
-                let (grant, replace) = (ModelGrant::random(self.world.rng()), self.world.rng().u8(..3) > 0);
+                let (grant, replace) = (self.model.random_grant(self.world.rng()), self.world.rng().u8(..3) > 0);
                 self.grant(reader, grant, replace);
             }
             5 | 6 if reader != AUDITOR && self.model.has_grant(reader) => {

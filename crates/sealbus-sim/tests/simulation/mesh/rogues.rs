@@ -53,6 +53,7 @@ impl Rogue {
         let (kind, run) = (BatchKind::Events, RunId::from_bytes(*signer.as_bytes()));
         let header = BatchHeader {
             link: None,
+            partitioned: None,
             kind,
             stream,
             signer,
@@ -78,7 +79,8 @@ impl Rogue {
         let mut cipher = key.for_run(run, &modules.transforms(&Stack::default()).unwrap());
         let signers = modules.authenticators(&Stack::default()).unwrap().signers(&self.keys, stream).unwrap();
         let batch =
-            Batch::sign(header, vec![Chunk::seal_bytes(&header, chunk, plaintext, &mut cipher)], &signers).unwrap();
+            Batch::sign(header, vec![Chunk::seal_bytes(&header, (chunk, None), plaintext, &mut cipher)], &signers)
+                .unwrap();
         let (ticket, substream) = (self.ticket.ticket.clone(), self.last_substream);
         (Announcement { ticket, substream, policy: 0, view, key_version, capsule, tags }, Frame::of_batch(&batch))
     }

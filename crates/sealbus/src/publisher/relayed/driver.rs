@@ -163,6 +163,10 @@ impl RunState {
                 Ok(RelayFrame::Signal(Signal::Refused(publish_error))) => {
                     return connection.refused(publish_error).await;
                 }
+                Ok(RelayFrame::Signal(Signal::LacksTable)) => {
+                    self.machine.lock().handle_table_wanted();
+                    self.has_work.notify_waiters();
+                }
                 Ok(RelayFrame::Policy(offer)) => {
                     if let Err(reason) = self.handle_offer(connection, *offer).await {
                         return reason;

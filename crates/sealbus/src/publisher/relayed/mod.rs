@@ -12,7 +12,7 @@ use ledger::LockedLedger;
 use parking_lot::Mutex;
 use sealbus_crypto::module::LoadError;
 use sealbus_crypto::{Entropy, SystemEntropy};
-use sealbus_model::{Event, RunId};
+use sealbus_model::{Event, RunId, Time};
 use sealbus_net::{OwnedTask, blocking};
 use sealbus_node::Attachment;
 use sealbus_proto::publish::{PublishError, PublisherKeys, PublisherRun, SigningContext};
@@ -27,7 +27,7 @@ use crate::handle::StreamHandle;
 use crate::options::ClientOptions;
 
 /// How often a waiting caller looks at what no event marks.
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The driver of a run in any mode but mesh.
 pub(super) struct RelayPublisher {
@@ -35,6 +35,8 @@ pub(super) struct RelayPublisher {
     run: RunId,
     /// Whether `finish` was called. `publish` checks it with the machine locked, so no event follows the run's end.
     is_ending: AtomicBool,
+    /// Whether it has given an event back.
+    is_full: AtomicBool,
     /// The run's attachment to the agent, and the task of its connections. `None` once it is finished.
     driver: Mutex<Option<(Attachment, OwnedTask)>>,
 }
@@ -50,7 +52,7 @@ impl RelayPublisher {
         machine.set_window_bytes(handle.options.publish_buffer);
         let state = Arc::new(RunState::new(machine, handle, signing_context));
         let driver = Mutex::new(Some((agent.attach(state.clone()), OwnedTask::spawn(state.clone().drive()))));
-        let this = Self { state, run, is_ending: AtomicBool::new(false), driver };
+        let this = Self { state, run, is_ending: AtomicBool::new(false), is_full: AtomicBool::new(false), driver };
         this.wait_until(|machine| machine.may_start(agent.clock().now())).await?;
         let mut ledger = LockedLedger::take(&this.state.handle).await?;
         this.state.machine.lock().start(&mut ledger.runs, agent.clock().now());
@@ -63,13 +65,17 @@ impl RelayPublisher {
         Ok(this)
     }
 
-    pub(super) async fn publish(&self, event: Event) -> Result<(), Error> {
+    /// Takes an event. It is given back if the run has no room for more partitions, and must be finished.
+    pub(super) async fn publish(&self, event: Event) -> Result<Option<Event>, Error> {
         let handle @ StreamHandle { agent, .. } = &self.state.handle;
         let need_not_wait = |machine: &PublisherRun, now| machine.is_ready(now) || self.is_ending.load(Relaxed);
         let outcome = loop {
             let now = agent.clock().now();
             if let Some(mut machine) = Some(self.state.machine.lock()).filter(|machine| need_not_wait(machine, now)) {
-                if self.is_ending.load(Relaxed) {
+                if self.is_full.load(Relaxed) || machine.is_table_full() {
+                    self.is_full.store(true, Relaxed);
+                    return Ok(Some(event));
+                } else if self.is_ending.load(Relaxed) {
                     return Err(handle.usage.finished());
                 }
                 let had_unsealed = machine.has_unsealed();
@@ -84,25 +90,25 @@ impl RelayPublisher {
             self.wait_until(|machine| need_not_wait(machine, agent.clock().now())).await?;
         };
         match outcome {
-            Ok(()) => Ok(()),
+            Ok(()) => Ok(None),
             Err(PublishError::Expired(expiry)) => Err(self.stop_error(expiry).await),
             Err(error) => Err(publish_error(error, handle, || self.state.machine.lock().allowed().clone())),
         }
     }
 
-    /// Whether the present policy refuses the event, which must have its time.
-    pub(super) fn refuses(&self, event: &Event) -> bool {
-        self.state.machine.lock().check_event(event).is_err()
+    /// Why the present policy refuses the event, if it does. The event must have its time.
+    pub(super) fn refusal_of(&self, event: &Event) -> Option<PublishError> {
+        self.state.machine.lock().check_event(event).err()
     }
 
-    /// Signs a gap for this many events, or with `None` for an unknown number.
-    pub(super) async fn skip(&self, dropped: Option<u32>) -> Result<(), Error> {
+    /// Takes up the numbers of events that are not sent. `step` signs why.
+    pub(super) async fn skip(&self, step: impl Fn(&mut PublisherRun, Time)) -> Result<(), Error> {
         let clock = self.state.handle.agent.clock();
         loop {
             self.wait_until(|machine| machine.may_skip(clock.now())).await?;
             let (mut machine, now) = (self.state.machine.lock(), clock.now());
             if machine.may_skip(now) {
-                machine.skip(dropped, now);
+                step(&mut machine, now);
                 self.state.has_work.notify_waiters();
                 return Ok(());
             }

@@ -7,12 +7,14 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sealbus_model::RunId;
 use sealbus_net::blocking;
+use sealbus_proto::publish::PublishError;
 use sealbus_proto::spool::Entry;
 use sealbus_proto::wire::snapshot::Path;
 use tokio::time::Instant;
 
 use super::state::SpoolState;
 use crate::error::{Detail, Error};
+use crate::publisher::progress::add_counts;
 use crate::publisher::relayed::RelayPublisher;
 use crate::transport::{Connector, Warnings};
 
@@ -28,7 +30,11 @@ impl SpoolState {
     pub(super) async fn keep_delivering(self: Arc<Self>) {
         let (mut warnings, mut last_run) = (Warnings::default(), None);
         let failure = loop {
-            let Err(error) = self.deliver().await else { break None };
+            let error = match self.deliver().await {
+                Ok(true) => break None,
+                Ok(false) => continue,
+                Err(error) => error,
+            };
             {
                 let mut shared = self.shared.lock();
                 shared.spool.abandon_run();
@@ -57,8 +63,8 @@ impl SpoolState {
         self.changed.notify_waiters();
     }
 
-    /// Makes one run, and gives it entries for as long as it can go on.
-    async fn deliver(&self) -> Result<(), Error> {
+    /// Makes one run, and gives it entries for as long as it can go on. Returns whether it took the last.
+    async fn deliver(&self) -> Result<bool, Error> {
         let earlier = self.shared.lock().spool.unsettled_run();
         if let Some(run) = earlier {
             while !self.settle(run).await? {
@@ -75,16 +81,24 @@ impl SpoolState {
             (shared.lost, shared.spool.done())
         };
         self.has_writes.notify_one();
-        let views = tokio::select! {
+        let feeding = async {
+            let has_all = self.feed(&run, first.1).await?;
+            outlast_outages(|| run.finish()).await.map(|tally| (has_all, tally))
+        };
+        let fed = tokio::select! {
             Err(error) = self.follow(&run, first) => Err(error),
-            fed = async { self.feed(&run, first.1).await.map(|()| outlast_outages(|| run.finish())) ?.await } => fed,
+            fed = feeding => fed,
         };
         self.note_progress(&run, first);
-        self.shared.lock().views = views?.views;
-        self.shared.lock().spool.abandon_run();
+        let (has_all, tally) = fed?;
+        {
+            let mut shared = self.shared.lock();
+            shared.views = add_counts(&shared.views, tally.views);
+            shared.spool.abandon_run();
+        }
         // Telling the authority lets subscribers notice a relay that hides this run.
         let _ = self.handle.agent.refresh().await;
-        Ok(())
+        Ok(has_all)
     }
 
     fn paths(&self) -> Vec<Path> {
@@ -108,8 +122,9 @@ impl SpoolState {
         }
     }
 
-    /// Gives the run every entry from the index `first` on, until the spool is ending and has no more.
-    async fn feed(&self, run: &RelayPublisher, first: u64) -> Result<(), Error> {
+    /// Gives the run every entry from the index `first` on, until the spool is ending and has no more. Returns
+    /// false if the run is full before that.
+    async fn feed(&self, run: &RelayPublisher, first: u64) -> Result<bool, Error> {
         loop {
             let (entries, read, is_over) = {
                 let mut shared = self.shared.lock();
@@ -118,43 +133,62 @@ impl SpoolState {
                 (entries, shared.spool.poll_read(), shared.is_ending && shared.spool.has_given_all())
             };
             let was_idle = entries.is_empty();
-            self.give(run, first, entries).await?;
+            if !self.give(run, first, entries).await? {
+                return Ok(false);
+            }
             match read {
                 Some(read) => {
                     let unreadable = |error| Error::Storage(Detail::from(format!("cannot read the spool: {error}")));
                     let entries = blocking(|| read.run()).await.map_err(unreadable)?;
                     self.shared.lock().spool.handle_read(entries);
                 }
-                None if is_over => return Ok(()),
+                None if is_over => return Ok(true),
                 None if was_idle => self.has_entries.notified().await,
                 None => tokio::task::coop::consume_budget().await,
             }
         }
     }
 
-    /// Gives the run some entries. Events in a row that its policy refuses become one gap.
-    async fn give(&self, run: &RelayPublisher, first: u64, entries: Vec<Entry>) -> Result<(), Error> {
+    /// Gives the run some entries, and returns whether it had room for them. Events in a row that its policy refuses
+    /// become one gap, unless they have been erased.
+    async fn give(&self, run: &RelayPublisher, first: u64, entries: Vec<Entry>) -> Result<bool, Error> {
+        let is_erased = |entry: &Entry| match entry {
+            Entry::Event(event) => run.refusal_of(event) == Some(PublishError::Erased),
+            other => *other == Entry::Erased,
+        };
+        let is_refused = |entry: &Entry| {
+            matches!(entry, Entry::Event(event) if run.refusal_of(event).is_some()) && !is_erased(entry)
+        };
         let mut entries = entries.into_iter().peekable();
         while let Some(entry) = entries.next() {
-            let dropped = match entry {
+            let refusal = match &entry {
                 Entry::Event(event) => match outlast_outages(|| run.publish(event.clone())).await {
-                    Err(refusal @ (Error::OutsideGrant { .. } | Error::Invalid(_))) => {
-                        let is_refused = |next: &Entry| matches!(next, Entry::Event(event) if run.refuses(event));
-                        let count = 1 + std::iter::from_fn(|| entries.next_if(is_refused)).count() as u32;
-                        self.note_refusal(refusal, first + run.progress().accepted, count);
-                        Some(count)
-                    }
-                    published => {
-                        published?;
-                        continue;
-                    }
+                    Ok(None) => continue,
+                    Ok(Some(_)) => return Ok(false),
+                    Err(refusal @ (Error::OutsideGrant { .. } | Error::Invalid(_))) => Some(refusal),
+                    Err(error) => return Err(error),
                 },
-                Entry::Dropped(count) => Some(count),
-                Entry::Interrupted => None,
+                _ => None,
             };
-            outlast_outages(|| run.skip(dropped)).await?;
+            let mut count_with =
+                |is_alike: &dyn Fn(&Entry) -> bool| 1 + std::iter::from_fn(|| entries.next_if(is_alike)).count() as u32;
+            let dropped = match (&entry, refusal) {
+                _ if is_erased(&entry) => {
+                    let count = count_with(&is_erased);
+                    outlast_outages(|| run.skip(move |machine, now| machine.skip_erased(count, now))).await?;
+                    continue;
+                }
+                (_, Some(refusal)) => {
+                    let count = count_with(&is_refused);
+                    self.note_refusal(refusal, first + run.progress().accepted, count);
+                    Some(count)
+                }
+                (Entry::Dropped(count), _) => Some(*count),
+                _ => None,
+            };
+            outlast_outages(|| run.skip(move |machine, now| machine.skip(dropped, now))).await?;
         }
-        Ok(())
+        Ok(true)
     }
 
     fn note_refusal(&self, refusal: Error, index: u64, count: u32) {

@@ -18,6 +18,8 @@ use crate::handle::StreamHandle;
 
 /// How often a waiting caller looks at what no event marks.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// The pause before an erasure that failed is tried again.
+const ERASE_PAUSE: Duration = Duration::from_secs(10);
 
 /// A spool, with the signals that wake those who use it.
 pub(super) struct SpoolState {
@@ -142,9 +144,25 @@ impl SpoolState {
         }
     }
 
+    /// Carries out any erasure that is new in the snapshot.
+    async fn erase(self: &Arc<Self>) -> std::io::Result<()> {
+        let (snapshot, this) = (self.handle.agent.snapshot(), self.clone());
+        let rights = snapshot.stream(self.handle.stream).and_then(|access| access.publish.as_ref());
+        let Some(job) = rights.and_then(|rights| self.shared.lock().spool.poll_erase(rights)) else { return Ok(()) };
+        let erased = blocking(move || (job.run(), this).0).await;
+        self.shared.lock().spool.handle_erased(erased)
+    }
+
     /// Runs the spool's writes, one after another.
     pub(super) async fn keep_written(self: Arc<Self>) {
+        let mut erases_at = Instant::now();
         loop {
+            if Instant::now() >= erases_at
+                && let Err(error) = self.erase().await
+            {
+                tracing::error!("cannot erase from the spool of {}: {error}; trying again", self.handle.usage.stream);
+                erases_at = Instant::now() + ERASE_PAUSE;
+            }
             let job = self.shared.lock().spool.poll_write(self.handle.agent.clock().now());
             let Some(job) = job else {
                 let _ = tokio::time::timeout(WRITE_INTERVAL, self.has_writes.notified()).await;

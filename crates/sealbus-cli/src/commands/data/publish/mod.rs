@@ -55,7 +55,8 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
     if let Some(access) = client.internal_agent().snapshot().stream_named(&name) {
         log_room = Some(access.stream.retention).filter(|kept| !kept.time.is_zero()).and_then(|kept| kept.cap());
         input::check_shares(&publish.input.shares, &access.stream)?;
-        source.require_cells(&access.stream);
+        let partitions = access.publish.as_ref().and_then(|rights| rights.partitions.as_ref());
+        source.require_place(&access.stream, partitions.map(|partitions| &partitions.fields));
         if publish.spool.is_none()
             && !home.is_in_memory()
             && let Ok(events @ 1..) =
@@ -275,7 +276,7 @@ impl Feed<'_> {
                     }
                     let published = self.publisher.internal_publish(event, !self.is_file).await;
                     match published {
-                        Ok(()) => {}
+                        Ok(()) => self.tracker.follow_run(self.publisher)?,
                         // A pipe cannot be read again, and what comes later may find room.
                         Err(error @ Error::SpoolFull(_)) if !self.is_file => {
                             self.overflow

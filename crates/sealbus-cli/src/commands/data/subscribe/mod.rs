@@ -184,7 +184,15 @@ impl Printer {
             Delivery::Notice(notice) => {
                 self.flush()?;
                 self.losses += u64::from(notice.is_loss());
-                say!("notice: {notice}");
+                match &notice {
+                    // The reader needs the values in order to delete its own copies.
+                    Notice::Erased { values, .. } => {
+                        let tests =
+                            values.iter().map(|(field, value)| format!("{field} = {}", serde_json::json!(value)));
+                        say!("notice: {notice}: {}", Vec::from_iter(tests).join(" and "));
+                    }
+                    _ => say!("notice: {notice}"),
+                }
                 Ok(())
             }
         }

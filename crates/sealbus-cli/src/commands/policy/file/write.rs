@@ -41,6 +41,7 @@ pub(super) fn stream_keys(settings: &StreamSettings) -> TomlKeys {
         mesh,
         carrier,
         trusts_foreign_publishers,
+        partition_by,
     } = settings;
     let has_log = !retention.time.is_zero();
     let kept = if has_log { describe_duration(retention.time) } else { "0".into() };
@@ -48,6 +49,7 @@ pub(super) fn stream_keys(settings: &StreamSettings) -> TomlKeys {
     let flag = |is_set: Option<bool>| is_set.filter(|is_set| *is_set).map(Value::from);
     present([
         ("mode", text(Some(settings.mode()))),
+        ("partition-by", text(partition_by.as_ref())),
         ("stack", text(Some(stack))),
         ("lease", text(Some(describe_duration(*lease)))),
         ("retain", text(mesh.is_none().then_some(kept))),

@@ -27,7 +27,7 @@ use crate::terminal::print_events;
 
 pub(crate) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
     let is_own = Authority::is_in(home);
-    let Plan { facts, stack, packages, view, pseudonym_keys, foreign, needs_share } = match is_own {
+    let Plan { facts, partition_by, stack, packages, view, pseudonym_keys, foreign, needs_share } = match is_own {
         true => Plan::new(&*Authority::open(home).await?.state().await?, &preview)?,
         false => {
             let mut exchange = Operator::connect(home).await?.fetch().await?;
@@ -59,7 +59,7 @@ pub(crate) async fn run(home: &Home, preview: Preview) -> Result<(), Failure> {
              time at which it is read"
         );
     }
-    source.require_cells(&facts);
+    source.require_place(&facts, partition_by.as_ref());
     let name = source.name.clone();
     let mut diagnosis = Diagnosis::new(view.scopes());
     diagnosis.expect(view.scopes().iter().flat_map(Scope::paths).chain(filtered_paths(stack)));

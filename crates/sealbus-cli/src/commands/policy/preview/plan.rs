@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use sealbus_authority::{ADMIN, PolicyError, State, require_fit_scope};
 use sealbus_crypto::module::{Package, Stage};
 use sealbus_crypto::{PseudonymKeys, Secret, Stack, SystemEntropy};
-use sealbus_model::{Action, Domain, Filter, NodeName, Principal, RoleName, Scope, StreamName, View, share};
+use sealbus_model::{
+    Action, Domain, Filter, NodeName, Partitioning, Principal, RoleName, Scope, StreamName, View, share,
+};
 use sealbus_proto::wire::snapshot::StreamInfo;
 use sealbus_server::authority::Authority;
 use serde::{Deserialize, Serialize};
@@ -21,6 +23,7 @@ use crate::failure::{Exit, Failure};
 #[derive(Serialize, Deserialize)]
 pub(super) struct Plan {
     pub(super) facts: StreamInfo,
+    pub(super) partition_by: Option<Partitioning>,
     pub(super) stack: Stack,
     /// The added modules among the stream's filters.
     pub(super) packages: Vec<Package>,
@@ -57,7 +60,14 @@ impl Plan {
         if let Some(mesh) = &record.settings.mesh {
             view.scopes().iter().try_for_each(|scope| require_fit_scope(&mesh.schema, scope, Action::Subscribe))?;
         }
+        let partition_by = record.settings.partition_by.clone();
+        if let Some(field) =
+            partition_by.iter().flat_map(|fields| view.scopes().iter().flat_map(|scope| fields.hidden_by(scope))).next()
+        {
+            return Err(PolicyError::HidesPartition(field).into());
+        }
         Ok(Self {
+            partition_by,
             packages: stack.at(Stage::Events).filter_map(|layer| state.module(&layer.hash?)?.package()).collect(),
             pseudonym_keys: PseudonymKeys::derive(record.pseudonym_seed(), [&view]),
             needs_share: record.settings.broker.is_some_and(|broker| broker.mode.shares_per_event),

@@ -36,9 +36,14 @@ pub(crate) fn describe_streams(state: &State) -> (Value, String) {
             "rotate_seconds": settings.rotate_every.map(|interval| interval.as_secs()),
             "overflow": retention.overflow.to_string(), "policy_version": stream.policy,
             "views": views.collect::<Vec<_>>(), "trust_foreign_publishers": settings.trusts_foreign_publishers,
+            "partition_by": settings.partition_by.as_ref().map(|fields| Vec::from_iter(fields.names())),
         })
     };
-    let rows = streams.iter().map(|stream| stream_row(state, stream));
+    let rows = streams.iter().map(|stream| {
+        let mut row = stream_row(state, stream);
+        row[1].extend(stream.settings.partition_by.as_ref().map(|fields| format!(" by {fields}")));
+        row
+    });
     (
         streams.iter().map(json).collect(),
         table(["STREAM", "MODE", "LOG AT", "RATE", "RETAINS", "LEASE", "STACK", "ROTATES", "VIEWS"], rows),

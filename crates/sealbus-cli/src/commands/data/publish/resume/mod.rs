@@ -110,8 +110,11 @@ impl ResumeTracker {
             say!("note: this home has not published that file on {stream} before, so it begins at the start");
             return Ok(());
         };
-        let stored = if last.is_final { 0 } else { client.stored_events(stream, last.run).await?.unwrap_or(0) };
-        (self.skip, self.expected) = (last.acknowledged.max(last.before_run.saturating_add(stored)), last.fingerprint);
+        let stored = match last.is_final {
+            true => 0,
+            false => last.before_run.saturating_add(client.stored_events(stream, last.run).await?.unwrap_or(0)),
+        };
+        (self.skip, self.expected) = (last.acknowledged.max(stored), last.fingerprint);
         say!("resuming after {}", counted(self.skip, "event"));
         Ok(())
     }
@@ -124,6 +127,18 @@ impl ResumeTracker {
             fingerprint: self.expected,
             is_final: publisher.internal_spooled().is_some(),
         })
+    }
+
+    /// Records the publisher's run, if that has just taken the place of another.
+    pub(super) fn follow_run(&mut self, publisher: &Publisher) -> Result<(), Failure> {
+        let before_run = self.skip + publisher.internal_earlier_events();
+        match self.saved.as_ref().filter(|last| last.before_run != before_run) {
+            Some(last) => {
+                let is_final = publisher.first_loss().is_some();
+                self.write(Progress { run: publisher.run(), before_run, is_final, ..last.clone() })
+            }
+            None => Ok(()),
+        }
     }
 
     pub(super) fn is_skipping(&self) -> bool {

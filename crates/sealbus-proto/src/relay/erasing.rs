@@ -1,0 +1,108 @@
+//! Carrying out a stream's erasures: at once in memory and for whatever arrives, and then on disk segment by segment.
+
+use std::sync::Arc;
+
+use sealbus_crypto::batch::Batch;
+
+use super::StreamRelay;
+use crate::log::{COPIES_START, Disk, ErasedPaths, SegmentReader};
+use crate::wire::management::Erased;
+use crate::wire::snapshot::{Erasure, SortedList};
+
+/// The orders that a relay knows, and how far it has come with them.
+#[derive(Debug, Default)]
+pub(super) struct Erasing {
+    orders: SortedList<Erasure>,
+    pub(super) all: Arc<ErasedPaths>,
+    /// `None` once the disk has nothing of them.
+    pass: Option<Pass>,
+    /// How many events the last complete pass erased.
+    events: u64,
+}
+
+/// One pass over a log's segments.
+#[derive(Debug)]
+struct Pass {
+    /// The orders that are new, and the policy version of the last.
+    paths: Arc<ErasedPaths>,
+    through: u64,
+    /// The offset that it has reached. What was received from `clean_from` on was erased as it came.
+    reached: u64,
+    clean_from: u64,
+    events: u64,
+}
+
+/// The erasing of one segment.
+#[derive(Debug)]
+pub(super) struct EraseJob<D> {
+    pub(super) reader: SegmentReader<D>,
+    pub(super) paths: Arc<ErasedPaths>,
+}
+
+/// A batch as a relay stores it: without what has been erased, and with its hashes.
+pub(super) fn for_storing(batch: Batch, erased: &ErasedPaths) -> Batch {
+    let mut batch = erased.apply(&batch).unwrap_or(batch);
+    batch.add_hashes();
+    batch
+}
+
+impl<D: Disk> StreamRelay<D> {
+    /// The policy version of the latest erasure that it knows of.
+    pub fn latest_erasure(&self) -> u64 {
+        self.erasing.orders.last().map_or(0, |order| order.policy)
+    }
+
+    /// Takes the orders of a new assignment.
+    pub(super) fn set_erasures(&mut self, orders: &SortedList<Erasure>) {
+        if *orders == self.erasing.orders {
+            return;
+        }
+        (self.erasing.orders, self.erasing.all) = (orders.clone(), ErasedPaths::of(orders.iter()).into());
+        self.store.tail.erase(&self.erasing.all);
+        let (done, through) = (self.store.erased_through, self.latest_erasure());
+        let paths = ErasedPaths::of(orders.iter().filter(|order| order.policy > done)).into();
+        let events = self.erasing.pass.as_ref().map_or(0, |pass| pass.events);
+        self.erasing.pass =
+            (through > done).then_some(Pass { paths, through, reached: 0, clean_from: self.store.end, events });
+    }
+
+    /// Whether the segment that is being appended to may have something to erase, and so must be finished.
+    pub(super) fn must_roll_to_erase(&self) -> bool {
+        let open = self.store.readable_log().and_then(|log| log.open_segment());
+        self.erasing.pass.as_ref().zip(open).is_some_and(|(pass, open)| open.base < pass.clean_from)
+    }
+
+    /// The next segment to erase from. If none is left, and none is being copied, the pass is complete.
+    pub(super) fn poll_erase(&mut self) -> Option<EraseJob<D>> {
+        let pass = self.erasing.pass.as_ref().filter(|_| !self.must_roll_to_erase())?;
+        let is_due = |reader: &SegmentReader<D>| reader.segment.base < pass.clean_from;
+        let next = self.store.readable_log().and_then(|log| {
+            let received = log.reader(pass.reached..COPIES_START).filter(is_due);
+            received.or_else(|| log.reader(pass.reached.max(COPIES_START)..u64::MAX))
+        });
+        let is_written = self.store.secured >= pass.clean_from;
+        if next.is_none() && is_written && !self.is_repairing && self.staged.is_none() {
+            (self.store.erased_through, self.erasing.events) = (pass.through, pass.events);
+            (self.erasing.pass, self.store.is_checkpoint_due) = (None, self.store.is_logged);
+            self.tick_soon();
+            return None;
+        }
+        next.filter(|_| is_written).map(|reader| EraseJob { reader, paths: pass.paths.clone() })
+    }
+
+    /// Takes the count of events that a job has erased. A pass that has begun again meanwhile must still go there.
+    pub(super) fn handle_erased(&mut self, job: &EraseJob<D>, events: u64) {
+        if let Some(pass) = &mut self.erasing.pass {
+            pass.events += events;
+            pass.reached = if Arc::ptr_eq(&pass.paths, &job.paths) { job.reader.segment.end } else { pass.reached };
+        }
+    }
+
+    pub(super) fn is_erasing(&self) -> bool {
+        self.erasing.pass.is_some()
+    }
+
+    pub(super) fn erased(&self) -> Erased {
+        Erased { through: self.store.erased_through, events: self.erasing.events }
+    }
+}
