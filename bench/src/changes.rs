@@ -70,7 +70,9 @@ async fn command_costs(binary: &Path, members: usize) -> Result<Vec<Vec<f64>>> {
     devices::invite(&homes, BYSTANDERS, &format!("readers-{}", streams - 1))?;
     let bystanders = Devices::connect(devices::join(&homes, BYSTANDERS).await?).await?;
     drop(server);
-    enrol(&Home::new(homes.folder().join("authority")), members, streams).await?;
+    // Each stream gets one publisher, and the rest read it.
+    let role_of = |number| format!("{}-{}", if number < streams { "writers" } else { "readers" }, number % streams);
+    enrol(&Home::new(homes.folder().join("authority")), members, role_of).await?;
 
     let (mut all, mut runs) = (Vec::new(), 0..);
     for (store, is_shared) in [("SQLite", false), ("PostgreSQL", true)] {
@@ -129,12 +131,11 @@ pub fn policy(streams: usize) -> String {
     format!("version = 1\ndomain = 'bench'\n{}", String::from_iter((0..streams).map(stream)))
 }
 
-/// Has members join with the authority's own steps, but with no network and with the same public keys. Each stream gets
-/// one publisher, and the rest read it.
-async fn enrol(home: &Home, members: usize, streams: usize) -> Result<()> {
+/// Has members join with the authority's own steps, but with no network and with the same public keys.
+pub async fn enrol(home: &Home, members: usize, role_of: impl Fn(usize) -> String) -> Result<()> {
     let authority = Authority::open(home).await?;
     let request = |number: usize| {
-        let role = format!("{}-{}@bench", if number < streams { "writers" } else { "readers" }, number % streams);
+        let role = format!("{}@bench", role_of(number));
         let (name, roles) = (format!("m{number}@bench").parse::<NodeName>()?, [role.parse::<RoleName>()?].into());
         let (lifetime, pad_bytes) = (Duration::from_secs(3600), *Pad::SIZES.start());
         Ok(InviteRequest { roles, pad_bytes, ..InviteRequest::new(name, NodeKind::Member, lifetime) })

@@ -22,6 +22,7 @@ mod mqtt;
 mod namespace;
 mod nats;
 mod outside;
+mod partitions;
 mod phasors;
 mod pipes;
 mod process;
@@ -75,6 +76,9 @@ struct Arguments {
     /// Members of the larger fleet. The smaller has a tenth as many
     #[arg(long, default_value_t = 10_000)]
     fleet: usize,
+    /// Tenants that are enrolled in the larger domain with partitions
+    #[arg(long, default_value_t = 100_000)]
+    tenants: usize,
     /// A folder with sealbus and sealbus-bench of release 0.1.0, with which to compare the fleet
     #[arg(long, value_name = "DIR")]
     baseline: Option<PathBuf>,
@@ -114,6 +118,8 @@ enum Part {
     Narrow,
     Spool,
     Fairness,
+    Partitions,
+    ManyViews,
     Modules,
     Routes,
     Runs,
@@ -194,6 +200,8 @@ async fn compare(part: Part, arguments: &Arguments) -> Result<Vec<Row>> {
         Part::Narrow => vec![comparison.narrow().await?],
         Part::Spool => vec![comparison.spool().await?],
         Part::Fairness => comparison.fairness().await?,
+        Part::Partitions => partitions::measure(sealbus, *rounds, arguments.tenants).await?,
+        Part::ManyViews => vec![partitions::many_views(sealbus, *rounds).await?],
         _ => bail!("{part:?} has no rows"),
     })
 }

@@ -12,6 +12,9 @@ use sealbus_proto::wire::snapshot::HeldKey;
 
 use crate::network::{ConnectionId, Environment};
 
+/// What a test has a hostile relay make of each batch.
+pub type Edit = Box<dyn FnMut(&Batch) -> Option<Bytes>>;
+
 /// A way in which a hostile relay tampers with the batches that it sends to subscribers.
 pub enum Attack {
     /// Flips one bit of a batch.
@@ -32,6 +35,8 @@ pub enum Attack {
     WithholdAll,
     /// Replaces a batch's events by its own.
     Forge(Forger),
+    /// Sends what this makes of each batch, if anything.
+    Edit(Edit),
 }
 
 /// An attacker that holds view keys and a signing key, and makes batches with them.
@@ -107,7 +112,8 @@ impl Adversary {
         let Ok(decoded) = Batch::decode(real.clone()) else {
             return vec![RelayFrame::Batch { resume, end, batch: real }];
         };
-        let batches = match &self.attack {
+        let batches = match &mut self.attack {
+            Attack::Edit(edit) => Vec::from_iter(edit(&decoded)),
             _ if !is_attacked => vec![real.clone()],
             Attack::Alter => {
                 let mut bytes = real.to_vec();

@@ -29,7 +29,7 @@ pub mod servers;
 pub mod storm;
 mod world;
 
-pub use adversary::{Attack, Forger};
+pub use adversary::{Attack, Edit, Forger};
 pub use authority::Backup;
 pub use brokered::{BrokerConnection, BrokerWorld};
 pub use check::DeliveryStats;

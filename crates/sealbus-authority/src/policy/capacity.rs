@@ -18,7 +18,7 @@ pub(super) fn require_room_for_grant(draft: &mut Draft<'_>, grant: &Grant) -> Re
     let members = state.members_with(&grant.who);
     match grant.action {
         Action::Subscribe => require_room(draft, stream, standing_view(&stream.settings, grant), members),
-        Action::Publish => require_few_wide_publishers(&state, stream, members, draft.now),
+        Action::Publish => require_few_wide_publishers(draft, stream, members),
     }
 }
 
@@ -32,7 +32,7 @@ pub(crate) fn require_room_for_member(draft: &mut Draft<'_>, member: NodeId) -> 
     let mut streams = streams.into_iter().filter_map(|(name, reads)| Some((state.stream_named(name)?, reads)));
     streams.try_for_each(|(stream, reads)| match reads {
         true => require_room(draft, stream, None, [member].into_iter()),
-        false => require_few_wide_publishers(&state, stream, [member].into_iter(), draft.now),
+        false => require_few_wide_publishers(draft, stream, [member].into_iter()),
     })
 }
 

@@ -1,12 +1,12 @@
 //! What a partitioned stream asks of its settings, its grants and its publishers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use sealbus_model::{Action, Grant, NodeId, Partitioning, Prefix, Principal, Time};
+use sealbus_model::{Action, Grant, Partitioning, Principal};
 
 use super::access::{StreamGrants, filled_with, holders_of};
 use super::tables::{PublisherTag, Stream, StreamSettings};
-use crate::state::{Draft, Member, PolicyError, State, require};
+use crate::state::{Draft, Member, PolicyError, require};
 
 /// The most publishers that are wider than one partition. Its readers are handed a key under each.
 pub(crate) const MAX_WIDE_PUBLISHERS: usize = 64;
@@ -23,13 +23,13 @@ pub(super) fn apply_partitioning(
             PolicyError::PartitionsFixed(stream.name.clone()),
         )?;
         stream.settings.partition_by.clone_from(wanted);
-        let (state, now) = (&draft.state, draft.now);
+        let (state, now) = (&draft.state.clone(), draft.now);
         for grant in state.grants_on(&stream.name, now) {
             require_no_hidden_field(&stream.settings, grant)
                 .map_err(|cause| PolicyError::GrantWouldNotFit(grant.id, cause.into()))?;
         }
         let publishing = state.grants_on(&stream.name, now).filter(|grant| grant.action == Action::Publish);
-        require_few_wide_publishers(state, stream, holders_of(state, publishing).into_iter(), now)?;
+        require_few_wide_publishers(draft, stream, holders_of(state, publishing).into_iter())?;
         (stream.policy > 0).then(|| draft.streams_to_rotate.insert(stream.id));
     }
     let settings = &stream.settings;
@@ -60,24 +60,25 @@ pub(super) fn require_no_hidden_field(settings: &StreamSettings, grant: &Grant) 
 ///
 /// Another domain's new members cannot be refused. Past the limit their keys are handed out all the same.
 pub(super) fn require_few_wide_publishers<'a>(
-    state: &State,
+    draft: &mut Draft<'_>,
     stream: &Stream,
     members: impl Iterator<Item = Member<'a>>,
-    now: Time,
 ) -> Result<(), PolicyError> {
     let Some(fields) = &stream.settings.partition_by else { return Ok(()) };
-    let grants = StreamGrants::new(state, &[], &stream.name, Action::Publish, now);
-    let mut wide = BTreeMap::<Prefix, BTreeSet<NodeId>>::new();
+    let (state, wide) = (&draft.state, draft.wide_publishers.entry(stream.id).or_default());
+    let (grants, mut added) =
+        (StreamGrants::new(state, &[], &stream.name, Action::Publish, draft.now), BTreeSet::new());
     for (member, access) in members.filter_map(|member| Some((member, grants.access(member)?))) {
         for prefix in fields.split(&access.view).prefixes.into_iter().filter(|one| one.depth() < fields.depth()) {
             // Those who share a grant have no record until they have joined.
             let shared = access.grants.iter().filter(|grant| matches!(grant, std::borrow::Cow::Borrowed(_)));
             let roles = shared.filter(|grant| matches!(grant.who, Principal::Role(_)));
             let others = roles.flat_map(|grant| state.members_with(&grant.who).take(MAX_WIDE_PUBLISHERS + 1));
-            wide.entry(prefix).or_default().extend(others.chain([member]).map(|one| one.id));
+            wide.entry(prefix.clone()).or_default().extend(others.chain([member]).map(|one| one.id));
+            added.insert(prefix);
         }
     }
-    for prefix in wide.keys() {
+    for prefix in &added {
         let known = prefix.lineage().flat_map(|one| stream.publishers.tagged(PublisherTag::Reaches(one)));
         let known = known.filter(|(_, one)| one.prefixes().iter().any(|own| own.contains(prefix))).map(|(id, _)| id);
         let all = BTreeSet::from_iter(prefix.lineage().filter_map(|one| wide.get(&one)).flatten().chain(known));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sealbus_crypto::Entropy;
-use sealbus_model::{Domain, NodeId, SignerId, StreamId, Time};
+use sealbus_model::{Domain, NodeId, Prefix, SignerId, StreamId, Time};
 
 use super::change::Change;
 use super::domain::State;
@@ -33,6 +33,8 @@ pub struct Draft<'a> {
     /// For each stream to which a step has given access: at least the views that it needs, by their text. `None` if a
     /// later step may have made it need others.
     pub(crate) views_needed: BTreeMap<StreamId, Option<BTreeSet<String>>>,
+    /// For each partitioned stream: who the steps have let publish under each prefix that is no whole partition.
+    pub(crate) wide_publishers: BTreeMap<StreamId, BTreeMap<Prefix, BTreeSet<NodeId>>>,
 }
 
 impl Draft<'_> {
@@ -54,6 +56,7 @@ impl Draft<'_> {
             operator: self.operator,
             pads: self.pads.clone(),
             views_needed: self.views_needed.clone(),
+            wide_publishers: self.wide_publishers.clone(),
         }
     }
 

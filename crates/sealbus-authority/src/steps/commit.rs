@@ -56,6 +56,7 @@ impl<'a> Draft<'a> {
             operator: None,
             pads,
             views_needed: BTreeMap::new(),
+            wide_publishers: BTreeMap::new(),
         };
         expire_grants(&mut draft);
         draft

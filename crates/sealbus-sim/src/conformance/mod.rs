@@ -6,11 +6,13 @@
 mod cases;
 mod generated;
 mod indexed;
+mod partitioned;
 
 use fastrand::Rng;
 use sealbus_model::Event;
 
 use self::cases::{Case, Step};
+pub use self::partitioned::run_with_and_without;
 use crate::filters::{Condition, Record};
 
 /// The attributes that a mesh stream is given with `--index`.

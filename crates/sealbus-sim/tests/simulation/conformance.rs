@@ -142,6 +142,18 @@ fn relay_mode_conforms_with_and_without_a_log() {
 }
 
 #[test]
+fn generated_grants_give_the_same_deliveries_with_and_without_partitions() {
+    let deploy = |fields: Option<&str>| {
+        let partition_by = Some(fields.map(|fields| fields.parse().unwrap()));
+        let mut world = World::new(1, &StreamOptions { partition_by, ..StreamOptions::default() });
+        world.grant("source", Action::Publish, scope("", ""));
+        Relayed(world)
+    };
+    let delivered: usize = seeds(10).map(|seed| conformance::run_with_and_without(seed, deploy)).sum();
+    assert!(delivered > 2000, "only {delivered} events were due");
+}
+
+#[test]
 fn broker_mode_conforms_with_and_without_a_log() {
     for transport in WITH_AND_WITHOUT_A_LOG {
         conformance::run(Setting { mode: "broker", transport }, brokered);

@@ -20,6 +20,7 @@ mod narrowing;
 mod outages;
 mod pads;
 mod pairwise;
+mod partitions;
 mod partners;
 mod paths;
 mod retention;

@@ -39,6 +39,7 @@ fn the_promises_hold_in_every_storm() {
         "relay mode",
         "partitions",
         "erasure",
+        "erasure of copies",
         "broker mode",
         "mesh mode",
         "power cut",

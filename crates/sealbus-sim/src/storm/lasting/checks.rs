@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use sealbus_model::Event;
 use sealbus_proto::subscribe::{Delivery, Notice, Position};
 
 use super::{AUDITOR, LastingStorm, PLAIN, READERS, RELAYS, SPOOLED};
@@ -27,6 +28,11 @@ impl LastingStorm<'_> {
             .any(|disk| disk.0.borrow().files.values().any(|(bytes, _)| bytes.windows(6).any(|one| one == b"secret")))
         {
             return Err("an event is on a disk in the clear".into());
+        }
+        let is_erased =
+            |event: &Event| self.has_erased && event.content().windows(9).any(|text| text == br#""third":2"#);
+        if self.has_erased && self.world.events_on_disks(AUDITOR).iter().any(is_erased) {
+            return Err("an erased event is still on a disk".into());
         }
         READERS.into_iter().try_for_each(|(reader, filter)| self.check_reader(reader, !filter.is_empty()))?;
 
@@ -78,8 +84,8 @@ impl LastingStorm<'_> {
                 return fail(format!("event {id} of {} came after {later}", sequence.0));
             }
         }
-        let missing: Vec<usize> =
-            (0..self.published.len()).filter(|id| !seen.contains(id) && (!is_narrow || id % 3 == 0)).collect();
+        let is_due = |id: &usize| id.is_multiple_of(3) || !(is_narrow || (self.has_erased && id % 3 == 2));
+        let missing: Vec<usize> = (0..self.published.len()).filter(|id| !seen.contains(id) && is_due(id)).collect();
         let is_spools_gap = |notice: &&Notice| match notice {
             Notice::Gap { publisher: Some(publisher), .. } => publisher.split('@').next() == Some(SPOOLED),
             _ => false,

@@ -50,22 +50,27 @@ struct LastingStorm<'a> {
     may_have_gaps: bool,
     /// Whether this storm kills publishers.
     kills: bool,
+    /// Whether the partition of the events whose ids leave 2 when divided by 3 has been erased.
+    has_erased: bool,
     healed_at: Time,
 }
 
 pub(super) fn run(seed: u64, report: &mut StormReport) -> Result<(), String> {
-    let mut storm = LastingStorm::begin(seed, report);
+    let is_partitioned = seed % 10 >= 7;
+    let mut storm = LastingStorm::begin(seed, is_partitioned, report);
     for _ in 0..ROUNDS {
         storm.publish_burst();
         storm.inject_fault()?;
+        (is_partitioned && storm.world.rng().u8(..ROUNDS as u8 / 2) == 0).then(|| storm.erase());
         (storm.world.now().since(storm.healed_at) >= LONGEST_OUTAGE).then(|| storm.heal());
     }
     storm.check()
 }
 
 impl<'a> LastingStorm<'a> {
-    fn begin(seed: u64, report: &'a mut StormReport) -> Self {
-        let mut world = World::new(seed, &StreamOptions::default());
+    fn begin(seed: u64, is_partitioned: bool, report: &'a mut StormReport) -> Self {
+        let partition_by = is_partitioned.then(|| "third".parse().ok());
+        let mut world = World::new(seed, &StreamOptions { partition_by, ..StreamOptions::default() });
         for (index, relay) in RELAYS.iter().enumerate().skip(1) {
             world.add_relay(relay);
             RELAYS[..index].iter().for_each(|other| world.link(relay, other));
@@ -78,6 +83,7 @@ impl<'a> LastingStorm<'a> {
         world.change(|draft, stream| draft.set_stream(stream, &options).map(drop));
         [SPOOLED, PLAIN].into_iter().for_each(|member| world.grant(member, Action::Publish, crate::scope("", "")));
         for (reader, filter) in READERS.into_iter().chain([(AUDITOR, "")]) {
+            let filter = if is_partitioned { filter.trim_start_matches("id < 0 OR ") } else { filter };
             world.grant(reader, Action::Subscribe, crate::scope(filter, ""));
         }
         world.run_for(Duration::from_secs(3));
@@ -96,6 +102,7 @@ impl<'a> LastingStorm<'a> {
             successors: BTreeSet::new(),
             may_have_gaps: false,
             kills,
+            has_erased: false,
             healed_at,
         }
     }
@@ -122,6 +129,13 @@ impl<'a> LastingStorm<'a> {
         let longest = pick(self.world.rng(), &[20, 100, 300, 1000, 3000]);
         let pause = self.world.rng().u64(1..longest);
         self.world.run_for(Duration::from_millis(pause));
+    }
+
+    fn erase(&mut self) {
+        let filter = crate::scope("third = 2", "").filter.expect("it tests something");
+        self.world.change(|draft, stream| draft.erase(stream, &filter).map(drop));
+        self.has_erased = true;
+        self.note("erasure of copies", ());
     }
 
     fn note_overflow(&mut self, id: usize, has_room: bool) {
