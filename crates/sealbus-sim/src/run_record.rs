@@ -36,7 +36,7 @@ impl RunRecord {
     pub(crate) fn note_sent(&mut self, batch: &Bytes) {
         if self.sent < self.events.len() {
             let batch = Batch::decode(batch.clone()).expect("the run's own batch");
-            let full = batch.chunks().map(|chunk| chunk.header()).find(|chunk| chunk.view == ViewId::FULL);
+            let full = batch.chunks().map(|chunk| chunk.header()).rfind(|chunk| chunk.view == ViewId::FULL);
             let end = full.map_or(0, |chunk| chunk.end() as usize).max(self.sent);
             self.events[std::mem::replace(&mut self.sent, end)..end]
                 .iter_mut()

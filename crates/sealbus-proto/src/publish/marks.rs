@@ -1,9 +1,10 @@
 //! Signing the batches that have no events. Each signs the run's whole table, and shows as little of it as will do.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sealbus_crypto::batch::{Audience, BatchHeader, BatchKind, ChunkHeader, SMALL_TABLE};
-use sealbus_model::{Time, ViewId};
+use sealbus_model::{TagPath, Time, ViewId};
 
 use super::counts::withheld_of;
 use super::partitions::reach_of;
@@ -46,11 +47,19 @@ impl PublisherRun {
     /// Signs a switch, with the last marks of the views that end there.
     pub(super) fn sign_switch(&mut self, previous: u64, last_marks: Vec<ChunkHeader>, audience: &Audience, now: Time) {
         let (marked_at, marks) = (self.marked_at, self.commit_table(last_marks, now));
-        let under = |path| self.table.leaves_under(path);
+        let under = |path: &TagPath| self.table.leaves_under(path);
         let mut lanes = match audience.changed.iter().find(|(_, path)| path.is_empty()) {
             Some((_, whole)) => Vec::from_iter(under(whole)),
             None => audience.changed.iter().flat_map(|(_, path)| under(path)).collect(),
         };
+        // A reader whose access changes must also close its lanes that lie beyond the publisher's prefixes.
+        let mut from = marks;
+        for own in BTreeSet::from_iter(self.views.iter().flat_map(|view| &view.prefixes).map(|prefix| prefix.path)) {
+            let within = under(&own);
+            lanes.extend((!own.is_empty()).then_some(from..=*within.start()).into_iter().flatten());
+            from = if own.is_empty() { self.table.leaves() } else { *within.end() };
+        }
+        lanes.extend(from..self.table.leaves());
         lanes.sort_unstable();
         lanes.dedup();
         self.sign_pages(BatchKind::Switch { previous }, audience, marks, lanes);

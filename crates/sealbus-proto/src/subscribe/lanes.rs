@@ -97,6 +97,7 @@ impl BatchChecker<'_> {
             let is_whole = self.is_owed_whole(&header, interval);
             RunLanes {
                 lanes: Vec::new(),
+                heard_through: 0,
                 owed_since: if is_whole { Time::MIN } else { position.owed_since(header.signer_id()) },
             }
         };
@@ -168,15 +169,17 @@ impl BatchChecker<'_> {
             }
             kind => kind != BatchKind::Heartbeat,
         };
+        // A relay could repeat one batch for ever.
+        let is_new = header.number >= check.place.heard_through;
         for lane in check.wanted.clone().into_iter().filter(|_| is_in_interval) {
             if let Some(state) = check.batch.lane(lane.view, &lane.path) {
                 self.check_lane(check, &lane, state);
-                check.place.set(&lane, state, |at| (at.is_proved, at.is_closed) = (true, closes));
+                check.place.set(&lane, state, |at| (at.is_proved, at.is_closed) = (is_new, closes));
             }
         }
         let LaneCheck { wanted, place, admitted, .. } = check;
         if wanted.iter().all(|lane| place.get(lane).is_some_and(|at| at.is_proved)) {
-            admitted.is_heard = true;
+            (admitted.is_heard, place.heard_through) = (true, header.number.saturating_add(1));
             place.lanes.iter_mut().for_each(|at| at.is_proved = false);
         }
         let is_closed = wanted.iter().all(|lane| place.is_closed(lane));

@@ -61,6 +61,8 @@ pub(crate) struct EventOrder {
 /// A subscriber's place in the lanes of one partitioned run.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RunLanes {
+    /// The number after that of the last batch which proved them all.
+    pub(crate) heard_through: u64,
     /// Those that it has seen, in order.
     pub(crate) lanes: Vec<LanePosition>,
     /// Of any other, it is owed what was sealed from this time on.

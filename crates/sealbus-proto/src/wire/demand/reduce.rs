@@ -62,15 +62,17 @@ impl Demand {
         in_order(leaves).chunks(MAX_FILLED_LEAVES).map(|shown| table.fill(batch, &audience, shown)).collect()
     }
 
-    /// The entries whose readers are to hear of the batch.
+    /// The entries whose readers are to hear of the batch. One that it concerns needs all its lanes proved, even those
+    /// that the publisher cannot reach.
     fn concerned_by<'a>(&'a self, batch: &'a Batch) -> impl Iterator<Item = &'a DemandEntry> {
         let (header, Audience { reach, changed }) = (batch.header(), batch.audience());
         let is_for_all = header.partitioned.is_none() || !matches!(header.kind, BatchKind::Switch { .. });
-        self.0.iter().filter(move |entry| {
-            entry.applies_to(header)
-                && (reach.is_empty() || reach.iter().any(|prefix| entry.is_reached_by(prefix)))
+        let entries = || self.0.iter().filter(move |entry| entry.applies_to(header));
+        let is_concerned = entries().any(|entry| {
+            (reach.is_empty() || reach.iter().any(|prefix| entry.is_reached_by(prefix)))
                 && (is_for_all || changed.iter().any(|prefix| entry.is_changed_by(prefix)))
-        })
+        });
+        is_concerned.then(entries).into_iter().flatten()
     }
 
     /// The audience without the prefixes of others.
