@@ -61,6 +61,10 @@ pub(crate) fn assign_copy_relays(draft: &mut Draft<'_>, touched: &Touched) {
 /// The relays that are to keep the stream's copies, the best first. A relay keeps its copy while it is away.
 fn choose_copy_relays(state: &State, stream: &Stream) -> Vec<NodeId> {
     let wanted = if stream.settings.has_log_on_relays() { stream.settings.copies } else { 0 };
+    let kept = Vec::from_iter(usable_relays(state).map(|node| node.id).filter(|id| stream.copy_relays.contains(id)));
+    if wanted > 1 && kept.len() == usize::from(wanted) && stream.relay.is_some_and(|own| kept.contains(&own)) {
+        return kept;
+    }
     let successors: BTreeSet<NodeId> = stream.copy_relays.iter().filter_map(|id| state.successor_of(*id)).collect();
     let rank = |node: &&Node| {
         let current = stream
@@ -81,11 +85,14 @@ fn choose_copy_relays(state: &State, stream: &Stream) -> Vec<NodeId> {
 /// publishers have been placed. `exists` says whether a relay is in the network.
 pub(super) fn review_moves(draft: &mut Draft<'_>, stream: &mut Stream, exists: impl Fn(&NodeId) -> bool) {
     let state = &draft.state;
-    let earlier =
-        stream.former_relays.keys().chain(stream.publishers.values().flat_map(|publisher| &publisher.origins));
+    let earlier = stream
+        .former_relays
+        .keys()
+        .chain(stream.one_publisher_of_each_origin().flat_map(|publisher| &publisher.origins));
     let drained = earlier.filter(|id| state.successor_of(**id).is_some());
     drained.copied().collect::<Vec<_>>().into_iter().for_each(|relay| stream.begin_move(relay, draft.now));
-    let current = stream.publishers.values().filter(|publisher| publisher.current.is_some());
+    let current = stream.one_publisher_of_each_origin().filter(|publisher| publisher.current.is_some());
+    let sends_to_several = current.clone().any(|one| one.origins.len() > 1);
     let in_use: BTreeSet<NodeId> = current.flat_map(|one| &one.origins).chain(&stream.copy_relays).copied().collect();
     for (from, LogMove { since, .. }) in std::mem::take(&mut stream.moves) {
         let is_own = state.node(from).is_some();
@@ -98,9 +105,7 @@ pub(super) fn review_moves(draft: &mut Draft<'_>, stream: &mut Stream, exists: i
             stream.moves.insert(from, LogMove { to, since });
         }
     }
-    let mut current = stream.publishers.values().filter(|publisher| publisher.current.is_some());
-    stream.has_copies |=
-        !stream.moves.is_empty() || !stream.copy_relays.is_empty() || current.any(|one| one.origins.len() > 1);
+    stream.has_copies |= !stream.moves.is_empty() || !stream.copy_relays.is_empty() || sends_to_several;
 }
 
 /// Takes a relay's word that its log has closed, and that these relays have all of it.

@@ -12,7 +12,7 @@ use super::plan::{Network, Planner, PublisherGroup, RoutePlan, RouteRequest, Tra
 use super::reservations::needs_of;
 use super::tables::{OWNER, Routing};
 use crate::policy::place_publishers;
-use crate::policy::tables::{Stream, changed_members};
+use crate::policy::tables::{PublisherRecord, PublisherTag, Stream, changed_members};
 use crate::state::{Draft, Extent, Member, State, Touched};
 
 const MAX_RETIRED_ROUTES: usize = 1024;
@@ -38,9 +38,23 @@ pub(crate) fn reroute(draft: &mut Draft<'_>, touched: &Touched) {
     if streams.is_empty() {
         return;
     }
-    let network = draft.state.network();
+    let (network, differs_for_all) = (draft.state.network(), draft.state.differs_for_all(&draft.before));
     for id in touched.streams() {
-        let origins = publisher_origins(&draft.state, &draft.state.streams[&id]);
+        let (state, stream) = (&draft.state, &draft.state.streams[&id]);
+        let placing = |one: &Stream| (one.relay, one.copy_relays.clone(), one.settings.clone());
+        let old = draft.before.stream(id).filter(|old| !differs_for_all && placing(old) == placing(stream));
+        let ids = match (touched.extent(id), old) {
+            (Some(Extent::Members(ids)), Some(old)) => {
+                let foreign = state.foreign_members.keys().copied();
+                (ids | &changed_members(Some(old), Some(stream)))
+                    .into_iter()
+                    .chain(foreign)
+                    .chain(state.admin().map(|admin| admin.id))
+                    .collect()
+            }
+            _ => stream.publishers.keys().copied().collect(),
+        };
+        let origins = publisher_origins(state, stream, ids);
         place_publishers(draft, id, origins, |relay| network.relays.get(relay).map(|relay| relay.is_up));
     }
     // Streams depend on each other only through the capacity that reservations take.
@@ -142,21 +156,26 @@ fn entry_groups(draft: &Draft<'_>, stream: &Stream, extent: Option<&Extent>) -> 
     groups
 }
 
-/// The relays at which each present publisher's batches are to be stored.
-fn publisher_origins(state: &State, stream: &Stream) -> BTreeMap<NodeId, BTreeSet<NodeId>> {
-    let current = stream.publishers.iter().filter(|(_, publisher)| publisher.current.is_some());
-    let members: Vec<Member<'_>> = current.filter_map(|(id, _)| state.member(*id)).collect();
+/// The relays at which the batches of each of these members are to be stored, if it may publish.
+fn publisher_origins(state: &State, stream: &Stream, ids: Vec<NodeId>) -> BTreeMap<NodeId, BTreeSet<NodeId>> {
+    let publishing = |id: &NodeId| stream.publishers.get(id)?.current.as_ref().and(state.member(*id));
     let is_attached = |member: &Member<'_>| !attachments(state, member.at).is_empty();
-    let own = || members.iter().filter(|member| !member.is_admin && member.name.domain() == state.domain());
+    let own = || {
+        stream
+            .publishers
+            .keys()
+            .filter_map(publishing)
+            .filter(|member| !member.is_admin && member.name.domain() == state.domain())
+    };
     // If every other publisher here is attached, `admin` goes where the first of them does. Otherwise the stream's
     // own relay would have to be linked to the rest just for `admin`.
-    let lead = own().min_by_key(|member| member.name).filter(|_| own().all(is_attached));
+    let lead = own().all(|member| is_attached(&member)).then(|| own().min_by_key(|member| member.name)).flatten();
     let origins = |member: &Member<'_>| match lead.filter(|_| member.is_admin) {
         _ if !stream.settings.is_relayed() && (!stream.is_routed() || member.name.domain() == state.domain()) => {
             stream.relay.into_iter().collect()
         }
         _ if is_attached(member) => dialable_relays(state, *member),
-        Some(lead) => dialable_relays(state, *lead),
+        Some(lead) => dialable_relays(state, lead),
         None if member.name.domain() == state.domain() => stream
             .relay
             .iter()
@@ -166,19 +185,25 @@ fn publisher_origins(state: &State, stream: &Stream) -> BTreeMap<NodeId, BTreeSe
             .collect(),
         None => gateway_of(state, member.name.domain()).into_iter().collect(),
     };
-    members.iter().map(|member| (member.id, origins(member))).collect()
+    ids.iter().filter_map(publishing).map(|member| (member.id, origins(&member))).collect()
 }
 
 /// The stream as the planner sees it.
 fn stream_traffic(state: &State, stream: &Stream, network: &Network) -> Traffic {
-    let mut counts = BTreeMap::<BTreeSet<NodeId>, u32>::new();
-    let current = || stream.publishers.iter().filter(|(_, publisher)| publisher.current.is_some());
-    let is_only_admin = current().count() == 1;
-    for (id, publisher) in current() {
-        let counts_too = is_only_admin || state.member(*id).is_some_and(|member| !member.is_admin);
-        *counts.entry(publisher.origins.clone()).or_default() += u32::from(counts_too);
-    }
-    let former = stream.publishers.values().flat_map(|publisher| &publisher.origins).chain(stream.former_relays.keys());
+    let groups = || stream.one_publisher_of_each_origin().filter(|one| one.current.is_some());
+    let sending_to = |one: &PublisherRecord| stream.publishers.tagged(PublisherTag::SendsTo(true, one.origins.clone()));
+    let is_only_admin = groups().flat_map(sending_to).nth(1).is_none();
+    // Their number matters only if each takes capacity.
+    let most = if stream.settings.bandwidth.is_some() || stream.settings.rate.is_some() { usize::MAX } else { 1 };
+    let counts_too =
+        |(id, _): &(&NodeId, _)| is_only_admin || state.member(**id).is_some_and(|member| !member.is_admin);
+    let count =
+        |one: &PublisherRecord| (one.origins.clone(), sending_to(one).filter(counts_too).take(most).count() as u32);
+    let mut counts = BTreeMap::from_iter(groups().map(count));
+    let former = stream
+        .one_publisher_of_each_origin()
+        .flat_map(|publisher| &publisher.origins)
+        .chain(stream.former_relays.keys());
     let former = former.chain(&stream.copy_relays).chain(stream.moves.values().flat_map(|one| &one.to));
     let unlisted =
         former.filter(|id| network.relays.contains_key(id) && counts.keys().all(|origins| !origins.contains(id)));

@@ -119,6 +119,10 @@ impl Reconciler {
             starts.chain(raises.map(|raise| raise.policy)).filter(|start| earliest <= *start).min().unwrap_or(u64::MAX)
         };
         let start = slice.prefixes.iter().map(first_key).max().unwrap_or_else(|| first_key(Prefix::empty()));
+        // A batch under `pairwise-mac` convinces a reader only in the view that it read then.
+        let keys = stream.views[&slice.view].keys.values();
+        let tagged = keys.filter(|key| key.stack.is_pairwise() && Some(key.from_policy) < lost.to);
+        let start = tagged.map(|key| key.end.map_or(u64::MAX, |end| end.policy)).fold(start, u64::max);
         (Some(start) < lost.to).then(|| self.interval_on(&slice, view, start.max(lost.from), lost.to))
     }
 

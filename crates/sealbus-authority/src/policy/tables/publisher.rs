@@ -66,6 +66,8 @@ pub(crate) enum PublisherTag {
     Due(Time),
     /// It has lost a right whose cutoff is not final.
     Unsettled,
+    /// Whether it may publish now, and its origins.
+    SendsTo(bool, BTreeSet<NodeId>),
 }
 
 impl Stored for PublisherRecord {
@@ -80,6 +82,7 @@ impl Record for PublisherRecord {
         (self.reach.iter().flat_map(|reach| &reach.prefixes).cloned().map(PublisherTag::Reaches))
             .chain(self.next_deadline().map(PublisherTag::Due))
             .chain(is_unsettled.then_some(PublisherTag::Unsettled))
+            .chain([PublisherTag::SendsTo(self.current.is_some(), self.origins.clone())])
             .collect()
     }
 }

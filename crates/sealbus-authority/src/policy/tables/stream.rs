@@ -177,6 +177,11 @@ impl Stream {
             && intervals.all(|held| self.views.contains_key(&held.interval.view))
     }
 
+    /// One publisher for each different set of origins, among those that may publish and among those that may not.
+    pub(crate) fn one_publisher_of_each_origin(&self) -> impl Iterator<Item = &PublisherRecord> + Clone {
+        self.publishers.one_of_each(PublisherTag::SendsTo(false, BTreeSet::new())..).into_iter().map(|(_, one)| one)
+    }
+
     /// Every key of every view.
     pub(crate) fn keys(&self) -> impl Iterator<Item = &KeyVersion> {
         self.views.values().flat_map(|record| record.keys.values()).map(|key| &**key)
