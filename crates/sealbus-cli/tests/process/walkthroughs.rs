@@ -109,6 +109,11 @@ fn a_team_runs_many_nodes_and_containers() {
 }
 
 #[test]
+fn a_company_serves_many_customers() {
+    follow("tenants.md");
+}
+
+#[test]
 fn a_utility_shares_phasors_with_its_neighbour() {
     let sample = Pmu::new(60, &["North", "South"]).capture(0..150);
     assert!(fs::read(docs().join("samples/substation.c37")).unwrap() == sample);
