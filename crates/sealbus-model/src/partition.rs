@@ -127,14 +127,15 @@ impl Partitioning {
         self.0.iter().skip(level).all(is_plain)
     }
 
-    /// A prefix as the readers of a view see it, with pseudonyms in place of what they hide. `None` if the view has
-    /// nothing under it.
+    /// A prefix as the readers of a view see it. A value is its pseudonym where they see that, and empty where they see
+    /// nothing. `None` if the view has nothing under it.
     pub fn seen_in(&self, prefix: &Prefix, view: &View, keys: &dyn Pseudonymiser) -> Option<Prefix> {
         let reached = Some(view.reachable_by(&self.view_of([prefix]))).filter(|part| !part.scopes().is_empty())?;
         let seen = |(field, value): (&Operand, &String)| {
             let hides = |scope: &&Scope| exposure(scope, field) == Some(Exposure::Pseudonym);
             match reached.scopes().iter().find(hides).and_then(|scope| scope.pseudonyms.as_ref()) {
                 Some(list) => keys.pseudonym(list.grant, value.as_bytes()),
+                None if reached.scopes().iter().all(|scope| exposure(scope, field).is_none()) => Some(String::new()),
                 None => Some(value.clone()),
             }
         };

@@ -3,7 +3,7 @@
 //! Its file is a head and then sorted entries of one size, in blocks that each have a checksum. So it is searched
 //! where it lies.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 
 use bytes::{Buf, BufMut};
@@ -126,10 +126,12 @@ impl<'a, D: Disk> Tags<'a, D> {
     /// The records for some lanes, each given after the prefix that is granted. `None` if the file is damaged.
     pub(super) fn select(&self, lanes: &[(TagPath, TagPath)], base: u64) -> Option<Vec<Wanted>> {
         let mut by_record = BTreeMap::<u32, Vec<Entry>>::new();
+        // A batch may be listed under one prefix, and hold the proof for a lane of another.
+        let halves = BTreeSet::from_iter(lanes.iter().map(|(_, lane)| half(lane.key())));
+        let may_prove = |one: &Entry| halves.range(one.range.0..).next().is_some_and(|key| *key <= one.range.1);
         for (granted, lane) in lanes {
             let above = (0..granted.depth()).map(|depth| granted.truncated(depth).key()).map(|key| key..=key);
             let marks = above.chain([granted.keys()]).map(|keys| self.between(false, keys));
-            let may_prove = |entry: &Entry| (entry.range.0..=entry.range.1).contains(&half(lane.key()));
             let marks = marks.collect::<Option<Vec<_>>>()?.into_iter().flatten().filter(may_prove);
             for entry in marks.chain(self.between(true, lane.keys())?) {
                 by_record.entry(entry.offset).or_default().push(entry);

@@ -48,7 +48,9 @@ impl<D: Disk> StreamRelay<D> {
                 };
                 Ok(CopyJob::list(log, after))
             }
-            CopyRequest::Fetch(ref spans) if spans.len() <= MAX_SPANS => Ok(CopyJob::fetch(log, spans)),
+            CopyRequest::Fetch(ref spans) if spans.len() <= MAX_SPANS => {
+                Ok(CopyJob::fetch(log, spans, self.erasing.all.clone()))
+            }
             CopyRequest::Fetch(_) => Err(RelayError::Malformed),
         }
     }

@@ -52,6 +52,9 @@ pub(super) struct RunSummary {
     last_marks: Option<Bytes>,
     /// The last batch of events without its ciphertext, if that came after `last_marks`.
     last_events: Option<Bytes>,
+    /// Whether its last heartbeat signed only the root of a table, so that those two prove too little.
+    #[serde(default)]
+    pub(super) is_summarised: bool,
 }
 
 impl RunTable {
@@ -85,6 +88,7 @@ impl RunTable {
             first_sealed_at: header.sealed_at,
             last_marks: None,
             last_events: None,
+            is_summarised: false,
         });
         run.first_sealed_at = run.first_sealed_at.min(header.sealed_at);
         run.stored_bytes = run.stored_bytes.saturating_add(record.end() - record.offset);
@@ -95,6 +99,9 @@ impl RunTable {
         run.end.advance(&record.batch);
         (run.last_offset, run.last_stored_at) = (record.offset, record.stored_at);
         run.end_offset = run.end_offset.or((header.kind == BatchKind::End).then_some(record.offset));
+        if header.kind != BatchKind::Events {
+            run.is_summarised = record.batch.is_summary();
+        }
         match header.kind {
             BatchKind::Events => run.last_events = Some(last_chunks(&record.batch)),
             _ if record.batch.chunks().next().is_none() => {}

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
 use sealbus_crypto::batch::BatchHeader;
 use sealbus_model::{NodeId, RunId};
 
-use crate::log::{COPIES_START, Disk, Log, SegmentReader, union};
+use crate::log::{COPIES_START, Disk, ErasedPaths, Log, SegmentReader, union};
 use crate::wire::copy::{CopyFrame, CopyMark, CopySignal, MAX_SPANS, Span};
 
 /// The answer to one request of a copying relay. It borrows nothing, and uses the disk as its frames are taken.
@@ -24,7 +25,7 @@ pub struct CopyJob<D> {
 #[derive(Debug)]
 enum Task {
     List(CopyMark),
-    Fetch { wanted: WantedBatches, stretches: VecDeque<Range<u64>> },
+    Fetch { wanted: WantedBatches, stretches: VecDeque<Range<u64>>, erased: Arc<ErasedPaths> },
 }
 
 /// The numbers of some runs' batches.
@@ -44,9 +45,9 @@ impl<D: Disk> CopyJob<D> {
         Self { log, task: Some(Task::List(after)), suspect: None }
     }
 
-    pub(super) fn fetch(log: Log<D>, spans: &[Span]) -> Self {
+    pub(super) fn fetch(log: Log<D>, spans: &[Span], erased: Arc<ErasedPaths>) -> Self {
         let stretches = union(spans.iter().map(|span| span.offsets.clone())).into();
-        Self { log, task: Some(Task::Fetch { wanted: WantedBatches::of(spans), stretches }), suspect: None }
+        Self { log, task: Some(Task::Fetch { wanted: WantedBatches::of(spans), stretches, erased }), suspect: None }
     }
 
     /// The next frames to send, which may be none. `None` once the answer is complete.
@@ -59,14 +60,14 @@ impl<D: Disk> CopyJob<D> {
                 pages.chain([CopySignal::Listed { mark, bytes_left }]).map(CopyFrame::Signal).collect()
             }
             Some(Task::Fetch { stretches, .. }) if stretches.is_empty() => vec![CopyFrame::Signal(CopySignal::Fetched)],
-            Some(Task::Fetch { wanted, mut stretches }) => {
+            Some(Task::Fetch { wanted, mut stretches, erased }) => {
                 let mut frames = Vec::new();
                 stretches[0].start = match self.log.reader(stretches[0].clone()) {
-                    Some(reader) => self.read(&reader, stretches[0].clone(), &wanted, &mut frames)?,
+                    Some(reader) => self.read(&reader, stretches[0].clone(), (&wanted, &erased), &mut frames)?,
                     None => u64::MAX,
                 };
                 stretches.pop_front_if(|stretch| stretch.is_empty());
-                self.task = Some(Task::Fetch { wanted, stretches });
+                self.task = Some(Task::Fetch { wanted, stretches, erased });
                 frames
             }
         };
@@ -78,7 +79,7 @@ impl<D: Disk> CopyJob<D> {
         &mut self,
         reader: &SegmentReader<D>,
         offsets: Range<u64>,
-        wanted: &WantedBatches,
+        (wanted, erased): (&WantedBatches, &ErasedPaths),
         frames: &mut Vec<CopyFrame>,
     ) -> io::Result<u64> {
         let fetched = match reader.read(offsets.start.max(reader.segment.base)..offsets.end.min(reader.segment.end)) {
@@ -87,9 +88,11 @@ impl<D: Disk> CopyJob<D> {
         };
         self.suspect = self.suspect.or(fetched.has_skipped.then_some(reader.segment.base));
         let records = fetched.records.iter().filter(|record| wanted.contains(record.batch.header()));
-        frames.extend(
-            records.map(|one| CopyFrame::Batch { stored_at: one.stored_at, batch: one.batch.encoded().clone() }),
-        );
+        // The log may not have been rewritten yet.
+        frames.extend(records.map(|one| {
+            let batch = erased.apply(&one.batch).as_ref().unwrap_or(&one.batch).encoded().clone();
+            CopyFrame::Batch { stored_at: one.stored_at, batch }
+        }));
         Ok(fetched.next)
     }
 }

@@ -1,18 +1,18 @@
 //! The tables of a stream's live runs, which a relay rebuilds from headers so as to fill in their heartbeats.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
-use sealbus_crypto::batch::{Batch, BatchKind, ChunkHeader, MAX_LANES, SMALL_TABLE, Table};
+use sealbus_crypto::batch::{Batch, BatchKind, ChunkHeader, MAX_LANES, MAX_MARKS, SMALL_TABLE, Table};
 use sealbus_model::{NodeId, RunId, Time, ViewId};
 
 use crate::wire::demand::Demand;
 
 /// How long a run's table is kept after its last batch.
 const TABLE_LIFETIME: Duration = Duration::from_secs(60);
-/// The most lanes in all of a stream's tables. Past it, the run that adds more loses its table.
+/// The most lanes and marks in all of a stream's tables. Past it, the run that adds more loses its table.
 const MAX_ALL_LANES: usize = 8 * MAX_LANES;
 
 /// A publisher, and one of its runs.
@@ -41,8 +41,10 @@ struct LiveTable {
 /// What one subscriber is sent of the heartbeats that need a table.
 #[derive(Debug, Default)]
 pub(super) struct Heartbeats {
-    /// The runs of which it was last sent one unfilled. For each, the later one that is ready for it, if any is.
-    behind: BTreeMap<RunKey, Option<(u64, Vec<Bytes>)>>,
+    /// The runs of which the last thing that it was sent is one unfilled.
+    told: BTreeSet<RunKey>,
+    /// For each run in which it is behind, the later one that is ready for it, with its number.
+    kept: BTreeMap<RunKey, (u64, Vec<Bytes>)>,
 }
 
 impl Tables {
@@ -57,11 +59,11 @@ impl Tables {
         let new =
             || LiveTable { table: Table::new(is_partitioned), marks: BTreeMap::new(), heartbeat: None, heard_at: now };
         let live = all.runs.entry(key).or_insert_with(new);
-        let before = live.table.lane_count();
+        let before = live.size();
         let is_good = !matches!(header.kind, BatchKind::End | BatchKind::Ending) && live.note(batch, now);
-        let after = live.table.lane_count();
-        all.lanes += after - before;
-        if !is_good || after > 2 * MAX_LANES || all.lanes > MAX_ALL_LANES {
+        let (after, marks) = (live.size(), live.marks.len());
+        all.lanes = all.lanes + after - before;
+        if !is_good || marks > MAX_MARKS || after - marks > 2 * MAX_LANES || all.lanes > MAX_ALL_LANES {
             all.runs.remove(&key);
             all.lanes -= after;
         }
@@ -72,7 +74,7 @@ impl Tables {
     pub(super) fn expire(&self, now: Time) {
         let mut all = self.lock();
         let gone = all.runs.extract_if(.., |_, live| now.distance(live.heard_at) >= TABLE_LIFETIME);
-        all.lanes -= gone.map(|(_, live)| live.table.lane_count()).sum::<usize>();
+        all.lanes -= gone.map(|(_, live)| live.size()).sum::<usize>();
     }
 
     pub(super) fn next_expiry(&self, now: Time) -> Option<Time> {
@@ -93,6 +95,10 @@ impl Tables {
 }
 
 impl LiveTable {
+    fn size(&self) -> usize {
+        self.table.lane_count() + self.marks.len()
+    }
+
     /// Returns false for a heartbeat that signs another table.
     fn note(&mut self, batch: &Batch, now: Time) -> bool {
         let header = batch.header();
@@ -138,16 +144,17 @@ impl Heartbeats {
         let key = (header.signer, header.run);
         if !demand.needs_table_for(batch) {
             let frame = reduced();
-            (frame.is_some() && header.kind != BatchKind::Events).then(|| self.behind.remove(&key));
+            frame.is_some().then(|| self.told.remove(&key));
+            (frame.is_some() && header.kind != BatchKind::Events).then(|| self.kept.remove(&key));
             return frame.into_iter().collect();
         }
-        let known = self.behind.remove(&key);
-        let was_told = known.is_some();
-        let kept = known.flatten().filter(|(number, _)| *number >= header.number);
+        let was_told = self.told.remove(&key);
+        let kept = self.kept.remove(&key).filter(|(number, _)| *number >= header.number);
         match kept.or_else(|| tables.fill(key, header.number, demand)) {
             Some((number, frames)) if number == header.number => frames,
             later => {
-                self.behind.insert(key, later);
+                self.kept.extend(later.map(|later| (key, later)));
+                self.told.insert(key);
                 (!was_told).then(reduced).flatten().into_iter().collect()
             }
         }

@@ -30,6 +30,8 @@ pub(super) struct LaneCheck<'a> {
     pub(super) admitted: AdmittedBatch,
     /// Whether the subscription has begun to deliver. Before that, batches only show where each lane stands.
     pub(super) is_delivering: bool,
+    /// Whether the run has been followed to where its publisher lost the subscriber's prefixes.
+    was_left: bool,
 }
 
 impl BatchChecker<'_> {
@@ -109,10 +111,13 @@ impl BatchChecker<'_> {
             (is_delivering && had_end && self.rights.partitions.lanes_of(&left).iter().any(is_open))
                 .then(|| admitted.gap(None));
             place.lanes.retain(|at| wanted.iter().any(|lane| id(lane) == at.lane));
-            place.lanes.iter_mut().for_each(|at| at.is_closed = false);
+            place.reopen();
             place.owed_since = if is_delivering { Time::MIN } else { place.owed_since };
         }
-        LaneCheck { batch, interval, wanted, place, admitted, is_delivering }
+        let has_returned = known.is_some_and(|run| signer.has_returned(run.policy, header.policy));
+        has_returned.then(|| place.reopen());
+        let was_left = !has_returned && known.is_some_and(|run| run.state == RunState::CutShort);
+        LaneCheck { batch, interval, wanted, place, admitted, is_delivering, was_left }
     }
 
     /// Adds a gap if the header shows a loss that is in no lane, or an interval of which nothing has been seen.
@@ -127,7 +132,8 @@ impl BatchChecker<'_> {
         let since = self.position.runs_owed_since(header.signer_id());
         let Some(activity) = header.partitioned else { return };
         let is_new = |(batch, at): (u64, Time)| {
-            known.map_or(at >= since.max(rights.earliest_time()), |run| batch >= run.next_batch)
+            let is_owed = at >= since.max(rights.earliest_time()) || self.is_owed_whole(&header, check.interval);
+            known.map_or(is_owed, |run| batch >= run.next_batch)
         };
         let has_loss = check.wanted.iter().any(|lane| !lane.path.is_empty()) && activity.last_loss.is_some_and(is_new);
         let is_skipped = |other: &AccessInterval| {
@@ -184,9 +190,16 @@ impl BatchChecker<'_> {
         }
         let is_closed = wanted.iter().all(|lane| place.is_closed(lane));
         // A reader from the start is not owed a run that had expired by then.
-        let is_owed = header.sealed_at >= self.position.runs_owed_since(header.signer_id()) || !place.lanes.is_empty();
-        (header.kind == BatchKind::End && !is_closed && is_owed && check.is_delivering && !is_left)
-            .then(|| admitted.gap(None));
+        let since = self.position.runs_owed_since(header.signer_id());
+        let is_owed = match is_left {
+            false => header.sealed_at >= since || !place.lanes.is_empty(),
+            // The switch at which the publisher left should have closed the lanes.
+            true => {
+                let began_in_reach = header.began_at >= since && signer.reaches(header.began_policy);
+                !check.was_left && (began_in_reach || !place.lanes.is_empty())
+            }
+        };
+        (header.kind == BatchKind::End && !is_closed && is_owed && check.is_delivering).then(|| admitted.gap(None));
         if is_left && header.kind != BatchKind::End && (is_closed || !is_in_interval) {
             admitted.after.state = RunState::CutShort;
         }
@@ -243,6 +256,11 @@ impl RunLanes {
             (known.next, known.link, known.is_closed) = (state.next, state.prior, false);
         }
         change(known);
+    }
+
+    /// Opens the lanes that were closed. Returns whether there were any.
+    pub(super) fn reopen(&mut self) -> bool {
+        self.lanes.iter_mut().map(|at| std::mem::take(&mut at.is_closed)).fold(false, |any, was| any | was)
     }
 
     fn is_closed(&self, lane: &Lane) -> bool {

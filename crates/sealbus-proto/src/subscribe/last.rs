@@ -42,13 +42,15 @@ impl LastValues {
     }
 
     /// Takes an event. It is returned if it is to be delivered at once, as one after a value that a restart has behind it.
-    pub(super) fn offer(&mut self, value: LastValue, fields: Option<&Partitioning>) -> Option<LastValue> {
+    pub(super) fn offer(&mut self, value: LastValue, fields: Option<&Partitioning>, now: Time) -> Option<LastValue> {
         let key = key_of(&value, fields);
         if let Some(told) = self.start.last_values.as_mut().and_then(|told| told.get_mut(&key)) {
             return value.order.is_after(told).then(|| *told = value.order).map(|()| value);
         }
         let size = |value: &LastValue| sealed_size(&value.received.event) + OVERHEAD_BYTES;
-        let is_live = value.order.sealed_at > self.began_at + SILENCE;
+        // A publisher's clock may be ahead, so the subscriber's own must agree.
+        let sealed_at = value.order.sealed_at;
+        let is_live = sealed_at.min(now) > self.began_at + SILENCE && sealed_at.distance(now) < SILENCE;
         if self.newest.get(&key).is_none_or(|known| value.order.is_after(&known.order)) {
             self.bytes += size(&value);
             self.bytes -= self.newest.insert(key, value).as_ref().map_or(0, size);

@@ -175,7 +175,7 @@ impl SubscriberState {
                         path,
                         order: EventOrder { signer, numbers, sealed_at: header.sealed_at },
                     };
-                    match last.offer(value, self.rights.partitions.fields()) {
+                    match last.offer(value, self.rights.partitions.fields(), self.ticked_at) {
                         Some(LastValue { received, .. }) if is_wanted(&self.filters, &received.event) => {
                             return Some(Delivery::Event(received));
                         }

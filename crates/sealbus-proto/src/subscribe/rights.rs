@@ -177,6 +177,11 @@ impl KnownSigner {
         self.signer.periods.as_ref().is_none_or(|periods| periods.iter().any(|period| period.contains(&policy)))
     }
 
+    /// Whether the publisher's prefixes came to overlap the reader's after one policy version, and by another.
+    pub(super) fn has_returned(&self, after: u64, by: u64) -> bool {
+        self.signer.periods.iter().flatten().any(|period| after < period.start && period.start <= by)
+    }
+
     /// The grants under which a batch may have been published, as they show in a view. An event must satisfy one of
     /// them. `is_within` says whether the batch's content lies before a cutoff.
     pub(super) fn grants_for<'a>(

@@ -27,6 +27,7 @@ pub(super) fn overdue(
     has_all: bool,
 ) -> Vec<Notice> {
     let mut notices = absent_runs(position, rights, due, has_all);
+    has_all.then(|| follow_returned_runs(position, rights, due + SILENCE));
     let finished: BTreeSet<RunId> = rights
         .runs
         .iter()
@@ -74,6 +75,19 @@ pub(super) fn overdue(
         }
     }
     notices
+}
+
+/// Expects to hear again from each run that had lost the subscriber's prefixes, and now has one of them back.
+fn follow_returned_runs(position: &mut Position, rights: &SubscriberRights, now: Time) {
+    for listed in &rights.runs {
+        let Some(known) = position.publishers.get_mut(&listed.publisher) else { continue };
+        let Some((at, lanes)) = known.runs.get_mut(&listed.run).zip(known.lanes.get_mut(&listed.run)) else { continue };
+        let signer = rights.signers.get(&listed.publisher.node);
+        let has_returned = signer.is_some_and(|signer| signer.has_returned(at.policy, listed.policy));
+        if at.state == RunState::CutShort && has_returned && lanes.reopen() {
+            (at.state, at.heard_at) = (RunState::Open, Some(now));
+        }
+    }
 }
 
 /// The notice, if any, for how what was read of a run differs from its cutoff.

@@ -138,6 +138,8 @@ impl SubscriberState {
         let SubscriberRights { stream, issued_at, runs, .. } = &subscription.rights;
         subscription.position.begin(stream, *issued_at, runs);
         subscription.position.correct_start(snapshot.issued_at, now);
+        let runs = subscription.position.publishers.values_mut().flat_map(|known| known.runs.values_mut());
+        runs.for_each(|run| run.excused_at = None);
         subscription.note_access();
         subscription.note_erasures();
         subscription.follow_lanes();

@@ -97,7 +97,7 @@ pub enum Notice {
     /// The stream's owner has erased all events under these values. A reader that keeps copies should delete its own.
     #[non_exhaustive]
     Erased {
-        /// The stream's leading partition fields, each with its value as this member sees it.
+        /// The stream's leading partition fields, each with its value as this member sees it. A hidden one is empty.
         values: Vec<(String, String)>,
     },
 }

@@ -20,8 +20,10 @@ use crate::wire::snapshot::{ListedRun, PolicyHead, RunEnd, Snapshot};
 
 /// The least time between two alarms about one fault. A repeat sooner than this is neither sent nor recorded.
 pub const ALARM_INTERVAL: std::time::Duration = std::time::Duration::from_secs(60);
-/// The largest message in either direction.
+/// The largest message to an authority.
 pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
+/// The largest message from a node's own authority. A relay's snapshot grows with its streams' tenants.
+pub const MAX_SNAPSHOT_BYTES: usize = 512 << 20;
 /// The most recovery copies that one node holds. Each is of a different epoch of the authority's history.
 pub const MAX_RECOVERY_COPIES: usize = 4;
 /// The size of the pieces in which a module travels, so that snapshots can pass between them on a slow link.
