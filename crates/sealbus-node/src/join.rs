@@ -16,7 +16,7 @@ use sealbus_net::{Backoff, steady_time};
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire::enrol::{Identity, Invite, LinkPad};
 use sealbus_proto::wire::management::{
-    FromAuthority, HandshakeError, JoinReply, JoinRequest, MAX_MESSAGE_BYTES, Purpose,
+    FromAuthority, HandshakeError, JoinReply, JoinRequest, MAX_SNAPSHOT_BYTES, Purpose,
 };
 use zeroize::Zeroizing;
 
@@ -177,7 +177,7 @@ async fn first_lease(identity: &Identity, pad: &LinkPad) -> Result<Lease, DialEr
     }
     let first_snapshot = async {
         loop {
-            match reader.read(MAX_MESSAGE_BYTES).await? {
+            match reader.read(MAX_SNAPSHOT_BYTES).await? {
                 FromAuthority::Snapshot { snapshot, answers } => return io::Result::Ok(Some((snapshot, answers))),
                 FromAuthority::Switch => return Ok(None),
                 FromAuthority::Recovering { .. } => {

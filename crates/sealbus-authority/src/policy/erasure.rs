@@ -14,6 +14,8 @@ use crate::state::{Change, Draft, PolicyError, State, require};
 
 /// The most prefixes in one order.
 const MAX_ORDERED: usize = 10_000;
+/// The most erased prefixes of one stream, times its views. Relays are told the tags of each.
+const MAX_ERASED_PATHS: usize = 1_000_000;
 /// The most erasures that a head repeats. A recovery copy has them all.
 const MAX_IN_HEAD: usize = 256;
 
@@ -31,6 +33,12 @@ impl Draft<'_> {
         let mut named = Vec::from_iter(named.ok_or_else(|| PolicyError::NotAPrefix(fields.names().collect()))?);
         require(named.len() <= MAX_ORDERED, "one order erases at most 10,000 prefixes; give the rest in another")?;
         named.dedup_by(|next, kept| kept.contains(next));
+        let new = named.iter().filter(|prefix| stream.erased_by(prefix).is_none()).count();
+        require(
+            new == 0 || (stream.erased_below(Prefix::empty()).count() + new) * stream.views.len() <= MAX_ERASED_PATHS,
+            "a stream's erased prefixes, times its views, are at most 1,000,000; let these events expire, or \
+             remove the stream",
+        )?;
         let (id, earlier) = (stream.id, named.iter().filter_map(|prefix| stream.erased_by(prefix)).max());
         let (policy, count) = erase(self, id, &named, None).unwrap_or_default();
         Ok((policy.max(earlier.unwrap_or(0)), count))
@@ -69,7 +77,7 @@ impl Stream {
     }
 }
 
-/// The domain's latest erasures.
+/// The domain's latest erasures, oldest first.
 pub(crate) fn latest_erasures(state: &State) -> Vec<RepeatedErasure> {
     let of_stream = |stream: &Stream| -> Vec<(Time, RepeatedErasure)> {
         let latest = stream.erased_below(Prefix::empty()).rev().take(MAX_IN_HEAD);
@@ -77,7 +85,14 @@ pub(crate) fn latest_erasures(state: &State) -> Vec<RepeatedErasure> {
     };
     let mut all = Vec::from_iter(state.streams_tagged(StreamTag::HasErasures).flat_map(of_stream));
     all.sort_by(|one, other| other.cmp(one));
-    all.into_iter().take(MAX_IN_HEAD).map(|(_, erasure)| erasure).collect()
+    all.into_iter().take(MAX_IN_HEAD).rev().map(|(_, erasure)| erasure).collect()
+}
+
+/// Whether a head's erasures may follow others that it had no room for, and that this authority lacks.
+pub(crate) fn may_lack_erasures(state: &State, latest: &[RepeatedErasure]) -> bool {
+    let is_new =
+        |(id, prefix, _): &RepeatedErasure| state.stream(*id).is_some_and(|one| one.erased_by(prefix).is_none());
+    latest.len() >= MAX_IN_HEAD && latest.first().is_some_and(is_new)
 }
 
 /// Repeats an erasure from history that was lost.

@@ -28,7 +28,7 @@ pub(crate) use capacity::require_room_for_member;
 pub(crate) use copies::{assign_copy_relays, require_room_for_copies, usable_relays};
 pub(crate) use delegation::{MAX_SUBGRANTS, adds_filter_on};
 pub(crate) use disclosure::streams_closed_to_filters;
-pub(crate) use erasure::{RepeatedErasure, latest_erasures, repeat_erasure};
+pub(crate) use erasure::{RepeatedErasure, latest_erasures, may_lack_erasures, repeat_erasure};
 pub use grants::GrantRequest;
 pub(crate) use grants::{expire_grants, require_grantee, revoke_grants, revoke_grants_where};
 pub(crate) use lists::{Lists, edits_between};

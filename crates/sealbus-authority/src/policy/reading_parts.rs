@@ -38,10 +38,10 @@ impl<'a> PartReading<'a> {
                 let is_plain = self.fields.is_plain_from(if has_pseudonyms { 0 } else { prefix.depth() }, shown);
                 ReadPrefix { prefix: prefix.clone(), path, tag_key: is_plain.then_some(tag_key) }
             };
-            // A grant may fix a value that it shows only as a pseudonym.
+            // A grant may fix a value that it hides, or shows only as a pseudonym.
             let hide = |one: ReadPrefix| {
                 let keys = PseudonymKeys::derive(&self.stream.pseudonym_seed, [shown]);
-                let seen = has_pseudonyms.then(|| self.fields.seen_in(&one.prefix, shown, &keys)).flatten();
+                let seen = self.fields.seen_in(&one.prefix, shown, &keys);
                 ReadPrefix { prefix: seen.unwrap_or(one.prefix), ..one }
             };
             Part { view, id, prefixes: held.held_prefixes().iter().map(read).map(hide).collect() }
@@ -131,7 +131,9 @@ impl<'a> PartReading<'a> {
             Some((held.interval.view, seen))
         };
         let could_read = |held: &&IntervalRecord| {
-            held.interval.from < policy && held.held_prefixes().iter().any(|prefix| prefix.overlaps(erased))
+            held.withdrawal.is_none()
+                && held.interval.from < policy
+                && held.held_prefixes().iter().any(|prefix| prefix.overlaps(erased))
         };
         let views = BTreeMap::from_iter(self.intervals.iter().filter(could_read).filter_map(seen_in));
         let paths = views.keys().map(|view| self.stream.locate(*view, erased).0).collect();

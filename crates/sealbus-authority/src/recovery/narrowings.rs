@@ -16,7 +16,7 @@ use crate::federation::tables::Partner;
 use crate::federation::{end_partnership, exclude_member};
 use crate::identity::tables::Node;
 use crate::modes::deny_all_but;
-use crate::policy::{follow_approver, repeat_erasure, revoke_grants_where, set_ban};
+use crate::policy::{follow_approver, may_lack_erasures, repeat_erasure, revoke_grants_where, set_ban};
 use crate::state::{Change, Draft};
 use crate::steps::put_member;
 
@@ -95,6 +95,11 @@ fn repeat_revocations(draft: &mut Draft<'_>, lost: &Narrowings) {
     }
     lost.revoked_alone.iter().for_each(|id| _ = draft.revoke_one_node(*id));
     revoke_grants_where(draft, |grant| lost.ended_grants.iter().any(|ended| ended.contains(&grant.id)));
+    if may_lack_erasures(&draft.state, &lost.erased) {
+        let lack = "256 or more prefixes were erased since the backup, and a node has brought back only the latest. \
+                    Run each `sealbus erase` of that time again";
+        report_loss(draft, lack.into());
+    }
     lost.erased.iter().for_each(|erasure| repeat_erasure(draft, erasure));
 }
 

@@ -15,7 +15,9 @@ use sealbus_net::noise::{self, DialError, Reader, Writer};
 use sealbus_net::{Backoff, blocking, steady_time};
 use sealbus_proto::link::{Lease, Uplink};
 use sealbus_proto::wire::enrol::KeyStatus;
-use sealbus_proto::wire::management::{FromAuthority, HandshakeError, MAX_MESSAGE_BYTES, Purpose, Report, ToAuthority};
+use sealbus_proto::wire::management::{
+    FromAuthority, HandshakeError, MAX_SNAPSHOT_BYTES, Purpose, Report, ToAuthority,
+};
 #[cfg(feature = "full")]
 use sealbus_proto::wire::snapshot::Delta;
 use sealbus_proto::wire::snapshot::Snapshot;
@@ -159,7 +161,7 @@ impl Connection {
             let wait = self.uplink.poll_wait(steady_time()).ok_or(io::Error::from(io::ErrorKind::TimedOut))?;
             let wake_at = self.apply_by.into_iter().fold(Instant::now() + wait, Instant::min);
             tokio::select! {
-                message = self.reader.read(MAX_MESSAGE_BYTES) => match message? {
+                message = self.reader.read(MAX_SNAPSHOT_BYTES) => match message? {
                     FromAuthority::Snapshot { snapshot, answers } => self.handle_whole(snapshot, answers).await?,
                     #[cfg(feature = "full")]
                     FromAuthority::Delta { delta, answers } => self.handle_delta(*delta, answers).await?,

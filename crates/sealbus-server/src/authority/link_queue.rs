@@ -32,11 +32,13 @@ struct QueueState {
 pub(super) struct LinkSender(pub(super) Arc<LinkQueue>);
 
 impl LinkQueue {
-    /// Adds a message, unless the queue is closed. One that does not fit closes it.
+    /// Adds a message, unless the queue is closed. One that does not fit closes it. The largest does not count, since a
+    /// snapshot may be larger than the limit.
     pub(super) fn push(&self, message: &FromAuthority) {
         let (encoded, mut state) = (codec::encode_message(message), self.state.lock());
-        let bytes: usize = state.waiting.iter().map(|one| one.len()).sum();
-        state.is_closed |= state.waiting.len() >= MAX_WAITING || bytes + encoded.len() > MAX_WAITING_BYTES;
+        let sizes = || state.waiting.iter().chain([&encoded]).map(|one| one.len());
+        let bytes = sizes().sum::<usize>() - sizes().max().unwrap_or(0);
+        state.is_closed |= state.waiting.len() >= MAX_WAITING || bytes > MAX_WAITING_BYTES;
         if !state.is_closed {
             state.waiting.push_back(encoded);
         }

@@ -49,8 +49,8 @@ pub(crate) async fn run(authority: &Authority, flags: Erase) -> Result<(), Failu
         let relays = state.yet_to_erase(stream, policy);
         let members = unconfirmed_members(&state, stream, &filter, &presence, committed.after.revision());
         let is_running = |id: &NodeId| presence.iter().any(|one| one.node == *id && one.is_connected);
-        let is_awaited =
-            relays.iter().any(|id| is_running(id) || state.node(*id).is_none()) || members.iter().any(is_running);
+        let is_awaited = relays.iter().any(|id| is_running(id) || state.node(*id).is_none())
+            || presence.iter().any(|one| members.contains(&one.node) && is_behind(one, committed.after.revision()));
         if !is_awaited || began.elapsed() >= PATIENCE || !authority.is_serving().await? {
             break (state, relays, members);
         }
@@ -75,25 +75,33 @@ pub(crate) async fn run(authority: &Authority, flags: Erase) -> Result<(), Failu
     for relay in &relays {
         say!("warning: {relay} has not confirmed it, and may still hold those events; it removes them once it hears");
     }
-    let members =
-        BTreeSet::from_iter(members.iter().filter_map(|id| Some(state.member(*id)?.name.seen_from(state.domain()))));
-    if !members.is_empty() {
+    let [members, revoked] = [false, true].map(|is_revoked| {
+        let own =
+            members.iter().filter(|id| state.node(**id).is_some_and(|node| node.revoked_at.is_some()) == is_revoked);
+        BTreeSet::from_iter(own.filter_map(|id| Some(state.member(*id)?.name.seen_from(state.domain()))))
+    });
+    let remedies = [
+        (&members, "A spool or a gateway of theirs removes those events when it next runs and hears of the order"),
+        (&revoked, "They are revoked and will never hear, so ask them to delete any spool"),
+    ];
+    for (members, remedy) in remedies.into_iter().filter(|(members, _)| !members.is_empty()) {
         let rest =
             members.len().checked_sub(MAX_NAMED + 1).map(|more| format!(" and {} more, which --json lists", more + 1));
         say!(
-            "note: not confirmed by {}{}. A spool or a gateway of theirs removes those events when it next runs, and hears",
+            "note: not confirmed by {}{}. {remedy}",
             or_dash(members.iter().take(MAX_NAMED)),
             rest.unwrap_or_default()
         );
     }
     let json = json!({
         "stream": name.local(), "prefixes": count, "removed": removed,
-        "unconfirmed_relays": relays, "unconfirmed_members": members,
+        "unconfirmed_relays": relays, "unconfirmed_members": &members | &revoked,
     });
     report::print(flags.json.json, &json, "")
 }
 
-/// The members that could have had the erased events, and have a home, but no process that has confirmed the order.
+/// The members that could have had the erased events, and have a home, but no process on the stream that has
+/// confirmed the order.
 fn unconfirmed_members(
     state: &State,
     stream: &Stream,
@@ -101,10 +109,17 @@ fn unconfirmed_members(
     presence: &[Presence],
     revision: u64,
 ) -> BTreeSet<NodeId> {
-    let (current, behind): (Vec<&Presence>, Vec<&Presence>) =
-        presence.iter().partition(|one| one.confirmed >= revision);
-    let behind = BTreeSet::from_iter(behind.into_iter().filter(|one| one.is_connected).map(|one| one.node));
-    let uses_stream = |one: &&Presence| one.is_connected && !behind.contains(&one.node);
-    let confirmed = BTreeSet::from_iter(current.into_iter().filter(uses_stream).map(|one| one.node));
+    let behind = BTreeSet::from_iter(presence.iter().filter(|one| is_behind(one, revision)).map(|one| one.node));
+    let uses_stream = |one: &&Presence| {
+        let (runs, subscriptions) = (&one.report.publishing, &one.report.subscribing);
+        let mut used = runs.iter().map(|run| run.stream).chain(subscriptions.iter().map(|one| one.stream));
+        one.is_connected && !behind.contains(&one.node) && used.any(|id| id == stream.id)
+    };
+    let confirmed = BTreeSet::from_iter(presence.iter().filter(uses_stream).map(|one| one.node));
     &state.holders_of_partitions(stream, filter) - &confirmed
+}
+
+/// Whether a process is running, and has yet to confirm a revision.
+fn is_behind(process: &Presence, revision: u64) -> bool {
+    process.is_connected && process.confirmed < revision
 }
