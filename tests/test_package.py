@@ -119,6 +119,21 @@ def test_a_durable_subscription_commits_unless_its_block_fails(admin):
     assert [event.seq for event in admin.subscribe("s", **options)] == [1, 2]
 
 
+def test_last_values_and_an_erasure(domain, admin):
+    domain.admin("stream add parts --partition-by customer")
+    with admin.publisher("parts") as publisher:
+        for n, customer in enumerate("abab"):
+            publisher.publish({"customer": customer, "n": n})
+        with pytest.raises(sealbus.Invalid, match="customer is missing"):
+            publisher.publish({"n": 4})
+    assert [event.json()["n"] for event in admin.subscribe("parts", start="last", follow=False)] == [2, 3]
+    with admin.subscribe("parts") as subscription:
+        domain.admin("erase parts --where \"customer = 'a'\" --discard")
+        notice = next(subscription)
+    assert isinstance(notice, sealbus.Erased)
+    assert (notice.values, notice.is_loss) == ({"customer": "a"}, False)
+
+
 def test_mistakes_raise_their_own_types(domain, admin):
     with pytest.raises(sealbus.NotJoined):
         Client.open(domain.folder / "nowhere")

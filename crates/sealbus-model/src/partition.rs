@@ -207,7 +207,8 @@ impl FromStr for Partitioning {
                 true => Operand::topic_level(name),
                 false => name.parse::<Fields>()?.paths.pop_first().map(Operand::Field),
             };
-            let field = field.ok_or(FilterError::new(1, "a stream is partitioned by fields, or by $topic.N"))?;
+            let field =
+                field.ok_or(FilterError::new(1, "a stream is partitioned by fields, or by $topic.N with N from 1"))?;
             if fields.contains(&field) || fields.len() == MAX_LEVELS {
                 return Err(FilterError::new(1, "a stream is partitioned by one to three different fields"));
             }

@@ -31,6 +31,8 @@ impl Draft<'_> {
         let fields = stream.settings.partition_by.as_ref().ok_or_else(|| PolicyError::NotPartitioned(name.clone()))?;
         let named = fields.exact_prefixes(filter).filter(|named| !named.is_empty() && !filter.is_template());
         let mut named = Vec::from_iter(named.ok_or_else(|| PolicyError::NotAPrefix(fields.names().collect()))?);
+        let has_empty = named.iter().flat_map(Prefix::values).any(String::is_empty);
+        require(!has_empty, "no partition has an empty value, so there is nothing to erase; check the filter")?;
         require(named.len() <= MAX_ORDERED, "one order erases at most 10,000 prefixes; give the rest in another")?;
         named.dedup_by(|next, kept| kept.contains(next));
         let new = named.iter().filter(|prefix| stream.erased_by(prefix).is_none()).count();

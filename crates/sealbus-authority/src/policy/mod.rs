@@ -39,7 +39,7 @@ pub(crate) use reading::Reading;
 pub(crate) use reconcile::{date_new_policies, reconcile_streams};
 pub(crate) use removal::{MAX_REMOVED_STREAMS, forget_stream};
 pub(crate) use restore::{postpone_cutoffs, restore_grant, restore_stream, skip_all_numbers, skip_grant_numbers_to};
-pub(crate) use rights::{carried_publisher, policy_room, publish_rights, rounded_up};
+pub(crate) use rights::{carried_publisher, policy_key, policy_room, publish_rights, rounded_up};
 pub(crate) use runs::apply_stream_report;
 pub(crate) use signing_keys::{
     MAX_REPLACEMENTS, has_room_for_new_keys, keep_pins, recover_signing_keys, replace_signing_keys, rotate_for_new_keys,

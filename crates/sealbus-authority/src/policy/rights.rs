@@ -77,8 +77,8 @@ pub(crate) fn rounded_up(count: usize) -> usize {
     count.max(1).next_multiple_of(1 << count.max(1).ilog2().saturating_sub(3))
 }
 
-/// The key under which a publisher is handed its policy. It is replaced with the member's pad.
-fn policy_key(state: &State, stream: StreamId, id: NodeId) -> Option<Secret> {
+/// The key under which a publisher is handed its policy, or a relay its erasures. It is replaced with the node's pad.
+pub(crate) fn policy_key(state: &State, stream: StreamId, id: NodeId) -> Option<Secret> {
     const LABEL: &str = "sealbus/v1/policy-key";
     let own = state.node(id).map(|node| node.link.keys.module_key.clone());
     let shared = own.or_else(|| Some(state.foreign_members.get(&id)?.wrapper.as_ref()?.derive(LABEL)))?;

@@ -152,7 +152,7 @@ pub(crate) fn carried_publishers(
 }
 
 /// A stream's erasures, in the order of their keys.
-pub(crate) fn carried_erasures(stream: &Stream) -> impl Iterator<Item = Erasure> {
+pub(crate) fn carried_erasures(stream: &Stream) -> impl DoubleEndedIterator<Item = Erasure> {
     stream.erased_below(Prefix::empty()).filter_map(|record| stream.order_of(record))
 }
 

@@ -3,9 +3,12 @@
 use std::collections::BTreeSet;
 
 use sealbus_model::NodeId;
+use sealbus_proto::wire::erasures;
 use sealbus_proto::wire::snapshot::{CopySource, Copying};
 
+use super::carried_erasures;
 use super::network::path_to_relay;
+use crate::policy::policy_key;
 use crate::policy::tables::{Stream, cutoff_requests};
 use crate::state::State;
 
@@ -56,9 +59,15 @@ pub(super) fn copying_of(state: &State, stream: &Stream, relay: NodeId) -> Copyi
         state.routing(stream.id).filter(|_| stream.has_copies).map(|routing| routing.origins()).unwrap_or_default();
     let copies_from_it = |other: &NodeId| state.copy_sources(stream, *other).iter().any(|(id, _)| *id == relay);
     let moving = stream.moves.get(&relay);
+    let copiers: BTreeSet<_> =
+        moving.map_or_else(|| origins.into_iter().filter(copies_from_it).collect(), |one| one.to.clone());
+    let key_of = |id: NodeId| policy_key(state, stream.id, id).filter(|_| stream.settings.partition_by.is_some());
+    let seal = |id: &NodeId| Some((*id, erasures::seal(carried_erasures(stream).rev(), &key_of(*id)?)?));
     Copying {
+        erasures: copiers.iter().filter_map(seal).collect(),
+        erasure_key: key_of(relay).filter(|_| stream.has_copies),
         sources: state.copy_sources(stream, relay).into_iter().filter_map(source).collect(),
-        copiers: moving.map_or_else(|| origins.into_iter().filter(copies_from_it).collect(), |one| one.to.clone()),
+        copiers,
         moving_since: moving.map(|one| one.since),
     }
 }

@@ -136,7 +136,7 @@ fn a_burst_of_qos_2_is_not_more_than_a_bridge_holds() {
 }
 
 /// Starts `mosquitto_pub` at QoS 1, straight to the gateway.
-fn device(domain: &Domain, gateway: &Process, arguments: &[&str]) -> Process {
+pub(crate) fn device(domain: &Domain, gateway: &Process, arguments: &[&str]) -> Process {
     let address = listening_address(gateway);
     let (host, port) = address.split_once(':').unwrap();
     domain.launch(

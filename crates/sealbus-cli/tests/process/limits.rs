@@ -223,12 +223,12 @@ fn sizes_nesting_rates_and_views_past_their_limits_are_refused() {
             replace: false,
         };
         authority
-            .change(|draft| (1..256).try_for_each(|number| draft.grant(grant(number)).map(drop)))
+            .change(|draft| (1..4096).try_for_each(|number| draft.grant(grant(number)).map(drop)))
             .await
             .unwrap()
             .unwrap();
     });
-    busy.refuses_command("views", "admin", "grant bob subscribe t --where n=0", "", "256");
+    busy.refuses_command("views", "admin", "grant bob subscribe t --where n=0", "", "4096");
     busy.finish();
 }
 

@@ -45,6 +45,7 @@ mod operators;
 mod outages;
 mod paced_broker;
 mod pads;
+mod partitions;
 mod peers;
 mod phasors;
 mod pipes;

@@ -19,7 +19,7 @@ fn attach_members(domain: &Domain, stream_flags: &str, alice: &str, bob: &str) {
     }
 }
 
-fn network(relays: &str, links: &str, stream_flags: &str, alice: &str, bob: &str) -> Domain {
+pub(crate) fn network(relays: &str, links: &str, stream_flags: &str, alice: &str, bob: &str) -> Domain {
     let mut domain = Domain::serving("");
     domain.add_relays(relays);
     domain.link(links);

@@ -29,3 +29,8 @@ pub enum PublishError {
         limit: usize,
     },
 }
+
+/// The cause of a library's error for [`PublishError::Erased`].
+#[derive(Debug, Clone, Copy, thiserror::Error)]
+#[error("the partition has been erased")]
+pub struct ErasedPartition;

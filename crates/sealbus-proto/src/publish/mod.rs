@@ -42,7 +42,7 @@ mod window;
 
 pub use batching::{check_event, is_erased};
 pub use counts::ViewCount;
-pub use error::PublishError;
+pub use error::{ErasedPartition, PublishError};
 pub use evidence::events_proved;
 pub(crate) use evidence::verify_under_any_stack;
 pub use keys::PublisherKeys;

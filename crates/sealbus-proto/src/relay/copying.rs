@@ -40,13 +40,14 @@ impl<D: Disk> StreamRelay<D> {
         self.check_copier(copier, now)?;
         let log = self.store.readable_log().ok_or(RelayError::NotCarried)?.clone();
         match *request {
-            CopyRequest::List { after, is_kept } => {
+            CopyRequest::List { after, is_kept, erasure } => {
                 let after = after.filter(|mark| mark.opening == self.opening).unwrap_or(self.first_mark());
                 match is_kept {
                     true => self.kept_by.insert(copier, (after, now)),
                     false => self.kept_by.remove(&copier),
                 };
-                Ok(CopyJob::list(log, after))
+                let erasures = self.copying.erasures.get(&copier).filter(|_| erasure < self.latest_erasure());
+                Ok(CopyJob::list(log, after, erasures.cloned()))
             }
             CopyRequest::Fetch(ref spans) if spans.len() <= MAX_SPANS => {
                 Ok(CopyJob::fetch(log, spans, self.erasing.all.clone()))

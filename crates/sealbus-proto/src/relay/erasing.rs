@@ -6,6 +6,7 @@ use sealbus_crypto::batch::Batch;
 
 use super::StreamRelay;
 use crate::log::{COPIES_START, Disk, ErasedPaths, SegmentReader};
+use crate::wire::erasures;
 use crate::wire::management::Erased;
 use crate::wire::snapshot::{Erasure, SortedList};
 
@@ -13,17 +14,21 @@ use crate::wire::snapshot::{Erasure, SortedList};
 #[derive(Debug, Default)]
 pub(super) struct Erasing {
     orders: SortedList<Erasure>,
+    /// Later orders that another copy has handed over, newest first. They may not be all.
+    handed: Vec<Erasure>,
     pub(super) all: Arc<ErasedPaths>,
     /// `None` once the disk has nothing of them.
     pass: Option<Pass>,
     /// How many events the last complete pass erased.
     events: u64,
+    /// How many it has erased on orders that were only handed over. They count once the authority has given those.
+    unreported: u64,
 }
 
 /// One pass over a log's segments.
 #[derive(Debug)]
 struct Pass {
-    /// The orders that are new, and the policy version of the last.
+    /// The orders that are new, and the policy version of the last that the authority itself gave.
     paths: Arc<ErasedPaths>,
     through: u64,
     /// The offset that it has reached. What was received from `clean_from` on was erased as it came.
@@ -57,13 +62,38 @@ impl<D: Disk> StreamRelay<D> {
         if *orders == self.erasing.orders {
             return;
         }
-        (self.erasing.orders, self.erasing.all) = (orders.clone(), ErasedPaths::of(orders.iter()).into());
-        self.store.tail.erase(&self.erasing.all);
-        let (done, through) = (self.store.erased_through, self.latest_erasure());
-        let paths = ErasedPaths::of(orders.iter().filter(|order| order.policy > done)).into();
-        let events = self.erasing.pass.as_ref().map_or(0, |pass| pass.events);
-        self.erasing.pass =
-            (through > done).then_some(Pass { paths, through, reached: 0, clean_from: self.store.end, events });
+        self.erasing.orders = orders.clone();
+        self.begin_pass();
+    }
+
+    /// Like [`Self::latest_erasure`], but counts those that were handed over.
+    pub(super) fn latest_erasure_heard(&self) -> u64 {
+        self.erasing.handed.first().map_or(0, |order| order.policy).max(self.latest_erasure())
+    }
+
+    /// Takes the orders that another copy hands over, if they are the authority's and are new.
+    pub(super) fn handle_erasures(&mut self, sealed: &[u8]) {
+        let orders = self.copying.erasure_key.as_ref().and_then(|key| erasures::open(sealed, key)).unwrap_or_default();
+        let heard = self.latest_erasure_heard();
+        if orders.first().is_some_and(|order| order.policy > heard) {
+            self.erasing.handed.splice(..0, orders.into_iter().filter(|order| order.policy > heard));
+            self.begin_pass();
+            self.tick_soon();
+        }
+    }
+
+    /// Stops serving what is erased, and begins a pass if the disk may have some of that.
+    fn begin_pass(&mut self) {
+        let (done, latest) = (self.store.erased_through, self.latest_erasure());
+        let Erasing { orders, handed, all, pass, unreported, .. } = &mut self.erasing;
+        handed.retain(|order| order.policy > latest);
+        let known = || orders.iter().chain(handed.iter());
+        *all = ErasedPaths::of(known()).into();
+        self.store.tail.erase(all);
+        let new = || known().filter(|order| order.policy > done);
+        let (events, clean_from) = (pass.as_ref().map_or(*unreported, |pass| pass.events), self.store.end);
+        let paths = ErasedPaths::of(new()).into();
+        *pass = new().next().map(|_| Pass { paths, through: latest.max(done), reached: 0, clean_from, events });
     }
 
     /// Whether the segment that is being appended to may have something to erase, and so must be finished.
@@ -82,7 +112,11 @@ impl<D: Disk> StreamRelay<D> {
         });
         let is_written = self.store.secured >= pass.clean_from;
         if next.is_none() && is_written && !self.is_repairing && self.staged.is_none() {
-            (self.store.erased_through, self.erasing.events) = (pass.through, pass.events);
+            (self.erasing.events, self.erasing.unreported) = match pass.through > self.store.erased_through {
+                true => (pass.events, 0),
+                false => (self.erasing.events, pass.events),
+            };
+            self.store.erased_through = pass.through;
             (self.erasing.pass, self.store.is_checkpoint_due) = (None, self.store.is_logged);
             self.tick_soon();
             return None;

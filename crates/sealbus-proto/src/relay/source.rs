@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use sealbus_crypto::batch::BatchHeader;
 use sealbus_model::{NodeId, RunId};
 
@@ -24,7 +25,7 @@ pub struct CopyJob<D> {
 /// What is left to answer.
 #[derive(Debug)]
 enum Task {
-    List(CopyMark),
+    List(CopyMark, Option<Bytes>),
     Fetch { wanted: WantedBatches, stretches: VecDeque<Range<u64>>, erased: Arc<ErasedPaths> },
 }
 
@@ -41,8 +42,8 @@ pub(super) struct Listing {
 }
 
 impl<D: Disk> CopyJob<D> {
-    pub(super) fn list(log: Log<D>, after: CopyMark) -> Self {
-        Self { log, task: Some(Task::List(after)), suspect: None }
+    pub(super) fn list(log: Log<D>, after: CopyMark, erasures: Option<Bytes>) -> Self {
+        Self { log, task: Some(Task::List(after, erasures)), suspect: None }
     }
 
     pub(super) fn fetch(log: Log<D>, spans: &[Span], erased: Arc<ErasedPaths>) -> Self {
@@ -54,10 +55,16 @@ impl<D: Disk> CopyJob<D> {
     pub fn next_frames(&mut self) -> io::Result<Option<Vec<CopyFrame>>> {
         let frames = match self.task.take() {
             None => return Ok(None),
-            Some(Task::List(after)) => {
+            Some(Task::List(after, erasures)) => {
                 let Listing { spans, mark, bytes_left } = list(&self.log, after)?;
                 let pages = spans.chunks(MAX_SPANS).map(|page| CopySignal::Spans(page.to_vec()));
-                pages.chain([CopySignal::Listed { mark, bytes_left }]).map(CopyFrame::Signal).collect()
+                erasures
+                    .map(CopySignal::Erasures)
+                    .into_iter()
+                    .chain(pages)
+                    .chain([CopySignal::Listed { mark, bytes_left }])
+                    .map(CopyFrame::Signal)
+                    .collect()
             }
             Some(Task::Fetch { stretches, .. }) if stretches.is_empty() => vec![CopyFrame::Signal(CopySignal::Fetched)],
             Some(Task::Fetch { wanted, mut stretches, erased }) => {

@@ -19,6 +19,8 @@ pub struct SpoolErasure<D> {
 
 /// What a [`SpoolErasure`] has done.
 pub struct SpoolErased {
+    /// How many events it took out of the files.
+    pub events: u64,
     files: Vec<SpoolFile>,
     outcome: io::Result<SortedList<Generation>>,
 }
@@ -48,7 +50,7 @@ impl<D: Disk> Spool<D> {
     }
 
     /// Takes the result of that job. After an error the job is given again.
-    pub fn handle_erased(&mut self, SpoolErased { files, outcome }: SpoolErased) -> io::Result<()> {
+    pub fn handle_erased(&mut self, SpoolErased { files, outcome, .. }: SpoolErased) -> io::Result<()> {
         (self.disk_bytes, self.files) = (files.iter().map(|file| file.bytes).sum(), files.into());
         outcome.map(|erased| self.erased = erased)
     }
@@ -57,19 +59,21 @@ impl<D: Disk> Spool<D> {
 impl<D: Disk> SpoolErasure<D> {
     /// Does the job. Pass the result to [`Spool::handle_erased`].
     pub fn run(self) -> SpoolErased {
-        let Self { folder, mut files, rights } = self;
+        let (Self { folder, mut files, rights }, mut events) = (self, 0);
         let rewrite = |file: &mut SpoolFile| {
             let mut blocks = folder.read(file)?;
             let entries = blocks.iter_mut().flat_map(|block| &mut block.entries);
-            if entries.map(|entry| usize::from(entry.erase_if(|event| is_erased(event, &rights)))).sum::<usize>() > 0 {
+            let count: u64 = entries.map(|entry| u64::from(entry.erase_if(|event| is_erased(event, &rights)))).sum();
+            if count > 0 {
                 let encoded = Vec::from_iter(blocks.iter().flat_map(|block| block.encode(&folder.key)));
                 folder.disk.replace(&file.name(), &encoded)?;
-                file.bytes = encoded.len() as u64;
+                (file.bytes, events) = (encoded.len() as u64, events + count);
             }
             Ok(())
         };
         let outcome = files.iter_mut().try_for_each(rewrite);
         SpoolErased {
+            events,
             files,
             outcome: outcome.map(|()| rights.partitions.map(|own| own.generations).unwrap_or_default()),
         }

@@ -201,6 +201,11 @@ impl<D: Disk> Spool<D> {
         Err(Overflow)
     }
 
+    /// Takes up the index of an event whose partition has been erased.
+    pub fn push_erased(&mut self, now: Time) {
+        self.add(Entry::Erased, now);
+    }
+
     /// Has all that was pushed written without delay. It is safe once [`Self::safe_to`] reaches the index returned.
     pub fn hurry(&mut self) -> u64 {
         self.urgent_to = self.end;

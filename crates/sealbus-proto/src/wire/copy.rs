@@ -43,8 +43,8 @@ pub struct CopyMark {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CopyRequest {
     /// Asks for the spans of the first segment after the mark. `is_kept` says that every publisher's batches before
-    /// the mark are on this relay's disk.
-    List { after: Option<CopyMark>, is_kept: bool },
+    /// the mark are on this relay's disk. `erasure` is the policy version of the latest erasure that it knows of.
+    List { after: Option<CopyMark>, is_kept: bool, erasure: u64 },
     /// Asks for the batches of these spans, which lie in one segment.
     Fetch(Vec<Span>),
 }
@@ -59,6 +59,8 @@ pub enum CopyFrame {
 /// A control message from the source.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CopySignal {
+    /// Before the spans: erasures that the copying relay has not heard of, encrypted to it by the authority.
+    Erasures(Bytes),
     /// Some of the spans that were asked for.
     Spans(Vec<Span>),
     /// The end of a list, which reaches to `mark`. `bytes_left` of the log come after that.

@@ -13,6 +13,7 @@ pub mod copy;
 pub mod data;
 pub mod demand;
 pub mod enrol;
+pub mod erasures;
 pub mod management;
 #[cfg(feature = "full")]
 pub mod mesh;

@@ -113,32 +113,6 @@ fn old_keys_last_as_long_as_their_data_and_no_longer() {
 }
 
 #[test]
-fn a_stream_takes_only_so_many_views() {
-    use sealbus_authority::{GrantRequest, MAX_VIEWS};
-    populated(1, &StreamOptions::default()).change(|draft, stream| {
-        let mut grant = |number: usize| {
-            let (who, scope) = (
-                sealbus_model::Principal::parse_in(&format!("role:r{number}"), stream.domain()).unwrap(),
-                scope(&format!("n = {number}"), ""),
-            );
-            draft.grant(GrantRequest {
-                pin: None,
-                who,
-                action: Action::Subscribe,
-                stream: stream.clone(),
-                scope,
-                until: None,
-                history: false,
-                replace: false,
-            })
-        };
-        assert!((3..MAX_VIEWS).all(|number| grant(number).is_ok()));
-        assert_eq!(grant(0), Err(PolicyError::TooManyViews(stream.clone())));
-        Ok(())
-    });
-}
-
-#[test]
 fn history_goes_with_the_grant_that_gave_it() {
     let mut world = populated(1, &StreamOptions::default());
     publish_bursts(&mut world, &PUBLISHERS, 5);

@@ -29,6 +29,7 @@ mod routes;
 mod shaping;
 mod stacks;
 mod storms;
+mod views;
 
 use std::ops::Range;
 use std::time::Duration;

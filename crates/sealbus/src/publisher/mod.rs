@@ -138,6 +138,17 @@ impl Publisher {
         Ok(())
     }
 
+    /// Takes up the number of an event that was refused as erased, so that counts still match the input. It is no part of
+    /// the stable API.
+    #[doc(hidden)]
+    pub async fn internal_skip_erased(&self) -> Result<(), Error> {
+        match &self.run.mode {
+            PublisherMode::Relay(relay) => relay.skip_erased().await,
+            PublisherMode::Spool(spool) => spool.skip_erased().await,
+            PublisherMode::Mesh(_) => Ok(()),
+        }
+    }
+
     /// Publishes a struct or a map as a JSON event. To give it a topic or a time, use [`json::to_event`].
     ///
     /// A value that cannot be an event gives [`Error::Invalid`], whose source is the [`json::JsonError`].

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use sealbus_model::{Rate, RunId, View};
-use sealbus_proto::publish::{PublishError, ViewCount};
+use sealbus_proto::publish::{ErasedPartition, PublishError, ViewCount};
 
-use crate::error::{Error, StreamUse};
+use crate::error::{Detail, Error, StreamUse};
 use crate::handle::StreamHandle;
 
 /// The counts of a run's events at one moment.
@@ -52,7 +52,10 @@ pub(super) fn publish_error(error: PublishError, handle: &StreamHandle, allowed:
             usage.invalid(format!("only a broker can apply an event's shares, and {stream} is not in broker mode"))
         }
         PublishError::NoPartition(unusable) => usage.invalid(format!("the event has no partition: {unusable}")),
-        PublishError::Erased => usage.invalid(format!("the event's partition has been erased from {stream}, for good")),
+        PublishError::Erased => {
+            let detail = Detail::from(format!("the event's partition has been erased from {stream}, for good"));
+            usage.invalid(detail.with_cause(ErasedPartition))
+        }
         PublishError::TableFull => usage.finished(),
         PublishError::OutsideIndex(outside) => usage.invalid(outside.to_string()),
         PublishError::OutsideGrant => Error::OutsideGrant { member, stream, allowed: allowed().to_string() },

@@ -49,6 +49,10 @@ impl SuccessiveRuns {
         }
     }
 
+    pub(super) async fn skip_erased(&self) -> Result<(), Error> {
+        self.present().skip(|machine, now| machine.skip_erased(1, now)).await
+    }
+
     /// Finishes a run that is full, and begins the next. If that fails or is cancelled, a later call goes on with it.
     async fn follow(&self, full: &Arc<RelayPublisher>) -> Result<(), Error> {
         let _changing = self.changing.lock().await;

@@ -156,6 +156,7 @@ impl<D: Disk> Repair<D> {
                     let request = CopyRequest::List {
                         after: known.mark,
                         is_kept: source.is_whole && known.completed_at.is_some(),
+                        erasure: log.lock().latest_erasure_heard(),
                     };
                     (State::Listing(Vec::new()), Some(RepairStep::Send(source, request)))
                 }
@@ -211,6 +212,10 @@ impl<D: Disk> Repair<D> {
                 if spans.len() < MAX_LISTED_SPANS =>
             {
                 spans.extend(more);
+                State::Listing(spans)
+            }
+            (State::Listing(spans), CopyFrame::Signal(CopySignal::Erasures(sealed))) => {
+                log.lock().handle_erasures(&sealed);
                 State::Listing(spans)
             }
             (State::Listing(spans), CopyFrame::Signal(CopySignal::Listed { mark, bytes_left })) => {

@@ -1,9 +1,10 @@
 //! A relay's part of a snapshot.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sealbus_crypto::Secret;
 use sealbus_model::{NodeId, NodeName, StreamId, TagPath, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
@@ -89,6 +90,12 @@ pub struct Copying {
     pub copiers: BTreeSet<NodeId>,
     /// When the log was told to move to its copiers, if it was. Once they have all of it, it takes no more.
     pub moving_since: Option<Time>,
+    /// The stream's latest erasures, encrypted to each copier.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub erasures: BTreeMap<NodeId, Bytes>,
+    /// The key with which this relay opens those of its sources. `None` unless the stream is partitioned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub erasure_key: Option<Secret>,
 }
 
 /// A relay from whose log another copies what it lacks.

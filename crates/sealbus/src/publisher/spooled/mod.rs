@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use sealbus_model::event::sealed_size;
 use sealbus_model::{Event, RunId};
-use sealbus_net::{OwnedTask, blocking};
+use sealbus_net::{FileDisk, OwnedTask, blocking};
 use sealbus_node::HomeError;
 use sealbus_proto::publish::{PublishError, check_event, max_event_bytes};
 use sealbus_proto::spool::{Overflow, Spool};
@@ -58,18 +58,31 @@ impl SpoolPublisher {
 
     /// Takes an event. Unless it `may_drop` one, an event for which there is no room is only refused.
     pub(super) async fn publish(&self, event: Event, may_drop: bool) -> Result<(), Error> {
-        let (state, handle) = (&*self.spools[0], &self.spools[0].handle);
-        let now = handle.agent.clock().now();
+        let now = self.spools[0].handle.agent.clock().now();
         let time = event.time().unwrap_or(now);
         let event = event.with_time(time);
         self.check(&event)?;
+        self.put(|spool| if !may_drop && spool.is_full() { Err(Overflow) } else { spool.push(event, now) }).await
+    }
+
+    pub(super) async fn skip_erased(&self) -> Result<(), Error> {
+        let now = self.spools[0].handle.agent.clock().now();
+        self.put(|spool| {
+            spool.push_erased(now);
+            Ok(())
+        })
+        .await
+    }
+
+    /// Waits until the spool can take an entry, and has `push` add it.
+    async fn put(&self, push: impl FnOnce(&mut Spool<FileDisk>) -> Result<(), Overflow>) -> Result<(), Error> {
+        let (state, handle) = (&*self.spools[0], &self.spools[0].handle);
         loop {
             {
                 let mut shared = state.shared.lock();
                 shared.check_open(handle)?;
                 if shared.spool.is_ready() {
-                    let is_refused = !may_drop && shared.spool.is_full();
-                    let pushed = if is_refused { Err(Overflow) } else { shared.spool.push(event, now) };
+                    let pushed = push(&mut shared.spool);
                     std::mem::take(&mut shared.is_awaiting_entries).then(|| state.has_entries.notify_one());
                     return pushed.map_err(|Overflow| overflow_error(handle, shared.write_error.as_deref()));
                 }

@@ -150,6 +150,10 @@ impl SpoolState {
         let rights = snapshot.stream(self.handle.stream).and_then(|access| access.publish.as_ref());
         let Some(job) = rights.and_then(|rights| self.shared.lock().spool.poll_erase(rights)) else { return Ok(()) };
         let erased = blocking(move || (job.run(), this).0).await;
+        if erased.events > 0 {
+            let stream = &self.handle.usage.stream;
+            tracing::warn!("events of erased partitions were dropped from the spool of {stream}: {}", erased.events);
+        }
         self.shared.lock().spool.handle_erased(erased)
     }
 

@@ -17,6 +17,8 @@ use sealbus_model::event::sealed_size;
 use sealbus_model::{Diagnosis, ParsedEvent, StreamName};
 use sealbus_node::Home;
 use sealbus_program::StopSignal;
+use sealbus_proto::publish::ErasedPartition;
+use summary::LeftOut;
 use tokio::sync::mpsc;
 
 use crate::args::Publish;
@@ -103,11 +105,13 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         pace,
         bar: &bar,
         bytes: 0,
+        erased: 0,
         overflow: None,
         diagnosis,
     };
     let fed = feed.run(read_ahead::read(source, publish.realtime), stop.clone()).await;
     let skipped = feed.rejects.map_or(0, Rejects::finish) + feed.damages.finish();
+    let left_out = LeftOut { skipped, erased: feed.erased };
     bar.finish_and_clear();
     diagnosis::warn(&feed.diagnosis, &feed.name);
     if let Some(room) = log_room.filter(|room| feed.bytes > *room) {
@@ -121,7 +125,7 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
         let finished = finish_spool(&publisher, &mut tracker, stop).await;
         let (saved, taken) = (tracker.save(&publisher), publisher.internal_spooled().unwrap_or(0));
         let printed = finished
-            .and_then(|summary| summary::print(&publish, &summary, skipped, client.internal_agent().clock().now()));
+            .and_then(|summary| summary::print(&publish, summary, left_out, client.internal_agent().clock().now()));
         let fed = fed.map_err(|failure| {
             let failure = failure.note(format!("it took {} before this", counted(taken, "event")));
             if saved.is_ok() && tracker.can_resume(taken) { failure.help(HOW_TO_RESUME) } else { failure }
@@ -165,7 +169,7 @@ pub(crate) async fn run(home: &Home, publish: Publish) -> Result<(), Failure> {
             false => failure,
         }
     })?;
-    summary::print(&publish, &summary, skipped, client.internal_agent().clock().now())
+    summary::print(&publish, summary, left_out, client.internal_agent().clock().now())
 }
 
 /// Delivers what a spool holds, for as long as a relay takes it and no signal has come.
@@ -220,6 +224,8 @@ struct Feed<'a> {
     bar: &'a ProgressBar,
     /// The size of the events that have been published.
     bytes: u64,
+    /// How many events of erased partitions it has dropped.
+    erased: u64,
     /// How many events of a pipe the spool has dropped, and why.
     overflow: Option<(u64, Error)>,
     diagnosis: Diagnosis,
@@ -284,8 +290,21 @@ impl Feed<'_> {
                                 .then(|| say!("warning: {error}; events are being dropped and counted"));
                             self.overflow.get_or_insert((0, error)).0 += 1;
                         }
+                        // It is not set aside, since that would keep what was to be erased.
+                        Err(error) if is_erased(&error) && self.rejects.is_some() => {
+                            self.publisher.internal_skip_erased().await?;
+                            self.tracker.follow_run(self.publisher)?;
+                            self.erased += 1;
+                            if self.erased == 1 {
+                                let place = format!("{}, {} {line}", self.name, self.unit);
+                                self.bar.suspend(|| say!("warning: {place}: {error}; such events are being dropped"));
+                            }
+                        }
                         Err(error) => {
-                            return Err(Failure::from(error).at(format!("{}, {} {line}", self.name, self.unit)));
+                            let help =
+                                is_erased(&error).then_some("--skip-bad drops such events and publishes the rest");
+                            let failure = Failure::from(error).at(format!("{}, {} {line}", self.name, self.unit));
+                            return Err(help.into_iter().fold(failure, Failure::help));
                         }
                     }
                 }
@@ -300,6 +319,10 @@ impl Feed<'_> {
             (InputItem::Bad(bad, _), None) => Err(input::refuse_bad(&self.name, &bad)),
         }
     }
+}
+
+fn is_erased(error: &Error) -> bool {
+    std::error::Error::source(error).is_some_and(|cause| cause.is::<ErasedPartition>())
 }
 
 /// A progress bar for a large file, which follows the reading of `source`. It draws only on a terminal.

@@ -11,7 +11,26 @@ use crate::report::{self, WITHHELD, counted, when};
 /// The most views that are listed one by one. With more, the limited ones are summed up.
 const MAX_LISTED_VIEWS: usize = 8;
 
-pub(super) fn print(publish: &Publish, summary: &PublishSummary, skipped: u64, now: Time) -> Result<(), Failure> {
+/// What `--skip-bad` has left out of the input.
+#[derive(Clone, Copy)]
+pub(super) struct LeftOut {
+    /// Bad lines and damaged frames.
+    pub(super) skipped: u64,
+    /// Events of erased partitions. The run counts them among its own.
+    pub(super) erased: u64,
+}
+
+pub(super) fn print(
+    publish: &Publish,
+    mut summary: PublishSummary,
+    left_out: LeftOut,
+    now: Time,
+) -> Result<(), Failure> {
+    let skipped = left_out.skipped + left_out.erased;
+    if left_out.erased > 0 {
+        say!("dropped {} of erased partitions", counted(left_out.erased, "event"));
+        summary.events = summary.events.saturating_sub(left_out.erased);
+    }
     let expires_at = (!summary.retained_for.is_zero()).then(|| now + summary.retained_for);
     let delivered = summary.views.first().map_or(0, |full| full.events);
     match summary.spooled {

@@ -231,6 +231,10 @@ fn explain_silence(access: &StreamAccess, rights: &ReadRights, view: Option<View
             ),
         };
         findings.fault(Check::Grant, format!("all that is retained was published before {detail}"), remedy);
+    } else if rights.partitions.is_some() {
+        let detail = "publishers have run, but this member's partitions have no events that it may read and that were not \
+                      erased";
+        findings.fault(Check::Events, detail, "compare the events' partition fields with this member's grant");
     } else if view == Some(ViewId::FULL) && access.stream.mesh.is_none() {
         findings.fault(Check::Events, "its publishers have sent no events", "look at their input");
     } else {
