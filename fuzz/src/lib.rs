@@ -36,7 +36,7 @@ pub static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     // The relay stands for another copy of its own log.
     let sources = vec![CopySource { id, name, path: None, is_whole: true, is_moving: false, is_paused: false }];
     let mut assignment = relay.config.carried[0].clone();
-    assignment.copying = Copying { sources, copiers: [id].into(), moving_since: None };
+    assignment.copying = Copying { sources, copiers: [id].into(), ..Copying::default() };
     relay.config.carried.insert(assignment);
     Fixture {
         relay,

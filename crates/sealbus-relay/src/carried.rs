@@ -105,7 +105,7 @@ impl CarriedStream {
         cutoffs.into_iter().map(CutoffJob::run).collect()
     }
 
-    fn clear_mirrors(&self) {
+    pub(super) fn clear_mirrors(&self) {
         #[cfg(feature = "full")]
         self.mirrors.lock().values().filter_map(|one| one.upgrade()).for_each(|one| one.shared.machine.lock().clear());
     }

@@ -10,7 +10,7 @@ use sealbus_model::NodeId;
 use sealbus_net::data::{self, Reader, Writer};
 use sealbus_net::socket::{HANDSHAKE_TIMEOUT, within};
 use sealbus_net::{FileDisk, blocking};
-use sealbus_proto::relay::{Repair, RepairStep};
+use sealbus_proto::relay::{LogHandle, Repair, RepairStep};
 use sealbus_proto::wire;
 use sealbus_proto::wire::data::{Intent, MAX_REQUEST_BYTES, RelayError, Request, Signal};
 use sealbus_proto::wire::snapshot::CopySource;
@@ -137,8 +137,11 @@ impl Repairer {
         work: impl FnOnce(&mut Repair<FileDisk>, &CarriedStream) -> T + Send + 'static,
     ) -> T {
         let (mut machine, stream) = (self.machine.take().unwrap_or_default(), self.stream.clone());
+        let erased_before = stream.lock().latest_erasure_heard();
         let (outcome, machine) = blocking(move || (work(&mut machine, &stream), machine)).await;
         self.machine = Some(machine);
+        let has_erasure = self.stream.lock().latest_erasure_heard() != erased_before;
+        has_erasure.then(|| self.stream.clear_mirrors());
         self.stream.announce();
         outcome
     }

@@ -92,9 +92,8 @@ pub(crate) fn latest_erasures(state: &State) -> Vec<RepeatedErasure> {
 
 /// Whether a head's erasures may follow others that it had no room for, and that this authority lacks.
 pub(crate) fn may_lack_erasures(state: &State, latest: &[RepeatedErasure]) -> bool {
-    let is_new =
-        |(id, prefix, _): &RepeatedErasure| state.stream(*id).is_some_and(|one| one.erased_by(prefix).is_none());
-    latest.len() >= MAX_IN_HEAD && latest.first().is_some_and(is_new)
+    let is_new = |(id, prefix, _): &RepeatedErasure| Some(state.stream(*id)?.erased_by(prefix).is_none());
+    latest.len() >= MAX_IN_HEAD && latest.iter().find_map(is_new).unwrap_or(true)
 }
 
 /// Repeats an erasure from history that was lost.

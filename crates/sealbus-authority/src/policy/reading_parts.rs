@@ -137,8 +137,12 @@ impl<'a> PartReading<'a> {
         };
         let views = BTreeMap::from_iter(self.intervals.iter().filter(could_read).filter_map(seen_in));
         let paths = views.keys().map(|view| self.stream.locate(*view, erased).0).collect();
-        // A pseudonym is never shown beside the value that it stands for.
-        let seen = views.values().find(|seen| *seen != erased).or(views.values().next())?.clone();
+        // A pseudonym is never shown beside the value that it stands for. Otherwise the fullest form is.
+        let rank = |seen: &&Prefix| {
+            let shown = || seen.values().iter().zip(erased.values()).filter(|(value, _)| !value.is_empty());
+            (shown().any(|(value, plain)| value != plain), shown().count())
+        };
+        let seen = views.values().max_by_key(rank)?.clone();
         Some(Erasure { policy, paths, seen })
     }
 

@@ -67,7 +67,7 @@ impl<D: Disk> StreamRelay<D> {
     }
 
     /// Like [`Self::latest_erasure`], but counts those that were handed over.
-    pub(super) fn latest_erasure_heard(&self) -> u64 {
+    pub fn latest_erasure_heard(&self) -> u64 {
         self.erasing.handed.first().map_or(0, |order| order.policy).max(self.latest_erasure())
     }
 

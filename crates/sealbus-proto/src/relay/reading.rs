@@ -154,7 +154,8 @@ impl<D: Disk> StreamRelay<D> {
         let forgotten_to = store.tables()[usize::from(gone.start >= COPIES_START)].forgotten_to;
         // A subscriber without a bookmark asks for whatever is left, and is owed only what expires while it reads.
         let is_overtaken = cursor.position > 0 && (!store.is_logged || store.expirations > cursor.expirations);
-        let is_proved = gone.start >= forgotten_to && old.is_empty() && !recent.iter().any(|run| run.is_summarised);
+        let lacks_proof = |run: &&RunSummary| run.lacks_proof_for(cursor.requester().demand());
+        let is_proved = gone.start >= forgotten_to && old.is_empty() && !recent.iter().any(lacks_proof);
         let is_accounted = !(cursor.is_resumed || is_overtaken) || is_proved;
         ReadSource::Expired { evidence: recent.into_iter().flat_map(RunSummary::evidence).collect(), is_accounted }
     }

@@ -8,6 +8,7 @@ use sealbus_model::{NodeId, RunId, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::log::Record;
+use crate::wire::demand::Demand;
 use crate::wire::snapshot::{LaneEnd, RunEnd, Tail, ViewEnd};
 
 /// The most runs remembered for one publisher on one stream, by a relay and by a subscriber. Past it the oldest is
@@ -52,9 +53,9 @@ pub(super) struct RunSummary {
     last_marks: Option<Bytes>,
     /// The last batch of events without its ciphertext, if that came after `last_marks`.
     last_events: Option<Bytes>,
-    /// Whether its last heartbeat signed only the root of a table, so that those two prove too little.
+    /// Its last batch without events, if that is a heartbeat which leaves out a part of its table.
     #[serde(default)]
-    pub(super) is_summarised: bool,
+    last_summary: Option<Bytes>,
 }
 
 impl RunTable {
@@ -88,7 +89,7 @@ impl RunTable {
             first_sealed_at: header.sealed_at,
             last_marks: None,
             last_events: None,
-            is_summarised: false,
+            last_summary: None,
         });
         run.first_sealed_at = run.first_sealed_at.min(header.sealed_at);
         run.stored_bytes = run.stored_bytes.saturating_add(record.end() - record.offset);
@@ -100,7 +101,7 @@ impl RunTable {
         (run.last_offset, run.last_stored_at) = (record.offset, record.stored_at);
         run.end_offset = run.end_offset.or((header.kind == BatchKind::End).then_some(record.offset));
         if header.kind != BatchKind::Events {
-            run.is_summarised = record.batch.is_summary();
+            run.last_summary = record.batch.is_summary().then(|| Bytes::copy_from_slice(record.batch.encoded()));
         }
         match header.kind {
             BatchKind::Events => run.last_events = Some(last_chunks(&record.batch)),
@@ -204,7 +205,13 @@ impl RunSummaries {
 impl RunSummary {
     fn bytes(&self) -> usize {
         size_of_val(self.end.views.as_slice())
-            + self.last_marks.iter().chain(&self.last_events).map(Bytes::len).sum::<usize>()
+            + self.last_marks.iter().chain(&self.last_events).chain(&self.last_summary).map(Bytes::len).sum::<usize>()
+    }
+
+    /// Whether its evidence cannot show a reader with this demand what it has missed.
+    pub(super) fn lacks_proof_for(&self, demand: &Demand) -> bool {
+        let summary = self.last_summary.clone().and_then(|encoded| Batch::decode(encoded).ok());
+        summary.is_some_and(|batch| demand.needs_table_for(&batch))
     }
 
     pub(super) fn evidence(&self) -> impl Iterator<Item = Bytes> {

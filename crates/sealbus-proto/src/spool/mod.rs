@@ -273,7 +273,8 @@ impl<D: Disk> Spool<D> {
 
     fn add(&mut self, entry: Entry, now: Time) {
         let index = self.end;
-        (!entry.is_event()).then(|| self.add_gap(index..index + entry.width()));
+        let is_gap = !entry.is_event() && entry != Entry::Erased;
+        is_gap.then(|| self.add_gap(index..index + entry.width()));
         (self.recent_bytes, self.end) = (self.recent_bytes + entry.weight(), index + entry.width());
         self.recent.push_back(Recent { entry, index, at: now });
     }

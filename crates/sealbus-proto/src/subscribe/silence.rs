@@ -83,7 +83,8 @@ fn follow_returned_runs(position: &mut Position, rights: &SubscriberRights, now:
         let Some(known) = position.publishers.get_mut(&listed.publisher) else { continue };
         let Some((at, lanes)) = known.runs.get_mut(&listed.run).zip(known.lanes.get_mut(&listed.run)) else { continue };
         let signer = rights.signers.get(&listed.publisher.node);
-        let has_returned = signer.is_some_and(|signer| signer.has_returned(at.policy, listed.policy));
+        let has_returned =
+            signer.is_some_and(|signer| signer.reaches(listed.policy) && signer.has_returned(at.policy, listed.policy));
         if at.state == RunState::CutShort && has_returned && lanes.reopen() {
             (at.state, at.heard_at) = (RunState::Open, Some(now));
         }

@@ -28,3 +28,21 @@ pub fn seal(newest_first: impl Iterator<Item = Erasure>, key: &Secret) -> Option
 pub(crate) fn open(sealed: &[u8], key: &Secret) -> Option<Vec<Erasure>> {
     super::decode(&Envelope::new(key).open(sealed, CONTEXT).ok()?).ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use sealbus_crypto::SystemEntropy;
+    use sealbus_model::TagPath;
+
+    use super::*;
+
+    #[test]
+    fn only_the_latest_orders_are_sealed_and_only_their_relay_opens_them() {
+        let [key, other] = [0; 2].map(|_| Secret::generate(&mut SystemEntropy));
+        let order = |policy| Erasure { policy, paths: vec![TagPath::EMPTY; 2], seen: Default::default() };
+        let sealed = seal((1..=1000).rev().map(order), &key).unwrap();
+        assert_eq!(open(&sealed, &key), Some((489..=1000).rev().map(order).collect()));
+        assert_eq!(open(&sealed, &other), None);
+        assert_eq!(open(&sealed[1..], &key), None);
+    }
+}

@@ -301,6 +301,47 @@ fn an_erasure_reaches_a_relay_that_was_down_and_outlasts_a_restore() {
 }
 
 #[test]
+fn a_copy_that_was_away_erases_on_anothers_word_while_the_authority_is_down() {
+    let mut world = tenancy(1);
+    world.add_relay("second");
+    world.link("second", "relay");
+    world.grant("owner", Action::Subscribe, scope("", ""));
+    world.settle();
+    world.change(|draft, stream| {
+        draft.set_stream(stream, &StreamOptions { copies: Some(2), ..Default::default() }).map(drop)
+    });
+    world.run_for(seconds(3));
+    publish_round(&mut world, 0);
+    world.run_for(seconds(3));
+    world.crash_relay_named("second", false);
+    erase(&mut world, "customer = 'globex'");
+    world.run_for(seconds(3));
+    assert_eq!(world.events_on_disks("owner").len(), 43);
+
+    world.crash_authority();
+    world.restart_relay();
+    world.run_for(seconds(10));
+    assert_eq!(world.events_on_disks("owner").len(), 42);
+}
+
+#[test]
+fn a_restore_that_may_lack_erasures_raises_an_alarm() {
+    for (count, is_alarming) in [(255, false), (300, true)] {
+        let mut world = tenancy(1);
+        let backup = world.back_up_authority();
+        erase(
+            &mut world,
+            &format!("customer IN ({})", Vec::from_iter((0..count).map(|n| format!("'c{n}'"))).join(", ")),
+        );
+        world.settle();
+        world.restore_authority(backup);
+        world.run_for(seconds(5));
+        let alarms = format!("{:?}", Vec::from_iter(world.state().alarms().map(|(_, alarm)| alarm)));
+        assert_eq!(alarms.contains("256 or more prefixes"), is_alarming, "{alarms}");
+    }
+}
+
+#[test]
 fn a_stream_takes_only_so_many_wide_publishers() {
     let mut world = tenancy(1);
     world.grant_role("own", Action::Publish, scope("customer = $member AND device = 1", ""));
