@@ -110,7 +110,7 @@ fn log() -> io::Result<Vec<u8>> {
 fn copies() -> Vec<Vec<u8>> {
     let mut relay = FIXTURE.relay(MemoryDisk::default()).unwrap();
     FIXTURE.store(&mut relay, FIXTURE.batches.iter());
-    let list = CopyRequest::List { after: None, is_kept: false };
+    let list = CopyRequest::List { after: None, is_kept: false, erasure: 0 };
     let mut frames = FIXTURE.answer(&mut relay, &list);
     let Some(CopyFrame::Signal(CopySignal::Spans(spans))) = frames.first().cloned() else { panic!("it has batches") };
     let requests = [list, CopyRequest::Fetch(spans)];

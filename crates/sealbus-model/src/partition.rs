@@ -5,13 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 use crate::filter::comparison::Comparison;
 use crate::filter::expr::{Expr, Operand, Test};
 use crate::filter::split::{fixes, split};
 use crate::json::Json;
-use crate::{Exposure, Fields, Filter, FilterError, MAX_LEVELS, ParsedEvent, Pseudonymiser, Scope, View};
+use crate::{Exposure, Fields, Filter, FilterError, MAX_LEVELS, ParsedEvent, Prefix, Pseudonymiser, Scope, View};
 
 /// The most prefixes of one member. Grants that list more are split at fewer levels, and the view tests the rest.
 pub const MAX_PREFIXES: usize = 256;
@@ -21,11 +19,6 @@ const MAX_VALUE_BYTES: usize = 1024;
 /// The one to three fields, or levels of the topic, by which a stream is partitioned.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Partitioning(Vec<Operand>);
-
-/// The first none, some or all of a partition's values. It sorts just before the prefixes below it.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Prefix(Vec<String>);
 
 /// An event's value for each field of its stream's partitioning.
 pub type PartitionValues<'a> = Vec<Cow<'a, str>>;
@@ -140,55 +133,6 @@ impl Partitioning {
             }
         };
         self.0.iter().zip(&prefix.0).map(seen).collect::<Option<_>>().map(Prefix)
-    }
-}
-
-impl Prefix {
-    pub fn empty() -> &'static Self {
-        const { &Self(Vec::new()) }
-    }
-
-    pub fn values(&self) -> &[String] {
-        &self.0
-    }
-
-    pub fn depth(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    #[must_use]
-    pub fn child(&self, value: &str) -> Self {
-        Self(self.0.iter().cloned().chain([value.into()]).collect())
-    }
-
-    /// Its ancestors, from the empty prefix down, and then itself.
-    pub fn lineage(&self) -> impl Iterator<Item = Self> {
-        (0..=self.depth()).map(|depth| Self(self.0[..depth].to_vec()))
-    }
-
-    /// Whether `other` is this prefix, or below it.
-    pub fn contains(&self, other: &Self) -> bool {
-        other.0.starts_with(&self.0)
-    }
-
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.contains(other) || other.contains(self)
-    }
-
-    /// Compares it with the first values of a partition.
-    pub fn compare_with(&self, values: &[Cow<'_, str>]) -> std::cmp::Ordering {
-        self.0.iter().map(String::as_str).cmp(values.iter().take(self.depth()).map(|value| &**value))
-    }
-}
-
-/// Its values are event content, and stay out of logs.
-impl fmt::Debug for Prefix {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Prefix({} values)", self.depth())
     }
 }
 

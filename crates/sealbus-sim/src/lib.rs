@@ -12,6 +12,7 @@ mod check;
 pub mod conformance;
 mod disk;
 pub mod filters;
+mod key_trials;
 mod member;
 pub mod mesh;
 mod names;

@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 
 use sealbus_model::{Filter, NodeId, Prefix, StreamId, StreamName, Time, ViewId};
-use sealbus_proto::wire::management::Erased;
 use sealbus_proto::wire::snapshot::Erasure;
 
 use super::reconcile::next_head;
 use super::streams::own_stream;
-use super::tables::{OWNER, PolicyMark, PolicyStamp, PrefixRecord, Stream, StreamTag};
+use super::tables::{OWNER, PolicyMark, PolicyStamp, PrefixRecord, RepeatedErasure, Stream, StreamTag};
 use crate::identity::tables::Node;
 use crate::state::{Change, Draft, PolicyError, State, require};
 
@@ -18,9 +17,6 @@ const MAX_ORDERED: usize = 10_000;
 const MAX_ERASED_PATHS: usize = 1_000_000;
 /// The most erasures that a head repeats. A recovery copy has them all.
 const MAX_IN_HEAD: usize = 256;
-
-/// One erasure as a head carries it.
-pub(crate) type RepeatedErasure = (StreamId, Prefix, u64);
 
 impl Draft<'_> {
     /// Erases the prefixes that a filter names, for ever. Returns the policy version that relays must reach, and how
@@ -102,18 +98,6 @@ pub(crate) fn may_lack_erasures(state: &State, latest: &[RepeatedErasure]) -> bo
 /// passed that number, so it gets a new one.
 pub(crate) fn repeat_erasure(draft: &mut Draft<'_>, (stream, prefix, policy): &RepeatedErasure) {
     erase(draft, *stream, std::slice::from_ref(prefix), draft.state.is_recovering().then_some(*policy));
-}
-
-/// Takes a relay's word for how far it has come.
-pub(super) fn note_erased(draft: &mut Draft<'_>, stream: StreamId, relay: NodeId, erased: Erased) -> Option<()> {
-    let origins = draft.state.routing(stream)?.origins();
-    draft.state.streams.edit(OWNER).update(&stream, |stream| {
-        let through = erased.through.min(stream.latest_erasure());
-        if stream.erased_at.get(&relay).map_or(0, |known| known.through) < through {
-            stream.erased_at.insert(relay, Erased { through, ..erased });
-            stream.erased_at.retain(|id, _| origins.contains(id));
-        }
-    })
 }
 
 /// Erases those of the prefixes that are not yet erased, under a new policy version unless one is given. Returns that

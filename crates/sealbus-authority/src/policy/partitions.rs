@@ -5,11 +5,8 @@ use std::collections::BTreeSet;
 use sealbus_model::{Action, Grant, Partitioning, Principal};
 
 use super::access::{StreamGrants, filled_with, holders_of};
-use super::tables::{PublisherTag, Stream, StreamSettings};
+use super::tables::{MAX_WIDE_PUBLISHERS, PublisherTag, Stream, StreamSettings};
 use crate::state::{Draft, Member, PolicyError, require};
-
-/// The most publishers that are wider than one partition. Its readers are handed a key under each.
-pub(crate) const MAX_WIDE_PUBLISHERS: usize = 64;
 
 /// Sets a stream's partitioning, unless `wanted` is `None`, and checks it against the stream's mode.
 pub(super) fn apply_partitioning(

@@ -11,9 +11,8 @@ use sealbus_proto::wire::policy::{HeadRange, PublishPolicy};
 use sealbus_proto::wire::snapshot::{CarriedPublisher, HeadRank, PolicyHead, PublishRights, SealingView, StreamInfo};
 
 use super::lists::Lists;
-use super::partitions::MAX_WIDE_PUBLISHERS;
 use super::prefix_keys::Generations;
-use super::tables::{IntervalRecord, KeyVersion, PublisherRecord, Stream};
+use super::tables::{IntervalRecord, KeyVersion, MAX_WIDE_PUBLISHERS, PublisherRecord, Stream};
 use crate::state::State;
 
 /// About the most bytes of publishers' policies that one relay is given. The domain's streams have equal shares of it.

@@ -8,14 +8,13 @@ use sealbus_crypto::module::Stage;
 use sealbus_crypto::{Digest, PublicKeys, Stack};
 use sealbus_model::{NodeId, RunId, SignerId, StreamId, Time, ViewId};
 use sealbus_proto::carrier::CutoffScan;
-use sealbus_proto::wire::management::{RunReport, RunStage};
+use sealbus_proto::wire::management::{Erased, RunReport, RunStage};
 use sealbus_proto::wire::partner::{ReportContent, StreamReport};
 use sealbus_proto::wire::snapshot::{
     Cutoff, ListedRun, MAX_CUTOFF_LANES, MAX_CUTOFF_RUNS, REMEMBERED_RUNS, RunEnd, Tail,
 };
 
 use super::copies::finish_move;
-use super::erasure::note_erased;
 use super::tables::{
     CUTOFF_TIMEOUT, MAX_VIEWS, OWNER, PublisherRecord, PublisherTag, RecentRuns, RunTag, Stream, StreamRuns,
 };
@@ -303,4 +302,16 @@ impl RecentRuns {
 /// The names under which publishers register keys for this stack's added authenticators.
 pub(super) fn added_key_names(stack: &Stack) -> impl Iterator<Item = Digest> {
     stack.at(Stage::Batches).filter(|layer| layer.hash.is_some()).map(PublicKeys::name_of_added)
+}
+
+/// Takes a relay's word for how far it has come.
+fn note_erased(draft: &mut Draft<'_>, stream: StreamId, relay: NodeId, erased: Erased) -> Option<()> {
+    let origins = draft.state.routing(stream)?.origins();
+    draft.state.streams.edit(OWNER).update(&stream, |stream| {
+        let through = erased.through.min(stream.latest_erasure());
+        if stream.erased_at.get(&relay).map_or(0, |known| known.through) < through {
+            stream.erased_at.insert(relay, Erased { through, ..erased });
+            stream.erased_at.retain(|id, _| origins.contains(id));
+        }
+    })
 }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use sealbus_model::{NodeId, NodeName, Prefix, StreamId, ViewId};
+use sealbus_model::{NodeId, NodeName, StreamId, ViewId};
 use sealbus_proto::wire::routing::{Plan, Route, RouteRequirements};
 use sealbus_proto::wire::snapshot::{
-    CarriedPublisher, CarriedReader, Erasure, ListedRun, Path, ReadRights, RelayAssignment, StreamAccess,
+    CarriedPublisher, CarriedReader, ListedRun, Path, ReadRights, RelayAssignment, StreamAccess,
 };
 
 use super::bridge::{bridge_feeds, bridge_plan};
@@ -126,7 +126,7 @@ pub(crate) fn relay_assignment(state: &State, stream: &Stream, relay: NodeId, li
         narrowing: stream.lineage.last(),
         publishers: carried_publishers(state, stream, relay, publishers).collect(),
         readers: carried_readers(state, stream, relay, readers).collect(),
-        erasures: is_whole.then(|| carried_erasures(stream)).into_iter().flatten().collect(),
+        erasures: is_whole.then(|| stream.erasure_orders()).into_iter().flatten().collect(),
         cutoff_requests: cutoff_requests(stream, relay),
         feeds,
         copying: copying_of(state, stream, relay),
@@ -149,11 +149,6 @@ pub(crate) fn carried_publishers(
             && state.member(*id).is_some_and(|member| Some(member.name.domain()) == domain)
     };
     members.filter(is_here).filter_map(|id| carried_publisher(state, stream, id))
-}
-
-/// A stream's erasures, in the order of their keys.
-pub(crate) fn carried_erasures(stream: &Stream) -> impl DoubleEndedIterator<Item = Erasure> {
-    stream.erased_below(Prefix::empty()).filter_map(|record| stream.order_of(record))
 }
 
 /// Those of these members that read the stream and can dial a relay, with their rights as that knows them.

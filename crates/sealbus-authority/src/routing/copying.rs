@@ -6,7 +6,6 @@ use sealbus_model::NodeId;
 use sealbus_proto::wire::erasures;
 use sealbus_proto::wire::snapshot::{CopySource, Copying};
 
-use super::carried_erasures;
 use super::network::path_to_relay;
 use crate::policy::policy_key;
 use crate::policy::tables::{Stream, cutoff_requests};
@@ -62,7 +61,7 @@ pub(super) fn copying_of(state: &State, stream: &Stream, relay: NodeId) -> Copyi
     let copiers: BTreeSet<_> =
         moving.map_or_else(|| origins.into_iter().filter(copies_from_it).collect(), |one| one.to.clone());
     let key_of = |id: NodeId| policy_key(state, stream.id, id).filter(|_| stream.settings.partition_by.is_some());
-    let seal = |id: &NodeId| Some((*id, erasures::seal(carried_erasures(stream).rev(), &key_of(*id)?)?));
+    let seal = |id: &NodeId| Some((*id, erasures::seal(stream.erasure_orders().rev(), &key_of(*id)?)?));
     Copying {
         erasures: copiers.iter().filter_map(seal).collect(),
         erasure_key: key_of(relay).filter(|_| stream.has_copies),

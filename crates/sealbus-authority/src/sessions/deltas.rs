@@ -18,7 +18,7 @@ use crate::federation::{assignments_for, imports_for};
 use crate::identity::tables::Node;
 use crate::policy::tables::{Stream, concerned_members};
 use crate::policy::{Lists, Reading, edits_between, policy_room, rounded_up};
-use crate::routing::{carried_erasures, carried_publishers, carried_readers, relay_assignment, streams_at};
+use crate::routing::{carried_publishers, carried_readers, relay_assignment, streams_at};
 use crate::state::State;
 
 /// A member with no more streams than this has each compared. For one with more, the domain's changes are gone through.
@@ -163,7 +163,7 @@ impl<'a> Comparison<'a> {
             let publishers = |state, stream| carried_publishers(state, stream, node, publishers.iter().copied());
             let is_alike =
                 old.views == new.views && old.latest_erasure() == new.latest_erasure() && !state.is_recovering();
-            let erasures = |stream| (!is_alike).then(|| carried_erasures(stream)).into_iter().flatten();
+            let erasures = |stream| (!is_alike).then(|| Stream::erasure_orders(stream)).into_iter().flatten();
             let edits = AssignmentEdits {
                 readers: edits_between(readers(before, old), readers(state, new), Keyed::key),
                 publishers: edits_between(publishers(before, old), publishers(state, new), Keyed::key),

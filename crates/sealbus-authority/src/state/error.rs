@@ -7,8 +7,7 @@ use sealbus_model::mesh::{InexpressibleFilter, SchemaError};
 use sealbus_model::{Action, Domain, FilterError, NodeName, Rate, StreamName};
 use sealbus_proto::wire::enrol::NodeKind;
 
-use crate::policy::MAX_WIDE_PUBLISHERS;
-use crate::policy::tables::{MAX_MODULES, MAX_VIEWS};
+use crate::policy::tables::{MAX_MODULES, MAX_VIEWS, MAX_WIDE_PUBLISHERS};
 
 /// The reason why a step of a draft was refused.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

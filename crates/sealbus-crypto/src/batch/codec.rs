@@ -3,12 +3,10 @@
 use bytes::{Buf, BufMut, Bytes};
 use sealbus_model::{FixedBytes, ViewId};
 
-use super::Batch;
 use super::chunk::{Body, Chunk};
 use super::header::{BatchHeader, BatchKind, get_batch_header, get_chunk_header, put_batch_header};
 use super::input::{Malformed, get_array, require, take};
 use super::lane::{Audience, LaneProof, LaneState, Levels, get_path, put_path};
-use super::table::MAX_LANES;
 use super::tree::{Shape, Slot};
 
 /// Bytes in one encoded batch: room for the largest event on top of a chunk that was nearly full.
@@ -19,6 +17,8 @@ pub const MAX_SEALED_BYTES: usize = MAX_BATCH_BYTES - (192 << 10);
 pub const MAX_CHUNKS: usize = 1024;
 /// Marks in one batch. A change of policy marks every view that ends and every view that begins.
 pub const MAX_MARKS: usize = 16_384;
+/// The number of lanes at which a run ends. Its last events can take it a little further.
+pub const MAX_LANES: usize = 1 << 18;
 
 const MAX_PROOFS: u8 = 32;
 /// The longest batch header with its count of proofs. Knowing it lets a batch be encoded in one allocation.
@@ -110,7 +110,7 @@ fn put_chunk(out: &mut Vec<u8>, chunk: &Chunk) {
     }
 }
 
-pub(super) fn decode(mut encoded: Bytes) -> Result<Batch, Malformed> {
+pub(super) fn decode(mut encoded: Bytes) -> Result<Parts, Malformed> {
     require(encoded.len() <= MAX_BATCH_BYTES)?;
     let mut input = encoded.clone();
     let header = get_batch_header(&mut input)?;
@@ -137,8 +137,18 @@ pub(super) fn decode(mut encoded: Bytes) -> Result<Batch, Malformed> {
     let mut views: Vec<ViewId> = plain.map(|chunk| chunk.header.view).collect();
     views.sort_unstable();
     require(views.windows(2).all(|pair| pair[0] != pair[1]))?;
-    let (tree, by_path) = Default::default();
-    Ok(Batch { header, proofs, audience, slots, encoded, places, hashes, tree, by_path })
+    Ok(Parts { header, proofs, audience, slots, encoded, places, hashes })
+}
+
+/// What decoding finds in a batch.
+pub(super) struct Parts {
+    pub(super) header: BatchHeader,
+    pub(super) proofs: Proofs,
+    pub(super) audience: Audience,
+    pub(super) slots: Vec<Slot>,
+    pub(super) encoded: Bytes,
+    pub(super) places: Vec<u32>,
+    pub(super) hashes: Bytes,
 }
 
 fn has_audience(header: &BatchHeader) -> bool {

@@ -30,13 +30,13 @@ use crate::stack::{Authenticators, Signers};
 use crate::{ChunkCipher, Digest, PublicKeys};
 
 pub use chunk::Chunk;
-pub use codec::{MAX_BATCH_BYTES, MAX_CHUNKS, MAX_MARKS, MAX_SEALED_BYTES};
+pub use codec::{MAX_BATCH_BYTES, MAX_CHUNKS, MAX_LANES, MAX_MARKS, MAX_SEALED_BYTES};
 pub use header::{BatchHeader, BatchKind, ChunkHeader, MAX_SERIAL, NO_PRIOR, PreviousRun, RunActivity, RunLink};
 pub use input::Malformed;
 pub use lane::{Audience, LaneProof, LaneState, Levels};
 pub use part::{SlotPlace, StoredLayout};
 pub use payload::Payload;
-pub use table::{MAX_LANES, SMALL_TABLE, Table};
+pub use table::{SMALL_TABLE, Table};
 pub use ticks::{Keep, Ticks};
 
 /// A well-formed batch whose proofs have not been checked. Nothing in it can be trusted yet.
@@ -66,7 +66,9 @@ impl Batch {
 
     /// Parses a batch, and checks only its structure.
     pub fn decode(encoded: Bytes) -> Result<Self, Malformed> {
-        codec::decode(encoded)
+        let codec::Parts { header, proofs, audience, slots, encoded, places, hashes } = codec::decode(encoded)?;
+        let (tree, by_path) = Default::default();
+        Ok(Self { header, proofs, audience, slots, encoded, places, hashes, tree, by_path })
     }
 
     pub fn header(&self) -> &BatchHeader {

@@ -16,8 +16,6 @@ use super::{Batch, Keep, codec, sign_slots};
 use crate::Digest;
 use crate::stack::Signers;
 
-/// The number of lanes at which a run ends. Its last events can take it a little further.
-pub const MAX_LANES: usize = 1 << 18;
 /// The most marks, and the most lanes, that a heartbeat shows. Relays fill in a larger table.
 pub const SMALL_TABLE: usize = 32;
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use sealbus_model::{Bandwidth, NodeId, Rate, Time};
 
-use crate::wire::data::{Lane, RelayError, SubscribeRequest};
-use crate::wire::demand::Demand;
+use crate::wire::data::{RelayError, SubscribeRequest};
+use crate::wire::demand::{Demand, Lane};
 use crate::wire::snapshot::{CarriedPublisher, CarriedReader, RelayAssignment, SortedList, StreamInfo};
 
 /// A relay's assignment for one stream, arranged for checking requests.

@@ -29,6 +29,7 @@ mod copying;
 mod cursor;
 mod cutoff;
 mod deadline;
+mod erase_pass;
 mod erasing;
 mod fair_queue;
 #[cfg(feature = "full")]

@@ -13,7 +13,7 @@ use sealbus_model::{Event, FilterRules, NodeId, ParsedEvent, Rate, TagPath, Time
 use super::cipher_cache::CipherCache;
 use super::partitions::ErasureId;
 use super::rights::{KnownSigner, SubscriberRights, is_within};
-use crate::wire::data::Lane;
+use crate::wire::demand::Lane;
 use crate::wire::notice::{Fault, Notice};
 use crate::wire::position::{Absence, Position, RunHistory, RunLanes, RunPosition, RunState};
 use crate::wire::snapshot::{AccessInterval, FormerKeys, RunEnd};

@@ -9,7 +9,7 @@ use sealbus_model::{TagPath, Time, ViewId};
 
 use super::admit::{AdmittedBatch, BatchChecker, Declined};
 use super::rights::{KnownSigner, SubscriberRights, is_within};
-use crate::wire::data::Lane;
+use crate::wire::demand::Lane;
 use crate::wire::notice::Notice;
 use crate::wire::position::{LanePosition, RunLanes, RunPosition, RunState};
 use crate::wire::snapshot::{AccessInterval, LaneEnd, RunEnd, Tail};

@@ -9,7 +9,7 @@ use sealbus_model::{Event, FilterRules, NodeId, View};
 use super::admit::{BatchChecker, Declined, OpenedChunk, ungranted};
 use super::lanes::LaneCheck;
 use super::rights::KnownSigner;
-use crate::wire::data::Lane;
+use crate::wire::demand::Lane;
 use crate::wire::notice::{Fault, Notice};
 use crate::wire::snapshot::HeldKey;
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use sealbus_model::{Filter, MAX_PREFIXES, Partitioning, Prefix, Scope, Tag, TagPath, Time, View, ViewId};
 
-use crate::wire::data::Lane;
+use crate::wire::demand::Lane;
 use crate::wire::notice::Notice;
 use crate::wire::snapshot::{AccessInterval, Erasure, Keyed, ReadPartitions, ReadPrefix, ReadRights, SortedList};
 

@@ -15,7 +15,7 @@ use super::last::LastValues;
 use super::partitions::ErasureId;
 use super::rights::SubscriberRights;
 use super::route_readers::{HeldFrame, RouteChange, RouteId, RouteReader, RouteReaders, RouteState, WaitReason};
-use crate::wire::data::Lane;
+use crate::wire::demand::Lane;
 use crate::wire::management::PathReport;
 use crate::wire::notice::{Notice, StoredNotice};
 use crate::wire::position::{InitialAccess, Position};

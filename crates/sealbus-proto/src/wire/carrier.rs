@@ -8,7 +8,7 @@ use sealbus_crypto::Secret;
 use sealbus_model::{Bandwidth, RunId, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
-use super::data::CallbackToken;
+use super::token::CallbackToken;
 
 /// The most servers in one carrier's URL.
 pub const MAX_SERVERS: usize = 16;

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use sealbus_crypto::batch::MAX_BATCH_BYTES;
-use sealbus_model::{FixedBytes, NodeId, Rate, RunId, StreamId, TagPath, Time, ViewId};
+use sealbus_model::{FixedBytes, NodeId, Rate, RunId, StreamId, Time};
 use serde::{Deserialize, Serialize};
 
 use super::BadMessage;
-use super::demand::Demand;
+use super::demand::{Demand, Lane};
 use super::snapshot::PolicyHead;
+pub use super::token::CallbackToken;
 
 /// The name and version of the protocol in the TLS handshake.
 pub const ALPN: &[u8] = b"sealbus/2";
@@ -33,9 +34,6 @@ pub enum Request {
     /// A connection from a neighbour that was asked to dial. The ends swap roles, and the other makes its request.
     Callback { token: CallbackToken },
 }
-
-/// A random value that matches an answer, or a connection dialled back, to the request for it.
-pub type CallbackToken = FixedBytes<16>;
 
 /// A message on the long-lived connection between two neighbouring relays.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,14 +90,6 @@ pub struct SubscribeRequest {
     /// In a partitioned stream, the lanes that a member reads. Where it names none, it is sent all that it is granted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lanes: Vec<Lane>,
-}
-
-/// A lane that a subscriber reads: a prefix that it is granted, or one below that which its own filter names.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Lane {
-    pub view: ViewId,
-    pub granted: TagPath,
-    pub path: TagPath,
 }
 
 impl SubscribeRequest {

@@ -25,6 +25,7 @@ pub(crate) mod position;
 pub mod routing;
 pub mod snapshot;
 pub mod stored;
+mod token;
 
 pub use address::{is_address, split_address};
 pub use codec::{BadMessage, decode, encode};

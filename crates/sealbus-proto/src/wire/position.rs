@@ -7,7 +7,8 @@ use sealbus_crypto::Digest;
 use sealbus_model::{NodeId, RunId, SignerId, Tag, TagPath, Time, ViewId};
 use serde::{Deserialize, Serialize};
 
-use super::data::{Bookmark, Lane};
+use super::data::Bookmark;
+use super::demand::Lane;
 use super::notice::StoredNotice;
 use super::snapshot::AccessInterval;
 use super::stored::Stored;

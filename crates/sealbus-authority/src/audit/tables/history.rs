@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::federation::tables::Exclusions;
 use crate::modes::tables::Allowance;
-use crate::policy::RepeatedErasure;
+use crate::policy::tables::RepeatedErasure;
 use crate::state::Record;
 
 /// The nonces of consecutive heads, by their numbers.

@@ -8,6 +8,7 @@ mod reader;
 mod runs;
 mod stream;
 mod stream_index;
+mod stream_prefixes;
 mod stream_settings;
 mod view;
 
@@ -16,7 +17,7 @@ pub(crate) use grant::{GrantCount, GrantTag};
 pub(super) use grant::{SUBGRANT, own_view};
 pub use module::AddedModule;
 pub(crate) use module::MAX_MODULES;
-pub(crate) use prefix::{PolicyMark, PrefixRecord};
+pub(crate) use prefix::{MAX_WIDE_PUBLISHERS, PrefixRecord, RepeatedErasure};
 pub(crate) use publisher::{CUTOFF_TIMEOUT, LostRight, PublisherRecord, PublisherTag, Reach, ReplacedKeys};
 pub use reader::NARROWING_GRACE;
 pub(crate) use reader::{IntervalRecord, ReaderRecord, ReaderTag, all_intervals};
@@ -28,7 +29,7 @@ pub use stream_index::MAX_SCHEDULED_KEYS;
 pub(crate) use stream_index::{StreamTag, changed_members, concerned_members, differs_for_all};
 pub use stream_settings::StreamSettings;
 pub use view::MAX_VIEWS;
-pub(crate) use view::{KeyVersion, PolicyStamp, ViewRecord};
+pub(crate) use view::{KeyVersion, PolicyMark, PolicyStamp, ViewRecord};
 
 use sealbus_crypto::Digest;
 use sealbus_model::{Grant, StreamId};

@@ -11,8 +11,7 @@ use sealbus_proto::wire::snapshot::{Cutoff, FormerKeys, RunEnd};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
-use super::prefix::PolicyMark;
-use super::view::PolicyStamp;
+use super::view::{PolicyMark, PolicyStamp};
 use crate::state::Record;
 
 /// How long the other relays have to report, once one has. Subscribers are waiting for the cutoff.

@@ -11,11 +11,11 @@ use sealbus_proto::wire::snapshot::{CutoffRequest, Lineage, StreamInfo};
 use sealbus_proto::wire::stored::Stored;
 use serde::{Deserialize, Serialize};
 
-use super::prefix::{PolicyMark, PrefixRecord};
+use super::prefix::PrefixRecord;
 use super::publisher::{PublisherRecord, PublisherTag};
 use super::reader::{IntervalRecord, ReaderRecord};
 use super::stream_settings::StreamSettings;
-use super::view::{KeyVersion, ViewRecord};
+use super::view::{KeyVersion, PolicyMark, ViewRecord};
 use crate::modes::tables::KeyServer;
 use crate::state::Records;
 

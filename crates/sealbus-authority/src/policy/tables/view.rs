@@ -91,3 +91,10 @@ impl ViewRecord {
 fn listed_keys<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Records<u32, KeyVersion>, D::Error> {
     Ok(Vec::<Arc<KeyVersion>>::deserialize(deserializer)?.into_iter().map(|key| (key.version, key)).collect())
 }
+
+/// A policy version, with the number of the head that brought it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct PolicyMark {
+    pub(in crate::policy) policy: u64,
+    pub(in crate::policy) head: u64,
+}

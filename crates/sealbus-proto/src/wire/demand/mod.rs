@@ -5,8 +5,15 @@ mod reduce;
 use sealbus_model::{Rate, TagPath, Time, ViewId, rate};
 use serde::{Deserialize, Serialize};
 
-use super::data::Lane;
 use super::snapshot::{AccessInterval, CarriedReader, Withdrawal};
+
+/// A lane that a subscriber reads: a prefix that it is granted, or one below that which its own filter names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Lane {
+    pub view: ViewId,
+    pub granted: TagPath,
+    pub path: TagPath,
+}
 
 /// The most entries that a relay asks another for, where one with a path counts twice. Past that it asks for
 /// everything, which costs bandwidth and loses nothing.
