@@ -127,7 +127,7 @@ fn no_changed_or_shortened_batch_verifies() {
 
 #[test]
 fn a_later_format_is_named_as_such() {
-    assert_eq!(Batch::decode(Bytes::from_static(&[4, 0])).unwrap_err(), Malformed::Version(4));
+    assert_eq!(Batch::decode(Bytes::from_static(&[5, 0])).unwrap_err(), Malformed::Version(5));
 }
 
 #[test]
